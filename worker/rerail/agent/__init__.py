@@ -1,0 +1,1 @@
+"""A pod's first process: it supervises the trainer and serves HTTP. It loads no TensorFlow."""

@@ -1,0 +1,158 @@
+"""One trainer, as its agent sees it."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+
+from rerail.agent.forking import Standby
+from rerail.protocol import Commit, Exit, Launch, Notice, Progress, Report
+from rerail.trainer.standby import kill_group
+
+FROZEN_SECONDS = 10.0
+_MESSAGE_LIMIT = 8000
+_NOTICE_LIMIT = 20
+
+
+class Trainer:
+    def __init__(self, launch: Launch, changed: Callable[[], None], log: Callable[[bytes], None]) -> None:
+        self.launch = launch
+        self._changed = changed
+        self._log = log
+        self.pid: int | None = None
+        self.progress = Progress()
+        self.commit: Commit | None = None
+        self.notices: list[Notice] = []
+        self.exit: Exit | None = None
+        self.waiting = False
+        self.stacks = ""
+        self.longest_silence = 0.0
+        self.progressed = self.ended = self._alive = time.monotonic()
+        self._cpu_seconds = 0.0
+        self._oom_kills = _oom_kills()
+        self._tail = b""
+        self._finished: Exit | None = None
+        self._status: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        self._orders: asyncio.StreamWriter | None = None
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def start(self, standby: Standby) -> None:
+        line, far_line = socket.socketpair()
+        output, far_output = os.pipe()
+        reports, self._orders = await asyncio.open_unix_connection(sock=line, limit=1 << 24)
+        lines = asyncio.StreamReader()
+        await asyncio.get_running_loop().connect_read_pipe(
+            lambda: asyncio.StreamReaderProtocol(lines), os.fdopen(output, "rb")
+        )
+        self._tasks = [asyncio.create_task(self._read(reports)), asyncio.create_task(self._pass_on(lines))]
+        self._tasks.append(asyncio.create_task(self._conclude(list(self._tasks))))
+        try:
+            self.pid = await standby.launch(self.launch, line=far_line.fileno(), output=far_output)
+        finally:
+            far_line.close()
+            os.close(far_output)
+
+    def tell(self, order: str) -> None:
+        if self._orders and not self.exit:
+            self._orders.write(f"{order}\n".encode())
+
+    def kill(self) -> None:
+        if self.pid and not self._status.done():
+            kill_group(self.pid)
+
+    def note_status(self, status: int) -> None:
+        if not self._status.done():
+            self._status.set_result(status)
+
+    def check_pulse(self) -> None:
+        """A trainer is frozen if it sends no heartbeat and uses no CPU. A long call that holds the GIL does use it."""
+        if not self.pid or self.exit:
+            return
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(self.pid)
+            used = sum(process.cpu_times()[:2])
+            unwatched = self.progress.activity == "script" and process.status() != psutil.STATUS_STOPPED
+            if used != self._cpu_seconds or unwatched:
+                self._cpu_seconds, self._alive = used, time.monotonic()
+        if time.monotonic() - self._alive > FROZEN_SECONDS:
+            self._end(Exit(kind="frozen", message=f"no sign of life for {FROZEN_SECONDS:.0f} s\n{self.stacks}".strip()))
+            self.kill()
+
+    def _end(self, how: Exit) -> None:
+        if not self.exit:
+            self.exit = how.model_copy(update={"message": how.message[-_MESSAGE_LIMIT:]})
+            self.ended = time.monotonic()
+            self._changed()
+
+    async def _read(self, reports: asyncio.StreamReader) -> None:
+        with contextlib.suppress(ConnectionError):
+            async for line in reports:
+                if line.endswith(b"\n"):  # a kill can cut the last one short
+                    self._take(Report.model_validate_json(line))
+
+    def _take(self, report: Report) -> None:
+        now = self._alive = time.monotonic()
+        if report.waiting is not None:
+            self.waiting, self.stacks = report.waiting, report.stacks or ""
+        if new := report.progress:
+            old, self.progress = self.progress, new
+            if old.activity == "training" and old.steps_done:
+                self.longest_silence = max(self.longest_silence, now - self.progressed)
+            self.progressed = now
+            if _milestones(old) != _milestones(new):
+                self._changed()
+        if report.commit:
+            self.commit = report.commit
+        if report.notice and len(self.notices) < _NOTICE_LIMIT:
+            self.notices.append(report.notice)
+            self._changed()
+        if report.exit and report.exit.kind == "finished":
+            self._finished = report.exit  # not yet: its exit handlers run and its open files are flushed
+        elif report.exit and not self._finished:
+            self._end(report.exit)
+
+    async def _pass_on(self, lines: asyncio.StreamReader) -> None:
+        while chunk := await lines.read(1 << 16):
+            self._tail = (self._tail + chunk)[-2000:]
+            self._log(chunk)
+            with contextlib.suppress(BrokenPipeError):
+                sys.stdout.buffer.write(chunk)
+                sys.stdout.buffer.flush()
+
+    async def _conclude(self, readers: list[asyncio.Task[None]]) -> None:
+        status = await self._status
+        await asyncio.wait(readers, timeout=1)  # its last words; a child that escaped may hold the pipes open
+        if self._orders:
+            self._orders.close()
+        if status == 0 and self.progress.activity == "script":
+            self._end(self._finished or Exit(kind="finished"))
+        elif status >= 0:
+            tail = self._tail.decode(errors="replace")
+            self._end(Exit(kind="raised", code=status, message=f"{tail}\nexited with status {status}".strip()))
+        elif status == -signal.SIGKILL and _oom_kills() > self._oom_kills:
+            self._end(Exit(kind="oom", code=128 - status, message="ran out of memory"))
+        else:
+            self._end(Exit(kind="killed", code=128 - status, message=f"killed by {_signal_name(-status)}"))
+
+
+def _milestones(progress: Progress) -> tuple[object, ...]:
+    return progress.steps_done > 0, progress.resumed_step, progress.calls, progress.checkpoint_error
+
+
+def _signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
+
+
+def _oom_kills() -> int:
+    """How many processes of this container the kernel has killed for memory, under cgroup v2 or v1."""
+    for path in ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control"):
+        with contextlib.suppress(OSError, KeyError, ValueError):
+            return int(dict(line.split() for line in Path(path).read_text().splitlines())["oom_kill"])
+    return 0

@@ -1,0 +1,87 @@
+"""Arrays, split by index. Their position is two numbers."""
+
+import math
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from rerail.errors import RerailError
+from rerail.feeds import rows
+from rerail.feeds.source import Place, Source
+
+
+def indexable(data: Any) -> Any:
+    """Converts each leaf without copying it, so that a memory-mapped file stays on disk."""
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, tf.SparseTensor):
+            raise RerailError("a tf.SparseTensor cannot be split by rows: pass a SciPy matrix or a tf.data.Dataset")
+        if isinstance(leaf, tf.RaggedTensor):
+            return leaf
+        if hasattr(leaf, "tocsr"):
+            return leaf.tocsr()
+        if not hasattr(leaf, "__array__"):
+            raise RerailError(
+                f"cannot train on a {type(leaf).__name__}: pass NumPy arrays, a tf.data.Dataset, "
+                "a keras.utils.PyDataset, a generator, or a function from an InputContext to a Dataset"
+            )
+        array = np.asarray(leaf)
+        return array[:, None] if type(leaf).__name__ == "Series" else array
+
+    return rows.each(convert, data)
+
+
+def split(data: Any, fraction: float) -> tuple[Any, Any]:
+    """The last rows are for validation, as in Keras."""
+    total = rows.count(data)
+    cut = math.floor(total * (1.0 - fraction))
+    if not 0 < cut < total:
+        raise RerailError(f"validation_split={fraction} of {total} rows leaves nothing for training or for validation")
+    return rows.take(data, range(cut)), rows.take(data, range(cut, total))
+
+
+class Arrays(Source):
+    def __init__(self, data: Any, place: Place, *, batch_size: int, shuffle: bool | str) -> None:
+        self._data, self._place, self._batch_size, self._shuffle = data, place, batch_size, shuffle
+        self._rows = self.size = rows.count(data)
+        self.length = math.ceil(self._rows / batch_size)
+        self.regular = not any(isinstance(leaf, tf.RaggedTensor) for leaf in rows.leaves(data))
+        self._order: np.ndarray | None = None
+        self._key = self._index = 0
+
+    def spec(self) -> Any:
+        if not self._rows:
+            return None
+        spec = rows.spec_of(self._gather(np.arange(1)))
+        even = self._rows % self._batch_size == 0 and self._batch_size % self._place.workers == 0
+        return rows.with_rows(spec, self._batch_size // self._place.workers) if even else spec
+
+    def open(self, number: int) -> None:
+        self._key, self._index = self._place.key(number), 0
+        whole = self._shuffle and self._shuffle != "batch"
+        self._order = np.random.default_rng(self._key).permutation(self._rows) if whole else None
+
+    def read(self) -> rows.Batch | None:
+        start = self._index * self._batch_size
+        if start >= self._rows:
+            return None
+        stop = min(start + self._batch_size, self._rows)
+        indices = np.arange(start, stop) if self._order is None else self._order[start:stop]
+        if self._shuffle == "batch":
+            indices = np.random.default_rng([self._key, start]).permutation(indices)
+        self._index += 1
+        own = rows.span(len(indices), self._place.rank, self._place.workers)
+        data = self._gather(indices[own.start : own.stop] if own else indices[:1])
+        # Ranks that loaded or shuffled their arrays differently would train on some rows twice and on others never.
+        return rows.Batch(data, len(own), len(indices), self._gather(indices) if start == 0 else None)
+
+    def resume(self, number: int, index: int, state: bytes | None) -> None:
+        self.open(number)
+        self._index = index
+
+    def _gather(self, indices: np.ndarray) -> Any:
+        def pick(leaf: Any) -> Any:
+            return rows.as_array(tf.gather(leaf, indices) if isinstance(leaf, tf.RaggedTensor) else leaf[indices])
+
+        return rows.each(pick, self._data)

@@ -1,0 +1,169 @@
+"""tf.data: one Dataset of global batches, or one for each worker."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from rerail.errors import RerailError
+from rerail.feeds import randomness, rows
+from rerail.feeds.source import Place, Source
+from rerail.private import iterators, pipelines, variables
+from rerail.private.reseeding import Reseeded
+
+_GRAPH_LIMIT = 2_000_000_000  # of a protocol buffer
+
+
+class GlobalDataset(Source):
+    """Every worker reads each batch and takes its slice."""
+
+    def __init__(self, dataset: Any, place: Place) -> None:
+        self._dataset, self._place = dataset, place
+        cardinality = int(dataset.cardinality())
+        self.size = self.length = cardinality if cardinality >= 0 else None
+        self.endless = cardinality == tf.data.INFINITE_CARDINALITY
+        self.regular = all(map(_fixed_row_shape, rows.leaves(dataset.element_spec)))
+        functions = pipelines.functions(dataset)
+        self.draws_in_background = pipelines.runs_python(pipelines.op_types(functions))
+        self.replay_reason = pipelines.hidden_state(dataset)
+        caches = pipelines.caches(dataset)
+        if any(caches) or (caches and not self.endless):
+            self.replay_reason = self.replay_reason or "each checkpoint would hold its whole cache"
+        # Keras's random layers: each pass sets their seeds, and a preview advances only their counters.
+        seeds = {id(it): it for function in functions for it in function.variables if variables.is_seed(it)}
+        self._seeds = [(variable, variable.numpy()) for variable in seeds.values()]
+        self._reseeded = self._reseed() if pipelines.has_order_of_its_own(dataset) else None
+        self._iterator: Any = None
+
+    def _reseed(self) -> Reseeded:
+        if (size := pipelines.embedded_bytes(self._dataset)) > _GRAPH_LIMIT:
+            raise RerailError(
+                f"a shuffled Dataset can hold 2 GB of tensors and this one holds {size / 1e9:.1f}: "
+                "pass the arrays to rerail.fit themselves, or shuffle indices and gather the rows in `map`"
+            )
+        try:
+            return Reseeded(
+                self._dataset,
+                unroll_repeats=self.replay_reason is None,
+                cache_owner=str(self._place.rank),
+                cache_user=self._place.session,
+            )
+        except tf.errors.OpError as error:
+            raise RerailError(f"TensorFlow cannot copy this Dataset, so its order cannot be repeated: {error}") from None
+
+    def spec(self) -> Any:
+        spec = self._dataset.element_spec
+        if not self.regular:
+            self.open(0)
+            first = self._next()
+            return None if first is None else rows.spec_of(first)
+        sizes = {leaf.shape[0] for leaf in rows.leaves(spec)}
+        size = sizes.pop() if len(sizes) == 1 else None
+        return rows.with_rows(spec, self._own_rows(size) if size else None)
+
+    def _own_rows(self, size: int) -> int | None:
+        return None if size % self._place.workers else size // self._place.workers
+
+    def open(self, number: int) -> None:
+        self._iterator = None  # first, so that its threads stop drawing
+        key = self._place.key(number)
+        for variable, (seed, _) in self._seeds:
+            variable.assign([randomness.derive(int(seed), key), 0])
+        if self.draws_in_background:
+            randomness.reseed(key)
+        self._iterator = iter(self._reseeded.for_pass(key) if self._reseeded else self._dataset)
+
+    def _next(self) -> Any:
+        while (data := next(self._iterator, None)) is not None and not rows.count(data):
+            pass
+        return data
+
+    def read(self) -> rows.Batch | None:
+        whole = self._next()
+        return None if whole is None else rows.share(whole, self._place.rank, self._place.workers)
+
+    def capture(self) -> Any:
+        if self.replay_reason is None:
+            try:
+                return iterators.capture(self._iterator)
+            except tf.errors.OpError as error:
+                self.replay_reason = f"TensorFlow cannot save it ({error.message.splitlines()[0][-200:]})"
+        return None
+
+    def resume(self, number: int, index: int, state: bytes | None) -> rows.Batch | None:
+        if state is not None:
+            self.open(number)
+            with contextlib.suppress(tf.errors.OpError):  # the pipeline was edited
+                iterators.restore(self._iterator, state)
+                return None
+        return super().resume(number, index, None)
+
+    def close(self) -> None:
+        self._iterator = None
+        for variable, value in self._seeds:
+            variable.assign(value)
+        if self._reseeded:
+            self._reseeded.close()
+
+
+class WorkerDataset(GlobalDataset):
+    """Each worker reads a shard of its own. One that runs out first keeps in step with stand-in rows."""
+
+    same_on_all_ranks = False
+
+    def __init__(self, function: Callable[[Any], Any], place: Place, gather: Callable[[Any], list[Any]]) -> None:
+        dataset = function(tf.distribute.InputContext(place.workers, place.rank, place.workers))
+        if not isinstance(dataset, tf.data.Dataset):
+            raise RerailError(f"the input function returned a {type(dataset).__name__}, not a tf.data.Dataset")
+        super().__init__(dataset, place)
+        self._gather = gather
+        self._stand_in: Any = None
+        lengths, endless = zip(*gather([self.length, self.endless]), strict=True)
+        self.size = self.length = None if None in lengths else max(lengths)
+        self.endless = any(endless)
+
+    def spec(self) -> Any:
+        return super().spec() or rows.spec_of(self._zeros())
+
+    def _own_rows(self, size: int) -> int:
+        return size
+
+    def read(self) -> rows.Batch | None:
+        data = self._next()
+        own = 0 if data is None else rows.count(data)
+        total = sum(self._gather(own))
+        if not total:
+            return None
+        if data is not None:
+            self._stand_in = data
+        elif self._stand_in is None:
+            self._stand_in = self._zeros()
+        return rows.Batch(self._stand_in, own, total, data)
+
+    def resume(self, number: int, index: int, state: bytes | None) -> rows.Batch | None:
+        """Alone, unlike `read`: one rank may replay while another restores."""
+        self.open(number)
+        if state is not None:
+            with contextlib.suppress(tf.errors.OpError):
+                iterators.restore(self._iterator, state)
+                return None
+            self.open(number)
+        data = None
+        for _ in range(index):
+            data = self._next()
+        return None if data is None else rows.Batch(data, 0, 0, data)
+
+    def _zeros(self) -> Any:
+        def zeros(leaf: Any) -> Any:
+            dense = tf.zeros([1 if size is None else size for size in leaf.shape], leaf.dtype)
+            if isinstance(leaf, tf.RaggedTensorSpec):
+                return tf.RaggedTensor.from_tensor(dense, ragged_rank=leaf.ragged_rank)
+            return tf.sparse.from_dense(dense) if isinstance(leaf, tf.SparseTensorSpec) else dense
+
+        return rows.each(zeros, self._dataset.element_spec)
+
+
+def _fixed_row_shape(spec: Any) -> bool:
+    shape = getattr(spec, "shape", None)
+    return bool(shape is not None and shape.rank and shape[1:].is_fully_defined())

@@ -1,0 +1,64 @@
+"""What every kind of input can do."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+from rerail.feeds import randomness, rows
+
+
+@dataclass(frozen=True)
+class Place:
+    """Whose input this is."""
+
+    rank: int
+    workers: int
+    seed: int
+    session: str = ""
+
+    def key(self, number: int) -> int:
+        return randomness.derive(self.seed, number)
+
+
+class Source(ABC):
+    """Numbered passes over some data. A pass's batches depend on its number and the seed alone."""
+
+    length: int | None = None
+    """Batches in a pass, if known."""
+    size: int | None = None
+    """Rows or batches in all, if known: a change shows that the data was edited."""
+    endless = False
+    rewinds = True
+    same_on_all_ranks = True
+    regular = True
+    """Whether every batch fits `spec`."""
+    replay_reason: str | None = None
+    """Why a position is reached by reading up to it again, where the user would not expect that."""
+    draws_in_background = False
+    """Whether threads of its own use Python's global random generators."""
+
+    @abstractmethod
+    def spec(self) -> Any:
+        """The type of this worker's batches, or None if there are none."""
+
+    @abstractmethod
+    def open(self, number: int) -> None: ...
+
+    @abstractmethod
+    def read(self) -> rows.Batch | None:
+        """None at the end of the pass."""
+
+    def capture(self) -> Any:
+        """The state of a tf.data iterator, where there is one that can be saved."""
+        return None
+
+    def resume(self, number: int, index: int, state: bytes | None) -> rows.Batch | None:
+        """Goes to where `index` batches of a pass have been read. Returns the last one, if it read it again."""
+        self.open(number)
+        batch = None
+        for _ in range(index):
+            batch = self.read()
+        return batch
+
+    def close(self) -> None:  # noqa: B027 (most sources hold nothing)
+        pass

@@ -1,0 +1,1 @@
+"""Every use of a private TensorFlow or Keras name. `tests/private/` fails when a new version moves one."""

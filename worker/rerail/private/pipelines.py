@@ -1,0 +1,76 @@
+"""Looking inside a `tf.data.Dataset`."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.framework import op_def_registry
+
+RANDOM_OP = re.compile(r"Random(?!Dataset|Index).*|.*TruncatedNormal|Multinomial|SampleDistortedBoundingBox.*")
+# Marked stateful by TensorFlow, though their results follow from their inputs.
+_HARMLESS_OP = re.compile(
+    r"(?!Generator).*Dataset(V\d)?|Assert|Print(V2)?|If|While|Case|StatefulPartitionedCall|ReadFile|MatchingFiles"
+    r"|ReadVariableOp|ResourceGather(Nd)?|LookupTable(Find|Size|Export)V2|DatasetToSingleElement|DummyIterationCounter"
+)
+
+
+def stages(dataset: Any) -> Iterator[Any]:
+    yield dataset
+    for source in dataset._inputs():
+        yield from stages(source)
+
+
+def functions(dataset: Any) -> list[Any]:
+    return [wrapper.function for stage in stages(dataset) for wrapper in stage._functions()]
+
+
+def op_types(traced: Iterable[Any]) -> set[str]:
+    """Of traced functions, and of those that they call."""
+    found = set()
+    for function in traced:
+        found |= {op.type for op in function.graph.get_operations()}
+        if function.graph._functions:
+            library = function.graph.as_graph_def().library
+            found |= {node.op for inner in library.function for node in inner.node_def}
+    return found
+
+
+def is_stateful(op: str) -> bool:
+    definition = op_def_registry.get(op)
+    return bool(definition and definition.is_stateful)
+
+
+def is_random(op: str) -> bool:
+    return bool(RANDOM_OP.fullmatch(op)) and is_stateful(op)
+
+
+def hidden_state(dataset: Any) -> str | None:
+    """What a saved iterator would leave out, in the user's words."""
+    ops = {op for op in op_types(functions(dataset)) if is_stateful(op) and not _HARMLESS_OP.fullmatch(op)}
+    if runs_python(ops):
+        return "it calls Python"
+    if any(is_random(op) or op == "AssignVariableOp" for op in ops):
+        return "it draws random numbers"
+    return f"it uses {min(ops)}" if ops else None
+
+
+def runs_python(ops: Iterable[str]) -> bool:
+    return any("PyFunc" in op or op == "GeneratorDataset" for op in ops)
+
+
+def caches(dataset: Any) -> list[str]:
+    """The file name of each `cache`, or "" for one in memory."""
+    return [stage._filename.numpy().decode() for stage in stages(dataset) if type(stage).__name__ == "CacheDataset"]
+
+
+def has_order_of_its_own(dataset: Any) -> bool:
+    """Whether iterating over it twice, or in two processes at once, can differ from doing so once."""
+    kinds = " ".join(type(stage).__name__ for stage in stages(dataset))
+    random = any(map(is_random, op_types(functions(dataset))))
+    return random or any(caches(dataset)) or "Shuffle" in kinds or "Random" in kinds
+
+
+def embedded_bytes(dataset: Any) -> int:
+    tensors = [tensor for stage in stages(dataset) for tensor in getattr(stage, "_tensors", ())]
+    return sum(int(tf.size(it, tf.int64)) * it.dtype.size for it in tensors if it.dtype.is_numeric)

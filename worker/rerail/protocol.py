@@ -1,0 +1,178 @@
+"""What the controller, the agent and the trainer say to each other.
+
+Old images meet new controllers, so readers ignore fields they do not know and every later field needs a default.
+`VERSION` changes only when that is not enough.
+"""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+VERSION = 1
+AGENT_PORT = 8470
+SETTINGS_VARIABLE = "RERAIL_SETTINGS"
+TOKEN_VARIABLE = "RERAIL_TOKEN"
+SESSION_PATTERN = r"[0-9]{4,}-[a-z0-9]{6}"
+CHECKPOINT_PATTERN = rf"step-([0-9]{{9,}})_session-({SESSION_PATTERN})"
+EVERY_PATTERN = r"auto|([1-9][0-9]{0,8})(steps|s|m|h)"
+
+Order = Literal["train", "handover", "pause", "resize", "finish", "exit"]
+"""What an agent is to do with its trainer.
+
+handover: train on although the pod is being deleted. pause: checkpoint and stop. resize: the same, at the first step
+from which another number of workers can go on. finish: publish the export. exit: the job is over.
+"""
+
+Activity = Literal["script", "restoring", "training", "evaluating", "callbacks", "saving"]
+
+ExitKind = Literal["finished", "paused", "raised", "refused", "peer", "killed", "oom", "frozen"]
+"""How a trainer ended. refused: a `RerailError`, which no retry mends. peer: it only lost touch with another rank."""
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
+
+
+class Retention(Message):
+    keep: int = 3
+    every_steps: int | None = None
+    best: str | None = None
+    best_mode: Literal["min", "max"] = "min"
+
+
+class Settings(Message):
+    """What a worker runs. It is fixed when the pod is made and never travels over the network."""
+
+    directory: str
+    script: str | None = None
+    module: str | None = None
+    args: tuple[str, ...] = ()
+    seed: int = 0
+    deterministic: bool = True
+    every: str = "auto"
+    retention: Retention = Retention()
+    threads: int = 1
+    standby: bool = True
+    grace_seconds: float = 30
+    work_in_files: bool = False
+    volume: str | None = None
+    """The storage's name as the user knows it, for error messages."""
+
+
+class Assignment(Message):
+    version: int = VERSION
+    session: str = Field(pattern=f"^{SESSION_PATTERN}$")
+    rank: int = Field(ge=0)
+    peers: tuple[str, ...]
+    """Each rank's TensorFlow address."""
+    agents: tuple[str, ...] = ()
+    """Each rank's agent's address."""
+    acknowledged: str | None = Field(None, pattern=f"^{CHECKPOINT_PATTERN}$")
+    """The newest commit in the job's status: the least to resume from, and the most to prune up to."""
+    order: Order = "train"
+    run_id: str = ""
+    """For a run directory that has none yet."""
+
+
+class Progress(Message):
+    activity: Activity = "script"
+    calls: int = 0
+    """How many times the script has entered a call that needs every rank."""
+    stage: int = 0
+    step: int = 0
+    total_steps: int | None = None
+    epoch: int = 0
+    epochs: int = 0
+    logs: dict[str, float] = {}
+    samples_per_second: float = 0
+    resumed_step: int | None = None
+    """The step this session started from, once it is known."""
+    steps_done: int = 0
+    """The steps this session has made."""
+    step_seconds: float = 0
+    input_seconds: float = 0
+    checkpoint_seconds: float = 0
+    """The time for which checkpoints have held this session's training up."""
+    checkpoint_failures: int = 0
+    checkpoint_error: str | None = None
+    """Why the last write failed, until one succeeds."""
+
+
+class Commit(Message):
+    name: str
+    step: int
+    time: float
+    seconds: float
+    size: int
+
+
+class Notice(Message):
+    """Something that the user should hear of once. It becomes an event."""
+
+    reason: str
+    message: str
+    warning: bool = True
+
+
+class Exit(Message):
+    kind: ExitKind
+    message: str = ""
+    code: int | None = None
+    export: str | None = None
+
+
+class AgentState(Message):
+    version: int = VERSION
+    revision: int = 0
+    """Grows with every change that the controller must see at once. Progress does not count."""
+    warm: bool = False
+    port: int = 0
+    """The TensorFlow port that is held for the next session."""
+    newest_session: int = 0
+    """The highest session number in the run directory when the agent started."""
+    problem: str | None = None
+    """Why this agent can never run a trainer."""
+    leaving: bool = False
+
+    session: str | None = None
+    rank: int | None = None
+    order: Order | None = None
+    acknowledged: str | None = None
+    tidy: bool = True
+    """False while the agent prunes or publishes."""
+
+    pid: int | None = None
+    progress: Progress = Progress()
+    silent_seconds: float = 0
+    """How long ago the trainer last made progress."""
+    longest_silence: float = 0
+    """The longest such silence that ended well while training."""
+    waiting: bool = False
+    """Whether the silent trainer is inside TensorFlow, as a rank is that waits for another."""
+    stacks: str = ""
+    unreachable_ranks: tuple[int, ...] = ()
+    commit: Commit | None = None
+    notices: tuple[Notice, ...] = ()
+    exit: Exit | None = None
+    exit_seconds: float = 0
+    """How long ago the trainer ended. Ages, unlike times, need no agreement between clocks."""
+
+
+class Report(Message):
+    """One line from a trainer to its agent. An empty one is a heartbeat."""
+
+    progress: Progress | None = None
+    commit: Commit | None = None
+    notice: Notice | None = None
+    exit: Exit | None = None
+    waiting: bool | None = None
+    stacks: str | None = None
+
+
+class Launch(Message):
+    settings: Settings
+    assignment: Assignment
+
+
+def session_number(session: str) -> int:
+    return int(session.partition("-")[0])

@@ -1,0 +1,1 @@
+"""The run directory: its names, records and storage. Nothing here needs TensorFlow."""

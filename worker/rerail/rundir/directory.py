@@ -1,0 +1,173 @@
+"""Reading and writing a run directory's records."""
+
+import contextlib
+import fcntl
+import os
+import re
+import time
+import uuid
+from collections.abc import Iterable, Iterator
+
+from rerail.errors import DamagedError, RerailError
+from rerail.protocol import SESSION_PATTERN, Retention, session_number
+from rerail.rundir import lineage, retention, stores
+from rerail.rundir.names import CheckpointName, session_id
+from rerail.rundir.records import Manifest, SessionRecord
+
+MANIFEST = "manifest.json"
+
+
+class RunDirectory:
+    def __init__(self, store: stores.Store) -> None:
+        self.store = store
+        self._manifests: dict[CheckpointName, Manifest] = {}
+
+    @classmethod
+    def at(cls, location: str) -> "RunDirectory":
+        return cls(stores.open_store(location))
+
+    def __str__(self) -> str:
+        return self.store.location
+
+    def prepare(self, *, mend: str = "choose another directory") -> None:
+        """Makes the directory and proves that it can be written."""
+        probe = f".probe-{uuid.uuid4().hex}"
+        try:
+            if self.store.local:
+                (self.store.local / "files").mkdir(parents=True, exist_ok=True)
+            self.store.write(probe, [b""])
+            self.store.remove(probe)
+        except OSError as error:
+            cause = error.strerror or error
+            raise RerailError(f"run directory {self} is not writable by uid {os.getuid()} ({cause}): {mend}") from None
+
+    @contextlib.contextmanager
+    def exclusively(self) -> Iterator[None]:
+        """Keeps a second command on this machine out. The kernel drops the lock with its holder."""
+        if not self.store.local:
+            yield
+            return
+        with (self.store.local / ".lock").open("a") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise RerailError(f"run directory {self} is in use by another run: wait for it, or stop it") from None
+            yield
+
+    def sessions(self) -> list[str]:
+        """Oldest first."""
+        matches = (re.fullmatch(rf"({SESSION_PATTERN})\.json", name) for name in self.store.list("sessions"))
+        return sorted((match[1] for match in matches if match), key=lambda it: (session_number(it), it))
+
+    def newest_number(self) -> int:
+        return max([0, *map(session_number, self.sessions()), *(name.number for name in self.found())])
+
+    def found(self) -> list[CheckpointName]:
+        """Every checkpoint folder, whole or not, oldest first."""
+        return sorted(filter(None, map(CheckpointName.parse, self.store.list(""))))
+
+    def _read(self, path: str) -> bytes:
+        try:
+            return stores.read(self.store, path)
+        except FileNotFoundError:
+            raise DamagedError(f"{path} is missing") from None
+
+    def session(self, session: str) -> SessionRecord:
+        path = f"sessions/{session}.json"
+        record = SessionRecord.decode(self._read(path), path)
+        if record.session != session:
+            raise DamagedError(f"{path} describes another session")
+        return record
+
+    def write_session(self, record: SessionRecord) -> None:
+        self.store.write(f"sessions/{record.session}.json", [record.encode()])
+
+    def head(
+        self, *, before: int | None = None, known: Iterable[CheckpointName] = ()
+    ) -> tuple[SessionRecord | None, list[str]]:
+        """The newest sound session record, and the damage that was passed over on the way to it."""
+        trained = {name.session for name in (*self.found(), *known)}
+        damage = []
+        for session in sorted({*self.sessions(), *trained}, key=lambda it: (session_number(it), it), reverse=True):
+            if before is not None and session_number(session) >= before:
+                continue
+            try:
+                return self.session(session), damage
+            except DamagedError as error:
+                # A record is synced before its session's first checkpoint, so without one it was only cut off.
+                if session in trained:
+                    damage.append(str(error))
+        return None, damage
+
+    def manifest(self, name: CheckpointName) -> Manifest:
+        path = f"{name}/{MANIFEST}"
+        manifest = Manifest.decode(self._read(path), path)
+        if (manifest.step, manifest.session) != (name.step, name.session):
+            raise DamagedError(f"{path} describes another checkpoint")
+        return manifest
+
+    def sound_manifest(self, name: CheckpointName) -> Manifest | None:
+        if name not in self._manifests:
+            with contextlib.suppress(DamagedError):
+                self._manifests[name] = self.manifest(name)
+        return self._manifests.get(name)
+
+    def commit(self, manifest: Manifest) -> None:
+        """The last write of a checkpoint. Every file that it lists must be synced already."""
+        self.store.write(f"{CheckpointName.of(manifest.step, manifest.session)}/{MANIFEST}", [manifest.encode()])
+
+    def verify(self, name: CheckpointName, *, part: int = 0, parts: int = 1) -> Manifest:
+        """Checks one of `parts` shares of a checkpoint's files against its manifest."""
+        manifest = self.manifest(name)
+        for file in sorted(manifest.files)[part::parts]:
+            try:
+                actual = stores.measure(self.store, f"{name}/{file}")
+            except FileNotFoundError:
+                raise DamagedError(f"{name}/{file} is missing") from None
+            if actual.size != (size := manifest.files[file].size):
+                raise DamagedError(f"{name}/{file} has {actual.size} bytes, not {size}")
+            if actual != manifest.files[file]:
+                raise DamagedError(f"{name}/{file} does not match its checksum")
+        return manifest
+
+    def checkpoints(self) -> dict[CheckpointName, Manifest]:
+        """The committed checkpoints on the current line of descent, oldest first."""
+        head, _ = self.head()
+        names = lineage.line(head, self.found()) if head else []
+        return {name: manifest for name in names if (manifest := self.sound_manifest(name))}
+
+    def branch(self, parent: CheckpointName | None) -> SessionRecord:
+        """Makes the next session resume from `parent`, or from nothing."""
+        head, _ = self.head()
+        number = self.newest_number() + 1
+        record = SessionRecord(
+            session=session_id(number, uuid.uuid4().hex), run_id=uuid.uuid4().hex, created=time.time(), root=number
+        )
+        if head and parent:
+            ancestors = lineage.descend(head, parent, self.found())
+            record = head.model_copy(
+                update={"session": record.session, "created": record.created, "ancestors": ancestors, "workers": None}
+            )
+        self.write_session(record)
+        if parent:
+            self.point_to(parent)
+        else:
+            self.store.remove("checkpoint")
+        return record
+
+    def point_to(self, name: CheckpointName) -> None:
+        """Writes the file that `tf.train.latest_checkpoint` reads."""
+        self.store.replace("checkpoint", f'model_checkpoint_path: "{name}/model"\n'.encode())
+
+    def prune(self, acknowledged: CheckpointName, policy: Retention) -> None:
+        if self.newest_number() > acknowledged.number:
+            return  # a successor has taken over
+        self.point_to(acknowledged)
+        record = self.session(acknowledged.session)
+        for name in retention.expendable(
+            self.found(), record=record, acknowledged=acknowledged, policy=policy, manifest=self.sound_manifest
+        ):
+            # The manifest goes first, so that a clean-up that is cut off leaves a partial write, not damage.
+            self.store.remove(f"{name}/{MANIFEST}")
+            self.store.remove(str(name))
+            self._manifests.pop(name, None)

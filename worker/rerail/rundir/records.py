@@ -1,0 +1,100 @@
+"""The JSON records of a run directory. Each carries its format version and a checksum of itself."""
+
+import hashlib
+import json
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from rerail.errors import DamagedError, RerailError
+from rerail.protocol import CHECKPOINT_PATTERN, SESSION_PATTERN
+
+FORMAT = 1
+
+SessionId = Annotated[str, Field(pattern=f"^{SESSION_PATTERN}$")]
+CheckpointId = Annotated[str, Field(pattern=f"^{CHECKPOINT_PATTERN}$")]
+FileName = Annotated[str, Field(pattern=r"^[a-z][a-z0-9.-]*$")]  # no separators: a manifest cannot point outside
+
+
+def _seal(body: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    format: int = FORMAT
+
+    def encode(self) -> bytes:
+        body = self.model_dump(mode="json")
+        return json.dumps({**body, "sha256": _seal(body)}, indent=1).encode()
+
+    @classmethod
+    def decode(cls, data: bytes, path: str) -> Self:
+        try:
+            body = json.loads(data)
+        except (ValueError, RecursionError):
+            raise DamagedError(f"{path} is not JSON") from None
+        # The seal comes first, so that a flipped bit in the version reads as damage.
+        if not isinstance(body, dict) or body.pop("sha256", None) != _seal(body):
+            raise DamagedError(f"{path} does not match its checksum")
+        if isinstance(body.get("format"), int) and body["format"] > FORMAT:
+            raise RerailError(f"{path} has format {body['format']} and this rerail reads up to {FORMAT}: upgrade rerail")
+        try:
+            return cls.model_validate(body)
+        except ValidationError as error:
+            field = ".".join(map(str, error.errors()[0]["loc"]))
+            raise DamagedError(f"{path} has an invalid {field}") from None
+
+
+class Ancestor(BaseModel):
+    """An earlier session, which counts only up to the step that its child resumed from."""
+
+    model_config = ConfigDict(frozen=True)
+
+    session: SessionId
+    step: int
+
+
+class SessionRecord(Record):
+    session: SessionId
+    run_id: str
+    created: float
+    root: int
+    """The number of the session that began this line of descent."""
+    ancestors: tuple[Ancestor, ...] = ()
+    """Newest first. The first names the checkpoint that this session resumed from."""
+    workers: int | None = None
+    """None in the record of a fresh start or a rollback, which trains nothing."""
+    seed: int | None = None
+    threads: int | None = None
+    args: tuple[str, ...] | None = None
+    code: str | None = None
+    versions: dict[str, str] = {}
+
+
+class FileRecord(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    size: int
+    sha256: str
+
+
+class Manifest(Record):
+    session: SessionId
+    step: int
+    stage: int
+    epoch: int
+    batch: int
+    finished: bool
+    """Whether this is the state in which its stage ended."""
+    workers: int
+    created: float
+    finite: bool = True
+    logs: dict[str, float] = {}
+    """The last whole epoch's metrics."""
+    plan: dict[str, float | int | str | None] = {}
+    """The stage's arguments, by which an edit is noticed."""
+    earlier: tuple[CheckpointId, ...] = ()
+    """The last checkpoint of each earlier stage."""
+    files: dict[FileName, FileRecord] = {}

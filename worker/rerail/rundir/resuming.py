@@ -1,0 +1,60 @@
+"""Choosing the checkpoint that a session resumes from."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rerail.errors import DamagedError, RerailError
+from rerail.rundir import lineage
+from rerail.rundir.directory import MANIFEST, RunDirectory
+from rerail.rundir.names import CheckpointName
+from rerail.rundir.records import Ancestor, SessionRecord
+
+
+@dataclass(frozen=True)
+class Origin:
+    head: SessionRecord | None
+    """The newest earlier session."""
+    checkpoint: CheckpointName | None
+    ancestors: tuple[Ancestor, ...]
+    damage: tuple[str, ...]
+    """What was wrong with the newer checkpoints that were passed over."""
+
+
+def choose(
+    directory: RunDirectory,
+    *,
+    number: int,
+    acknowledged: CheckpointName | None,
+    verify: Callable[[CheckpointName], object],
+) -> Origin:
+    """The newest checkpoint before session `number` that `verify` passes without a `DamagedError`.
+
+    `acknowledged` is tried even if no listing shows it. A run that had a checkpoint never starts again from nothing.
+    """
+    known = [acknowledged] if acknowledged else []
+    head, damage = directory.head(before=number, known=known)
+    found = {*directory.found(), *known}
+    if head:
+        committed = {*known, *(CheckpointName.of(it.step, it.session) for it in head.ancestors)}
+        for name in reversed(lineage.line(head, found)):
+            if name not in committed and MANIFEST not in directory.store.list(str(name)):
+                continue  # a write that was cut off
+            try:
+                verify(name)
+            except DamagedError as error:
+                if name in committed or not _cut_off_in_commit(directory, name):
+                    damage.append(str(error))
+            else:
+                return Origin(head, name, lineage.descend(head, name, found), tuple(damage))
+    if damage:
+        raise RerailError(
+            f"run directory {directory} has no valid checkpoint ({'; '.join(damage[:5])}): "
+            "restore it from a copy, or start again with `rerail run --fresh` or another directory"
+        )
+    return Origin(head, None, (), ())
+
+
+def _cut_off_in_commit(directory: RunDirectory, name: CheckpointName) -> bool:
+    """A kill between making a manifest and filling it leaves it empty."""
+    with directory.store.open(f"{name}/{MANIFEST}") as file:
+        return not file.read(1)

@@ -1,0 +1,44 @@
+"""Which checkpoints may be deleted."""
+
+from collections.abc import Callable, Collection
+
+from rerail.protocol import Retention, session_number
+from rerail.rundir import lineage
+from rerail.rundir.names import CheckpointName
+from rerail.rundir.records import Manifest, SessionRecord
+
+
+def expendable(
+    found: Collection[CheckpointName],
+    *,
+    record: SessionRecord,
+    acknowledged: CheckpointName,
+    policy: Retention,
+    manifest: Callable[[CheckpointName], Manifest | None],
+) -> list[CheckpointName]:
+    """What the session of `record` may delete, once the controller has acknowledged one of its commits.
+
+    Every successor resumes from `acknowledged` or later, so nothing newer is touched, and nothing of a later session.
+    Nor is anything from before this line of descent began: a fresh start leaves the old run in place.
+    """
+    line = [name for name in lineage.line(record, found) if name <= acknowledged]
+    whole = {name: it for name in line if (it := manifest(name))}
+    if acknowledged.session != record.session or acknowledged not in whole:
+        return []
+
+    kept = set(list(whole)[-policy.keep :])
+    kept.update([name for name, it in whole.items() if it.finite][-1:])
+    kept.update(name for name, it in whole.items() if it.finished)
+    if policy.every_steps:
+        firsts = {name.step // policy.every_steps: name for name in reversed(whole)}
+        kept.update(name for multiple, name in firsts.items() if multiple)
+    if policy.best and (scores := {n: it.logs[policy.best] for n, it in whole.items() if policy.best in it.logs}):
+        # Of the checkpoints that share an epoch's score, the first is nearest to the weights that earned it.
+        kept.add((min if policy.best_mode == "min" else max)(scores, key=scores.__getitem__))
+
+    own = session_number(record.session)
+    return sorted(
+        name
+        for name in found
+        if name not in kept and (record.root <= name.number < own or (name.session == record.session and name in line))
+    )

@@ -1,0 +1,191 @@
+"""Where a run directory's bytes live: a file system, or an object store behind fsspec."""
+
+import contextlib
+import hashlib
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, Protocol, cast
+
+from rerail.errors import RerailError
+from rerail.rundir.records import FileRecord
+
+_CHUNK = 4 << 20
+
+
+class Store(Protocol):
+    """Paths are relative and use `/`. A missing file raises `FileNotFoundError`, any other fault an `OSError`."""
+
+    location: str
+    local: Path | None
+    """The same files as a folder, where they are one."""
+
+    def write(self, path: str, chunks: Iterable[bytes]) -> None:
+        """Returns once the file and its name would survive a power cut."""
+
+    def replace(self, path: str, data: bytes) -> None:
+        """Overwrites a small file, atomically where the storage can."""
+
+    def open(self, path: str) -> IO[bytes]: ...
+
+    def list(self, path: str) -> list[str]:
+        """The names in a folder, which may be stale. A missing folder is empty."""
+
+    def remove(self, path: str) -> None:
+        """Removes a file or a whole folder, if it is there."""
+
+
+class FolderStore:
+    def __init__(self, location: str) -> None:
+        self._root = Path(location).absolute()
+        self.local: Path | None = self._root
+        self.location = str(self._root)
+
+    def write(self, path: str, chunks: Iterable[bytes]) -> None:
+        target = self._root / path
+        # Never the root itself: a run directory that was removed must be noticed, not made again.
+        folders = [self._root / parent for parent in reversed(Path(path).parents)]
+        for folder in folders[1:]:
+            folder.mkdir(exist_ok=True)
+        with target.open("wb") as file:
+            file.writelines(chunks)
+            file.flush()
+            os.fsync(file.fileno())
+        for folder in reversed(folders):
+            _sync_folder(folder)
+
+    def replace(self, path: str, data: bytes) -> None:
+        target = self._root / path
+        partial = target.with_name(f".{target.name}.{os.urandom(4).hex()}")
+        try:
+            partial.write_bytes(data)
+            partial.replace(target)
+        except OSError:  # mounts of object stores have no rename
+            partial.unlink(missing_ok=True)
+            target.write_bytes(data)
+
+    def open(self, path: str) -> IO[bytes]:
+        try:
+            return (self._root / path).open("rb")
+        except (NotADirectoryError, IsADirectoryError) as error:
+            raise FileNotFoundError(error.errno, error.strerror, error.filename) from None
+
+    def list(self, path: str) -> list[str]:
+        try:
+            return os.listdir(self._root / path)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def remove(self, path: str) -> None:
+        target = self._root / path
+        with contextlib.suppress(FileNotFoundError):
+            if target.is_dir() and not target.is_symlink():
+                shutil.rmtree(target)
+            else:
+                target.unlink()
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # some network file systems cannot, and need not
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class ObjectStore:
+    def __init__(self, location: str) -> None:
+        import fsspec
+
+        self.local: Path | None = None
+        self.location = location.rstrip("/")
+        try:
+            self._files, self._root = fsspec.url_to_fs(self.location, use_listings_cache=False)
+        except (ImportError, ValueError) as error:
+            raise RerailError(f"cannot open {location}: {error}") from None
+
+    @contextlib.contextmanager
+    def _faults(self) -> Iterator[None]:
+        """Each client library has exceptions of its own."""
+        try:
+            yield
+        except OSError:
+            raise
+        except Exception as error:
+            raise OSError(f"{self.location}: {error}") from error
+
+    def write(self, path: str, chunks: Iterable[bytes]) -> None:
+        with self._faults(), self._files.open(f"{self._root}/{path}", "wb") as file:
+            for chunk in chunks:
+                file.write(chunk)
+
+    def replace(self, path: str, data: bytes) -> None:
+        self.write(path, [data])
+
+    def open(self, path: str) -> IO[bytes]:
+        with self._faults():
+            return cast(IO[bytes], self._files.open(f"{self._root}/{path}", "rb"))
+
+    def list(self, path: str) -> list[str]:
+        try:
+            with self._faults():
+                found = self._files.ls(f"{self._root}/{path}".rstrip("/"), detail=False)
+        except FileNotFoundError:
+            return []
+        return [name.rstrip("/").rpartition("/")[2] for name in found]
+
+    def remove(self, path: str) -> None:
+        with contextlib.suppress(FileNotFoundError), self._faults():
+            self._files.rm(f"{self._root}/{path}", recursive=True)
+
+
+def is_url(location: str) -> bool:
+    return "://" in location
+
+
+def open_store(location: str) -> Store:
+    return ObjectStore(location) if is_url(location) else FolderStore(location)
+
+
+def chunks_of(file: IO[bytes]) -> Iterator[bytes]:
+    return iter(lambda: file.read(_CHUNK), b"")
+
+
+def read(store: Store, path: str) -> bytes:
+    with store.open(path) as file:
+        return file.read()
+
+
+def upload(store: Store, source: Path, path: str) -> FileRecord:
+    digest = hashlib.sha256()
+
+    def hashed(file: IO[bytes]) -> Iterator[bytes]:
+        for chunk in chunks_of(file):
+            digest.update(chunk)
+            yield chunk
+
+    with source.open("rb") as file:
+        store.write(path, hashed(file))
+        return FileRecord(size=file.tell(), sha256=digest.hexdigest())
+
+
+def measure(store: Store, path: str) -> FileRecord:
+    digest, size = hashlib.sha256(), 0
+    with store.open(path) as file:
+        for chunk in chunks_of(file):
+            digest.update(chunk)
+            size += len(chunk)
+    return FileRecord(size=size, sha256=digest.hexdigest())
+
+
+def fetch(store: Store, folder: str, names: Iterable[str], scratch: Path) -> Path:
+    """A folder on this machine that holds these files: their own, or `scratch` with copies."""
+    if store.local:
+        return store.local / folder
+    for name in names:
+        (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+        with store.open(f"{folder}/{name}") as source, (scratch / name).open("wb") as target:
+            target.writelines(chunks_of(source))
+    return scratch

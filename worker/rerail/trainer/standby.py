@@ -1,0 +1,101 @@
+"""The standby: a process that has imported TensorFlow, has run no op, and forks a trainer for each session.
+
+It takes a launch from the agent, with the trainer's line and output as file descriptors, and answers with the
+trainer's process id and later with its exit status.
+"""
+
+import contextlib
+import gc
+import importlib
+import os
+import select
+import signal
+import socket
+import struct
+import sys
+
+from rerail.protocol import Launch
+
+HEADER = struct.Struct("!I")
+
+
+def main() -> None:
+    agent = socket.socket(fileno=int(sys.argv[1]))
+    if sys.argv[2] == "warm":
+        _warm_up()
+    agent.sendall(b"ready\n")
+    launch, line = _serve(agent)
+
+    from rerail.trainer import script
+
+    script.run(launch, line)
+
+
+def _warm_up() -> None:
+    gc.disable()
+    try:
+        for module in ("rerail.trainer.script", "rerail.training.fitting", "rerail.training.exporting"):
+            importlib.import_module(module)
+    finally:
+        gc.freeze()  # or each trainer's first collection would touch, and so copy, every page
+        gc.enable()
+
+
+def _serve(agent: socket.socket) -> tuple[Launch, socket.socket]:
+    """Returns only in a forked trainer."""
+    woken, wake = socket.socketpair()
+    wake.setblocking(False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(wake.fileno())
+    trainers: set[int] = set()
+    with contextlib.suppress(ConnectionError):
+        while True:
+            readable, _, _ = select.select([agent, woken], [], [])
+            if woken in readable:
+                woken.recv(4096)
+                _reap(agent, trainers)
+            if agent not in readable:
+                continue
+            header, descriptors, _, _ = socket.recv_fds(agent, HEADER.size, 2)
+            if not header:
+                break
+            launch = Launch.model_validate_json(agent.recv(HEADER.unpack(header)[0], socket.MSG_WAITALL))
+            line, output = descriptors
+            if (pid := os.fork()) == 0:
+                os.setpgid(0, 0)
+                signal.set_wakeup_fd(-1)
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                for inherited in (agent, woken, wake):
+                    inherited.close()
+                os.dup2(output, 1)
+                os.dup2(output, 2)
+                os.close(output)
+                os.set_inheritable(line, False)
+                return launch, socket.socket(fileno=line)
+            with contextlib.suppress(OSError):
+                os.setpgid(pid, pid)  # from both sides, so that the group exists before anyone signals it
+            trainers.add(pid)
+            os.close(line)
+            os.close(output)
+            agent.sendall(f"started {pid}\n".encode())
+    for pid in trainers:
+        kill_group(pid)
+    os._exit(0)
+
+
+def _reap(agent: socket.socket, trainers: set[int]) -> None:
+    for pid in list(trainers):
+        reaped, status = os.waitpid(pid, os.WNOHANG)
+        if reaped:
+            trainers.remove(pid)
+            kill_group(pid)  # whatever the script left running
+            agent.sendall(f"ended {pid} {os.waitstatus_to_exitcode(status)}\n".encode())
+
+
+def kill_group(pid: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main()

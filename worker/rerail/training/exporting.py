@@ -1,0 +1,64 @@
+"""`rerail.export`: the trained model as NAME.keras and as the SavedModel NAME/."""
+
+import contextlib
+import io
+import re
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+from rerail.errors import RerailError
+from rerail.rundir import exports, stores
+from rerail.rundir.names import export_name
+from rerail.training import run as runs
+
+
+def export(model: Any, name: str = "model") -> str:
+    """Rank 0 writes the model into this session's export folder, whose location is returned. The others only return.
+
+    When the job succeeds, that folder is copied to `export/`.
+    """
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]*", name):
+        raise RerailError(f"cannot export under the name {name!r}: use letters, digits, '_', '-' and '.'")
+    return _export(model, name, strict=True)
+
+
+def _export(model: Any, name: str, *, strict: bool) -> str:
+    run = runs.current()
+    store = stores.open_store(run.settings.directory or ".")
+    supervised = run.session.assignment is not None
+    folder = export_name(run.identity) if run.identity else "export"
+    if run.group.rank == 0:
+        with tempfile.TemporaryDirectory(prefix="rerail-") as scratch:
+            for write in (_write_keras, _write_saved_model):
+                try:
+                    write(model, Path(scratch, name))
+                except Exception as error:
+                    if strict:
+                        raise
+                    run.session.announce("ExportFailed", f"could not export the model: {str(error).strip()[:500]}")
+            exports.store_export(store, folder, Path(scratch))
+        if run.identity and not supervised:
+            exports.publish(store, folder)
+    run.exported = True
+    return f"{store.location}/{folder}"
+
+
+def _write_keras(model: Any, path: Path) -> None:
+    model.save(f"{path}.keras")
+
+
+def _write_saved_model(model: Any, path: Path) -> None:
+    with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+        model.export(path, format="tf_saved_model", verbose=False)
+
+
+def finish() -> str | None:
+    """After the script's last line: exports the last model unless the script has. Returns the export's folder."""
+    run = runs.current()
+    if not run.channel.progress.calls:
+        run.session.announce("NothingTrained", "the script never called rerail.fit, so nothing was checkpointed")
+    if not run.exported and run.last_model is not None:
+        _export(run.last_model, "model", strict=False)
+    return export_name(run.identity) if run.exported else None

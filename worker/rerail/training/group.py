@@ -1,0 +1,87 @@
+"""The ranks of a session, and how they agree. Every rank must make the same calls in the same order."""
+
+import contextlib
+import itertools
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from rerail.private import collectives
+from rerail.protocol import Exit
+from rerail.trainer.session import Session
+
+_GROUP_KEY = 7001
+_SHORT_WORDS = 64
+_PEER_SIGNS = ("collective ops is aborted", "grpc", "/job:worker")
+
+
+class Group:
+    def __init__(self, session: Session) -> None:
+        self.rank, self.workers, self._channel = session.rank, session.workers, session.channel
+        self._keys = itertools.count(1)
+        self._strategy: Any = None
+
+    @property
+    def strategy(self) -> Any:
+        if self._strategy is None:
+            self._strategy = collectives.make_strategy() if self.workers > 1 else tf.distribute.get_strategy()
+        return self._strategy
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Around whatever waits for the other ranks. Losing one ends this trainer, out of the script's sight."""
+        self._channel.waiting = True
+        try:
+            yield
+        except (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError) as error:
+            if self.workers > 1 and any(sign in error.message.lower() for sign in _PEER_SIGNS):
+                self._channel.end(Exit(kind="peer", message=f"lost touch with another rank: {error.message[-300:]}"))
+            raise
+        finally:
+            self._channel.waiting = False
+
+    def _collective(self, op: Any, **arguments: Any) -> np.ndarray:
+        if op in (tf.raw_ops.CollectiveGatherV2, tf.raw_ops.CollectiveReduceV2):
+            arguments["ordering_token"] = []
+        with self.together(), tf.device("CPU:0"):
+            result = op(group_size=self.workers, group_key=_GROUP_KEY, instance_key=next(self._keys), **arguments)
+            return np.asarray(result)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Each rank's JSON value. A short one takes one round and a longer one two."""
+        if self.workers == 1:
+            return [value]
+        text = json.dumps(value).encode()
+        first = np.concatenate([np.array([len(text)], "int32"), _words(text, _SHORT_WORDS)])
+        rounds = self._collective(tf.raw_ops.CollectiveGatherV2, input=first[None])
+        sizes, words = rounds[:, 0], rounds[:, 1:]
+        if sizes.max() > 4 * _SHORT_WORDS:
+            words = self._collective(tf.raw_ops.CollectiveGatherV2, input=_words(text, sizes.max() // 4 + 1)[None])
+        return [json.loads(row.tobytes()[:size]) for row, size in zip(words, sizes, strict=True)]
+
+    def barrier(self) -> None:
+        self.gather(None)
+
+    def total(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
+        """Sums over all ranks, in double precision."""
+        flat = np.concatenate([np.zeros(1), *(np.ravel(array).astype("float64") for array in arrays)])
+        if self.workers > 1:
+            flat = self._collective(tf.raw_ops.CollectiveReduceV2, input=flat, merge_op="Add", final_op="Id")
+        parts = np.split(flat, np.cumsum([1, *(array.size for array in arrays)]))[1:-1]
+        return [part.reshape(array.shape) for part, array in zip(parts, arrays, strict=True)]
+
+    def broadcast(self, array: np.ndarray) -> np.ndarray:
+        """Rank 0's array, bit for bit."""
+        size = array.nbytes // 4 + 1
+        if self.rank == 0:
+            self._collective(tf.raw_ops.CollectiveBcastSendV2, input=_words(array.tobytes(), size))
+            return array
+        words = self._collective(tf.raw_ops.CollectiveBcastRecvV2, shape=[int(size)], T=tf.int32)
+        return np.frombuffer(words.tobytes()[: array.nbytes], array.dtype).reshape(array.shape)
+
+
+def _words(data: bytes, count: int) -> np.ndarray:
+    return np.frombuffer(data[: 4 * count].ljust(4 * count, b"\0"), "int32")

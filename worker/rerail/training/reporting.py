@@ -1,0 +1,66 @@
+"""Telling the agent how training goes."""
+
+import time
+from typing import Any
+
+from rerail.training.checkpointer import Checkpointer
+from rerail.training.run import Run
+
+_REPORT_SECONDS = 0.05
+_SMOOTHING = 0.1
+
+
+class Reporter:
+    def __init__(self, run: Run, checkpointer: Checkpointer | None) -> None:
+        self._run, self._checkpointer = run, checkpointer
+        self._base = run.channel.progress
+        self._steps, self._step_seconds, self._input_seconds = 0, 0.0, 0.0
+        self._sent = 0.0
+        self._last = time.monotonic()
+        self._rows = self._gap = 0.0
+        self._logs: dict[str, Any] = {}
+        self.usual_step_seconds = 0.0
+
+    def note_step(self, *, rows: int, step_seconds: float, input_seconds: float, logs: dict[str, Any]) -> None:
+        now = time.monotonic()
+        self._steps += 1
+        self._step_seconds += step_seconds
+        self._input_seconds += input_seconds
+        weight = 1.0 if self._steps <= 2 else _SMOOTHING  # the first step pays for optimizing the graph
+        self._rows += weight * (rows - self._rows)
+        self._gap += weight * (now - self._last - self._gap)
+        self.usual_step_seconds += weight * (step_seconds - self.usual_step_seconds)
+        self._last = now
+        self._logs.update(logs)
+        if now - self._sent >= _REPORT_SECONDS:
+            self.send(activity="training")
+
+    def note_logs(self, logs: dict[str, Any]) -> None:
+        self._logs.update(logs)
+
+    def pulse(self) -> None:
+        """Shows that validation is moving."""
+        if time.monotonic() - self._sent >= _REPORT_SECONDS:
+            self.send()
+
+    def send(self, **changes: object) -> None:
+        self._sent = time.monotonic()
+        if saver := self._checkpointer:
+            changes |= {
+                "checkpoint_seconds": self._base.checkpoint_seconds + saver.blocked_seconds,
+                "checkpoint_failures": self._base.checkpoint_failures + saver.failures,
+                "checkpoint_error": saver.error,
+            }
+        self._run.channel.update(
+            step=self._run.step,
+            steps_done=self._base.steps_done + self._steps,
+            step_seconds=self._base.step_seconds + self._step_seconds,
+            input_seconds=self._base.input_seconds + self._input_seconds,
+            samples_per_second=self._rows / self._gap if self._gap else 0.0,
+            logs=scalars(self._logs),
+            **changes,
+        )
+
+
+def scalars(logs: dict[str, Any]) -> dict[str, float]:
+    return {name: float(value) for name, value in logs.items() if isinstance(value, (int, float))}

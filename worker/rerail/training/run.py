@@ -1,0 +1,144 @@
+"""What this process knows of the run: its group, its directory, and how far the script has come."""
+
+import contextlib
+import functools
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from rerail.errors import RerailError
+from rerail.private import variables
+from rerail.protocol import Settings, session_number
+from rerail.rundir.directory import RunDirectory
+from rerail.rundir.names import CheckpointName, session_id
+from rerail.rundir.records import Manifest
+from rerail.trainer import session as sessions
+from rerail.training import joining
+from rerail.training.group import Group
+
+
+class Run:
+    def __init__(self, session: sessions.Session) -> None:
+        self.session = session
+        self.channel = session.channel
+        self.group = Group(session)
+        self.directory: RunDirectory | None = None
+        self.identity = session.assignment.session if session.assignment else ""
+        self.run_id = uuid.uuid4().hex
+        self.stage = self.step = 0
+        self.finals: list[CheckpointName] = []
+        """The last checkpoint of each stage that the script has passed."""
+        self.tracked: dict[str, Any] = {}
+        self.last_model: Any = None
+        self.exported = False
+        self.abandoned = False
+        """Whether the script has left a `batches` loop before its end."""
+        self._saved: list[CheckpointName] = []
+        self._lock = contextlib.ExitStack()
+
+    @property
+    def settings(self) -> Settings:
+        return self.session.settings or Settings(directory="")
+
+    @property
+    def seed(self) -> int:
+        """The script's own, if it has set one."""
+        own = variables.script_seed()
+        return self.settings.seed if own is None else own
+
+    def use_directory(self, location: str) -> None:
+        """For `fit(directory=...)` under plain `python`, where this process is its own controller."""
+        directory = RunDirectory.at(location)
+        if self.session.settings:
+            if str(directory) != str(RunDirectory.at(self.settings.directory)):
+                self.session.announce(
+                    "DirectoryIgnored", f"the run directory is {self.settings.directory}, not fit's {location}"
+                )
+            return
+        if self.stage:
+            raise RerailError("give `directory` to the script's first rerail.fit: it holds every stage")
+        directory.prepare()
+        self._lock.enter_context(directory.exclusively())
+        self.session.settings = Settings(directory=str(directory))
+        self.identity = session_id(directory.newest_number() + 1, uuid.uuid4().hex)
+
+    def join(self) -> None:
+        if self.directory or not self.session.settings:
+            return
+        self.directory = RunDirectory.at(self.settings.directory)
+        record = joining.join(self.session, self.identity, self.settings, self.directory, self.group)
+        self.run_id = record.run_id
+        for parent in record.ancestors[:1]:
+            latest = CheckpointName.of(parent.step, parent.session)
+            self._saved = [*filter(None, map(CheckpointName.parse, self.directory.manifest(latest).earlier)), latest]
+            if not self.session.assignment:
+                self.session.announce("Resumed", f"resuming {self.directory} from step {latest.step}", warning=False)
+        start = self._saved[-1].step if self._saved else 0
+        self.channel.update(resumed_step=start, step=start)
+
+    def saved_stage(self) -> tuple[CheckpointName, Manifest, bool] | None:
+        """The current stage's checkpoint, and whether it is the run's latest."""
+        if self.abandoned:
+            raise RerailError("a stage cannot follow a rerail.batches loop that was left early: let the loop end")
+        if not self.directory or self.stage >= len(self._saved):
+            return None
+        name = self._saved[self.stage]
+        return name, self.directory.manifest(name), name == self._saved[-1]
+
+    @contextlib.contextmanager
+    def call(self) -> Iterator[None]:
+        """Around each call that needs every rank. The count shows a rank that has left the others waiting."""
+        before = self.channel.progress.activity
+        self.channel.update(calls=self.channel.progress.calls + 1, activity="restoring")
+        try:
+            self.join()
+            yield
+        finally:
+            self.channel.update(activity=before)
+
+
+@functools.cache
+def current() -> Run:
+    return Run(sessions.current)
+
+
+def run_id() -> str:
+    """An id that stays the same in every session of the run, as an experiment tracker needs."""
+    run = current()
+    if run.directory or not run.session.settings:
+        return run.run_id
+    head, _ = RunDirectory.at(run.settings.directory).head(before=session_number(run.identity))
+    return joining.run_id_after(head, run.session)
+
+
+def strategy() -> Any:
+    """The group's `MultiWorkerMirroredStrategy`, for a hand-written loop. One worker gets the default strategy."""
+    return current().group.strategy
+
+
+def track(name: str, thing: Any) -> Any:
+    """Adds `thing` to the checkpoints of the stages that follow, and returns it.
+
+    It is a variable, a Keras layer, optimizer or metric, a `tf.Module`, a `tf.random.Generator`, or an object whose
+    `get_state()` gives numbers, text, arrays, lists and dicts for its `set_state(state)`. Each rank keeps its own.
+    """
+    variable = isinstance(thing, (tf.Variable, keras.Variable, tf.random.Generator)) or hasattr(thing, "variables")
+    if not variable and not (hasattr(thing, "get_state") and hasattr(thing, "set_state")):
+        raise RerailError(f"cannot track {name!r}, a {type(thing).__name__}: give it `get_state` and `set_state` methods")
+    current().tracked[name] = thing
+    return thing
+
+
+@contextlib.contextmanager
+def rank_zero_first() -> Iterator[None]:
+    """Rank 0 runs the block before the others do, so that a download is made once and found by the rest."""
+    run = current()
+    run.channel.update(calls=run.channel.progress.calls + 1)
+    if run.group.rank > 0:
+        run.group.barrier()
+    yield
+    if run.group.rank == 0:
+        run.group.barrier()

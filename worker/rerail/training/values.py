@@ -1,0 +1,49 @@
+"""Python values as JSON and named arrays. There is no pickle, so reading a checkpoint runs no code from it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+_INLINE_SIZE = 1024
+
+
+def encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
+    """Copies large arrays into `arrays`. Raises `TypeError` for what it cannot store."""
+    if isinstance(value, (np.ndarray, np.generic, tf.Tensor)):
+        array = np.array(value)
+        if array.dtype.kind not in "biuf":
+            raise TypeError(f"an array of {array.dtype}")
+        kind = "tensor" if isinstance(value, tf.Tensor) else "scalar" if isinstance(value, np.generic) else "array"
+        if array.size <= _INLINE_SIZE:
+            return {kind: array.ravel().tolist(), "dtype": array.dtype.name, "shape": list(array.shape)}
+        arrays[name := f"arrays/{len(arrays)}"] = array
+        return {kind: name, "dtype": array.dtype.name}
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if type(value) is list:
+        return [encode(item, arrays) for item in value]
+    if type(value) in (tuple, set):
+        return {type(value).__name__: [encode(item, arrays) for item in value]}
+    if isinstance(value, dict):
+        return {"dict": [[encode(key, arrays), encode(item, arrays)] for key, item in value.items()]}
+    raise TypeError(f"a {type(value).__name__}")
+
+
+def decode(value: Any, load: Callable[[str, str], np.ndarray]) -> Any:
+    """`load` takes an array's name and dtype."""
+    if isinstance(value, list):
+        return [decode(item, load) for item in value]
+    if not isinstance(value, dict):
+        return value
+    kind, content = next(iter(value.items()))
+    if kind == "dict":
+        return {decode(key, load): decode(item, load) for key, item in content}
+    if kind in ("tuple", "set"):
+        return (tuple if kind == "tuple" else set)(decode(content, load))
+    if isinstance(content, str):
+        array = load(content, value["dtype"])
+    else:
+        array = np.array(content, value["dtype"]).reshape(value["shape"])
+    return tf.constant(array) if kind == "tensor" else array[()] if kind == "scalar" else array
