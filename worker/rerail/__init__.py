@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rerail.errors import RerailError
+    from rerail.inspection.rebuilding import load_weights
     from rerail.trainer.session import directory, num_workers, rank
     from rerail.training.callbacks import on_rank_zero
     from rerail.training.evaluating import evaluate
@@ -23,6 +24,7 @@ __all__ = [
     "evaluate",
     "export",
     "fit",
+    "load_weights",
     "num_workers",
     "on_rank_zero",
     "rank",
@@ -39,6 +41,7 @@ _HOMES = {
     "evaluate": "training.evaluating",
     "export": "training.exporting",
     "fit": "training.fitting",
+    "load_weights": "inspection.rebuilding",
     "num_workers": "trainer.session",
     "on_rank_zero": "training.callbacks",
     "rank": "trainer.session",

@@ -12,6 +12,7 @@ VERSION = 1
 AGENT_PORT = 8470
 SETTINGS_VARIABLE = "RERAIL_SETTINGS"
 TOKEN_VARIABLE = "RERAIL_TOKEN"
+TRACEBACK_FOLLOWS = "rerail: the script raised an exception"
 SESSION_PATTERN = r"[0-9]{4,}-[a-z0-9]{6}"
 CHECKPOINT_PATTERN = rf"step-([0-9]{{9,}})_session-({SESSION_PATTERN})"
 EVERY_PATTERN = r"auto|([1-9][0-9]{0,8})(steps|s|m|h)"
@@ -91,6 +92,8 @@ class Progress(Message):
     """The steps this session has made."""
     step_seconds: float = 0
     input_seconds: float = 0
+    peer_wait_share: float = 0
+    """The recent share of this rank's time in which it was inside a step and used no CPU."""
     checkpoint_seconds: float = 0
     """The time for which checkpoints have held this session's training up."""
     checkpoint_failures: int = 0

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from typing import Any
+from unittest import mock
 
 import tensorflow as tf
 from tensorflow.core.protobuf import tensorflow_server_pb2
-from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended
+from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended, CollectiveAllReduceStrategy
 from tensorflow.python.eager import context
 
 _OWN_KEYS = 1000
@@ -42,9 +43,5 @@ def configure(peers: Sequence[str], rank: int) -> None:
 
 def make_strategy() -> Any:
     """A strategy whose collectives cannot be confused with those of one that the script made itself."""
-    base = CollectiveAllReduceExtended._collective_key_base
-    CollectiveAllReduceExtended._collective_key_base = _OWN_KEYS
-    try:
+    with mock.patch.object(CollectiveAllReduceStrategy, "_collective_key_base", _OWN_KEYS):
         return tf.distribute.MultiWorkerMirroredStrategy()
-    finally:
-        CollectiveAllReduceExtended._collective_key_base = base

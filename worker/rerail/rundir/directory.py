@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Iterable, Iterator
 
 from rerail.errors import DamagedError, RerailError
-from rerail.protocol import SESSION_PATTERN, Retention, session_number
+from rerail.protocol import CHECKPOINT_PATTERN, SESSION_PATTERN, Retention, session_number
 from rerail.rundir import lineage, retention, stores
 from rerail.rundir.names import CheckpointName, session_id
 from rerail.rundir.records import Manifest, SessionRecord
@@ -158,6 +158,13 @@ class RunDirectory:
     def point_to(self, name: CheckpointName) -> None:
         """Writes the file that `tf.train.latest_checkpoint` reads."""
         self.store.replace("checkpoint", f'model_checkpoint_path: "{name}/model"\n'.encode())
+
+    def pointed_at(self) -> CheckpointName | None:
+        """A checkpoint that is known to have been committed, even if its manifest is gone now."""
+        with contextlib.suppress(FileNotFoundError):
+            if match := re.search(CHECKPOINT_PATTERN, stores.read(self.store, "checkpoint").decode(errors="replace")):
+                return CheckpointName.parse(match[0])
+        return None
 
     def prune(self, acknowledged: CheckpointName, policy: Retention) -> None:
         if self.newest_number() > acknowledged.number:

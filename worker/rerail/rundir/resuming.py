@@ -29,9 +29,9 @@ def choose(
 ) -> Origin:
     """The newest checkpoint before session `number` that `verify` passes without a `DamagedError`.
 
-    `acknowledged` is tried even if no listing shows it. A run that had a checkpoint never starts again from nothing.
+    A known commit is tried even if no listing shows it. A run that had a checkpoint never starts again from nothing.
     """
-    known = [acknowledged] if acknowledged else []
+    known = [name for name in (acknowledged, directory.pointed_at()) if name]
     head, damage = directory.head(before=number, known=known)
     found = {*directory.found(), *known}
     if head:

@@ -10,7 +10,7 @@ import types
 from pathlib import Path
 
 from rerail.errors import RerailError
-from rerail.protocol import Exit, Launch, Report, Settings
+from rerail.protocol import TRACEBACK_FOLLOWS, Exit, Launch, Report, Settings
 from rerail.trainer import session
 from rerail.trainer.channel import Channel
 
@@ -40,7 +40,7 @@ def run(launch: Launch, line: socket.socket) -> None:
         channel.end(Exit(kind="refused", code=1, message=str(error)))
     except BaseException as error:
         text = _traceback(error)
-        print(text, file=sys.stderr)
+        print(f"{TRACEBACK_FOLLOWS}\n{text}\nrerail: session {launch.assignment.session} ends here", file=sys.stderr)
         channel.end(Exit(kind="raised", code=1, message=text))
 
 

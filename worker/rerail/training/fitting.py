@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
+import json
 import os
-import time
+import warnings
 from collections.abc import Container
 from typing import Any
 
@@ -21,7 +23,7 @@ from rerail.training import tensors
 from rerail.training.callbacks import Callbacks
 from rerail.training.caveats import caveats
 from rerail.training.evaluating import Evaluation, make_feed, prepared
-from rerail.training.stage import Plan, Stage
+from rerail.training.stage import Plan, Stage, clocks
 from rerail.training.steps import Logs, Step, merged_logs
 
 
@@ -122,11 +124,19 @@ class _Loop:
         self._rows = 0
         self._logs: Logs = {}
 
+    @functools.cached_property
+    def _architecture(self) -> str | None:
+        """What lets `rerail checkpoints export` do without the script. Nothing that resumes a run reads it."""
+        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+            return json.dumps({**keras.saving.serialize_keras_object(self._model), "compile_config": None})
+        return None
+
     def _describe(self, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
         return {
             "callbacks": self._callbacks.get_state(arrays),
             "stop_training": bool(self._model.stop_training),
             "rows": self._rows,
+            "architecture": self._architecture,
             "validation": self._validation and dataclasses.asdict(self._validation.feed.position()),
         }
 
@@ -213,15 +223,14 @@ class _Loop:
         return index >= 0
 
     def _make_step(self, batch: Batch, stopping: bool, before: list[Any]) -> int:
-        started = time.monotonic()
+        started = clocks()
         logs, (stops, *votes) = self._step(batch, self._feed.spec(batch), [stopping, *self.stage.votes()])
-        seconds = time.monotonic() - started
-        self.stage.count(votes)
         if stops == self._run.group.workers:
             tensors.assign((it.variable for it in self._state.entries), before)
         else:
             self._logs, self._rows = logs, self._rows + batch.rows
-            self.stage.note_step(batch, seconds, logs)
+            self.stage.note_step(batch, started, logs)
+        self.stage.count(votes)
         return stops
 
     def _end_epoch(self, epoch: int, *, validate: bool) -> None:

@@ -1,7 +1,6 @@
 """`rerail.batches`, for hand-written training loops."""
 
 import contextlib
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +10,7 @@ from rerail.private import variables
 from rerail.training import run as runs
 from rerail.training import state as states
 from rerail.training.evaluating import make_feed
-from rerail.training.stage import Stage
+from rerail.training.stage import Stage, clocks
 
 
 def batches(
@@ -53,9 +52,9 @@ def _epochs(stage: Stage) -> Iterator[Any]:
     for epoch in range(stage.epoch, stage.epochs):
         stage.begin_epoch(epoch)
         while batch := stage.next_batch():
-            started = time.monotonic()
+            started = clocks()
             with group.together():
                 yield batch.data if batch.rows else rows.take(batch.data, range(0))
-            stage.note_step(batch, time.monotonic() - started, {})
+            stage.note_step(batch, started, {})
             stage.count([sum(votes) for votes in zip(*group.gather(stage.votes()), strict=True)])
         stage.epoch = epoch + 1

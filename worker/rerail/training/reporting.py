@@ -17,11 +17,11 @@ class Reporter:
         self._steps, self._step_seconds, self._input_seconds = 0, 0.0, 0.0
         self._sent = 0.0
         self._last = time.monotonic()
-        self._rows = self._gap = 0.0
+        self._rows = self._gap = self._idle = 0.0
         self._logs: dict[str, Any] = {}
         self.usual_step_seconds = 0.0
 
-    def note_step(self, *, rows: int, step_seconds: float, input_seconds: float, logs: dict[str, Any]) -> None:
+    def note_step(self, *, rows: int, step_seconds: float, cpu_seconds: float, input_seconds: float, logs: dict[str, Any]) -> None:
         now = time.monotonic()
         self._steps += 1
         self._step_seconds += step_seconds
@@ -30,6 +30,7 @@ class Reporter:
         self._rows += weight * (rows - self._rows)
         self._gap += weight * (now - self._last - self._gap)
         self.usual_step_seconds += weight * (step_seconds - self.usual_step_seconds)
+        self._idle += weight * (max(0.0, step_seconds - cpu_seconds) - self._idle)
         self._last = now
         self._logs.update(logs)
         if now - self._sent >= _REPORT_SECONDS:
@@ -57,6 +58,7 @@ class Reporter:
             step_seconds=self._base.step_seconds + self._step_seconds,
             input_seconds=self._base.input_seconds + self._input_seconds,
             samples_per_second=self._rows / self._gap if self._gap else 0.0,
+            peer_wait_share=self._idle / self._gap if self._gap else 0.0,
             logs=scalars(self._logs),
             **changes,
         )

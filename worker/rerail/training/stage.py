@@ -168,14 +168,16 @@ class Stage:
         if self._checkpointer:
             self._checkpointer.count(votes[0], votes[1])
 
-    def note_step(self, batch: Batch, seconds: float, logs: dict[str, Any]) -> None:
+    def note_step(self, batch: Batch, started: tuple[float, float], logs: dict[str, Any]) -> None:
+        """`started` is what `clocks` gave before the step."""
+        seconds, cpu = (now - then for now, then in zip(clocks(), started, strict=True))
         self.run.step += 1
         if self._just_saved and self._checkpointer:  # this step copied the variables that the snapshot holds
             excess = min(seconds, max(0.0, seconds - (self.reporter.usual_step_seconds or seconds)))
             self._checkpointer.charge(excess)
             seconds -= excess
         self._just_saved = False
-        self.reporter.note_step(rows=batch.total, step_seconds=seconds, input_seconds=self.input_seconds, logs=logs)
+        self.reporter.note_step(rows=batch.total, step_seconds=seconds, cpu_seconds=cpu, input_seconds=self.input_seconds, logs=logs)
 
     def finish(self) -> None:
         """Saves the state in which the stage ends, and leaves the script the same on every rank."""
@@ -231,6 +233,10 @@ class Stage:
             earlier=tuple(map(str, self.run.finals)),
         )
         return Snapshot(manifest, _read(part), {**_read(own), **arrays}, record, iterator)
+
+
+def clocks() -> tuple[float, float]:
+    return time.monotonic(), time.process_time()
 
 
 def _read(entries: list[Any]) -> dict[str, Any]:

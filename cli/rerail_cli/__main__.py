@@ -1,0 +1,3 @@
+from rerail_cli.main import main
+
+main()

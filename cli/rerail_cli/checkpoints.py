@@ -1,0 +1,153 @@
+"""`rerail checkpoints`."""
+
+import json
+import sys
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated, Literal
+
+import numpy as np
+import typer
+
+from rerail.errors import DamagedError
+from rerail.rundir import lineage
+from rerail.rundir.directory import MANIFEST, RunDirectory
+from rerail.rundir.names import CheckpointName
+from rerail_cli.output import FAILED, WRONG_CALL, Json, fail, out, print_json, print_table, say, size
+
+app = typer.Typer(help="Look into a run directory.", no_args_is_help=True, rich_markup_mode=None)
+
+Location = Annotated[str, typer.Argument(metavar="DIR", help="A run directory, or an s3:// or gs:// URL.")]
+Step = Annotated[int | None, typer.Option(min=0, help="A kept checkpoint's step.", show_default="the latest")]
+
+
+def open_run(location: str) -> RunDirectory:
+    directory = RunDirectory.at(location)
+    if not {"sessions", "files"} & set(directory.store.list("")) and not directory.found():
+        fail(f"{location} is not a run directory", WRONG_CALL)
+    return directory
+
+
+def pick(directory: RunDirectory, step: int | None) -> CheckpointName:
+    names = list(directory.checkpoints())
+    if not names:
+        fail(f"{directory} has no checkpoint")
+    if not (matching := [name for name in names if step in (None, name.step)]):
+        fail(f"{directory} has no checkpoint of step {step}; it has {', '.join(str(it.step) for it in names[-20:])}", WRONG_CALL)
+    directory.verify(matching[-1])
+    return matching[-1]
+
+
+@app.command("list")
+def list_checkpoints(location: Location, as_json: Json = False) -> None:
+    """The checkpoints that the run can resume from, oldest first."""
+    directory = open_run(location)
+    found = [
+        {
+            **manifest.model_dump(include={"step", "session", "stage", "epoch", "batch", "finished", "workers", "logs"}),
+            "path": f"{directory}/{name}",
+            "time": datetime.fromtimestamp(manifest.created).astimezone().isoformat(timespec="seconds"),
+            "size": sum(file.size for file in manifest.files.values()),
+        }
+        for name, manifest in directory.checkpoints().items()
+    ]
+    if as_json:
+        print_json(found)
+        return
+    rows = [
+        (
+            it["step"],
+            it["session"],
+            it["stage"] + 1,
+            f"finished after epoch {it['epoch']}" if it["finished"] else f"epoch {it['epoch'] + 1}, batch {it['batch']}",
+            f"{it['logs']['loss']:.4g}" if "loss" in it["logs"] else None,
+            size(it["size"]),
+            it["time"],
+        )
+        for it in found
+    ]
+    print_table(["step", "session", "stage", "position", "loss", "size", "time"], rows)
+
+
+@app.command()
+def verify(location: Location, as_json: Json = False) -> None:
+    """Check every file of every checkpoint against its checksum."""
+    directory = open_run(location)
+    head, damage = directory.head()
+    results = [{"step": None, "path": f"{directory}/sessions", "problem": problem} for problem in damage]
+    for name in lineage.line(head, directory.found()) if head else []:
+        if MANIFEST not in directory.store.list(str(name)) and name != directory.pointed_at():
+            continue  # being written, or cut off
+        try:
+            directory.verify(name)
+            problem = None
+        except DamagedError as error:
+            problem = str(error)
+        results.append({"step": name.step, "path": f"{directory}/{name}", "problem": problem})
+    if as_json:
+        print_json(results)
+    else:
+        print_table(["step", "result"], [(it["step"], it["problem"] or "ok") for it in results])
+    if any(it["problem"] for it in results):
+        raise typer.Exit(FAILED)
+
+
+@app.command()
+def inspect(
+    location: Annotated[str, typer.Argument(metavar="DIR", help="A run directory, or any TensorFlow checkpoint.")],
+    step: Step = None,
+    tensor: Annotated[str | None, typer.Option(metavar="NAME", help="Print this tensor's values.")] = None,
+    as_json: Json = False,
+) -> None:
+    """A checkpoint's tensors and data position."""
+    from rerail.inspection import bundles
+
+    directory = RunDirectory.at(location)
+    name = pick(directory, step) if directory.sessions() else None
+    with bundles.opened(directory, name) as bundle:
+        if tensor:
+            value = bundle.read(tensor)
+            if as_json:
+                print_json(value.tolist())
+            else:
+                out.print(np.array2string(value, threshold=1000 if out.is_terminal else sys.maxsize))
+            return
+        tensors = [{"name": key, "dtype": dtype, "shape": shape} for key, (dtype, shape) in bundle.describe().items()]
+        record = bundle.prefix.with_name("worker-0.json")
+        position = json.loads(record.read_bytes())["position"] if record.exists() else None
+    if as_json:
+        print_json({"step": name and name.step, "position": position, "tensors": tensors})
+        return
+    if position:
+        out.print(f"{name or location}: pass {position['number'] + 1} over the data, after {position['index']} batches\n")
+    print_table(["tensor", "dtype", "shape"], [it.values() for it in tensors])  # type: ignore[misc]
+
+
+@app.command()
+def rollback(location: Location, step: Annotated[int, typer.Option(min=0, help="A kept checkpoint's step.")]) -> None:
+    """Make the next session resume from an older checkpoint. The newer ones go once it has one of its own."""
+    directory = open_run(location)
+    with directory.exclusively():
+        directory.branch(pick(directory, step))
+    say(f"{directory} will resume from step {step}", None)
+
+
+@app.command()
+def export(
+    location: Location,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file, folder or prefix to write.")],
+    step: Step = None,
+    form: Annotated[Literal["keras", "saved-model", "saver"], typer.Option("--format")] = "keras",
+) -> None:
+    """Write a kept checkpoint as a model, without the script that trained it."""
+    directory = open_run(location)
+    if form == "keras" and output.suffix != ".keras":
+        fail(f"a Keras model's file must end in .keras, unlike {output}", WRONG_CALL)
+    if output.exists() or Path(f"{output}.index").exists():
+        fail(f"{output} exists already", WRONG_CALL)
+    name = pick(directory, step)
+
+    from rerail.inspection import rebuilding
+
+    rebuilding.export(directory, name, output, form)
+    say(f"wrote step {name.step} to {output}", None)

@@ -1,0 +1,138 @@
+"""`rerail drill`: an undisturbed run and a killed one, compared bit for bit."""
+
+import contextlib
+import dataclasses
+import os
+import random
+import signal
+import tempfile
+import time
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import typer
+
+from rerail.rundir.directory import RunDirectory
+from rerail_cli.output import FAILED, Json, fail, out, print_json, print_table, say
+from rerail_cli.running import INTERRUPTED
+from rerail_cli.scripts import Command, Script, Seed, Workers
+from rerail_cli.watching import Watcher
+from rerail_controller.local import LocalJob
+from rerail_controller.spec import Controls
+from rerail_controller.status import Status
+
+_CHECKPOINTS_BETWEEN_KILLS = 3
+
+
+@dataclass
+class Kill:
+    rank: int
+    step: int
+    checkpoint: int
+    """The last commit when the kill was sent."""
+    resumed: int | None = None
+    seconds: float | None = None
+
+
+class Killer:
+    """Kills a trainer each time that the run passes a mark, once that session has a checkpoint to come back to."""
+
+    def __init__(self, marks: list[int], seed: int) -> None:
+        self._marks, self._ranks = marks, random.Random(seed)
+        self._session: str | None = None
+        self._time = 0.0
+        self.kills: list[Kill] = []
+
+    def __call__(self, job: LocalJob) -> None:
+        agents = job.agents()
+        if job.status.session == self._session or len(agents) < len(job.status.members) or not agents:
+            return
+        lead = agents[0]
+        if self.kills and self.kills[-1].seconds is None and lead.progress.resumed_step is not None:
+            self.kills[-1].resumed = lead.progress.resumed_step
+            if lead.progress.steps_done:
+                self.kills[-1].seconds = round(time.monotonic() - self._time, 2)
+        due = len(self.kills) < len(self._marks) and lead.progress.step >= self._marks[len(self.kills)]
+        if due and lead.commit and lead.progress.activity != "script" and not any(it.exit for it in agents.values()):
+            rank = (self.kills[-1].rank + 1) % len(agents) if self.kills else self._ranks.randrange(len(agents))
+            if pid := agents[rank].pid:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+                self._session, self._time = job.status.session, time.monotonic()
+                self.kills.append(Kill(rank, lead.progress.step, lead.commit.step))
+
+
+def train(script: Script, location: str, title: str, controls: Controls, killer: Killer | None = None, **settings: Any) -> Status:
+    watcher = Watcher(title, quiet=True, on_turn=killer or (lambda _: None))
+    status = watcher.run(script.name, controls, script.settings(location, controls.workers, **settings))
+    if watcher.interrupted:
+        raise typer.Exit(INTERRUPTED)
+    if status.phase != "Succeeded":
+        detail = status.last_failure.message if status.last_failure else ""
+        fail(f"the {title} run failed: {detail if len(detail) > len(status.message) else status.message}")
+    return status
+
+
+def marks_for(steps: int, kills: int) -> tuple[list[int], str]:
+    """Where to kill, and a checkpoint interval that puts several between two kills and none at them."""
+    gap = steps // (kills + 1)
+    return [gap * number for number in range(1, kills + 1)], f"{max(1, gap // _CHECKPOINTS_BETWEEN_KILLS + 1)}steps"
+
+
+def problems_with(kills: list[Kill], wanted: int, steps: int) -> list[str]:
+    problems = []
+    if len(landed := [kill for kill in kills if kill.seconds is not None and 0 < kill.step < steps]) < wanted:
+        problems.append(f"only {len(landed)} of {wanted} kills landed mid-run: train for longer, or ask for fewer")
+    for kill in kills:
+        if kill.resumed is not None and kill.resumed < kill.checkpoint:
+            problems.append(f"a session resumed from step {kill.resumed}, before the checkpoint of step {kill.checkpoint}")
+    return problems
+
+
+def drill(
+    command: Command = None,
+    workers: Workers = 2,
+    kills: Annotated[int, typer.Option(min=1, max=1000, help="How many times to kill a worker.")] = 3,
+    seed: Seed = 0,
+    as_json: Json = False,
+) -> None:
+    """Train twice, the second time under SIGKILLs, and check that the two end with the same bits."""
+    script = Script.parse(command)
+    controls = Controls(workers=workers)
+    with tempfile.TemporaryDirectory(prefix="rerail-drill-") as folder:
+        say(f"1/2: training undisturbed with {workers} workers")
+        calm = train(script, f"{folder}/undisturbed", "undisturbed", controls, seed=seed)
+        if not calm.step:
+            fail("the script trained nothing through rerail.fit, so there is nothing to compare")
+        say(f"2/2: training again, with {kills} kills on the way")
+        marks, every = marks_for(calm.step, kills)
+        killer = Killer(marks, seed)
+        rough = train(script, f"{folder}/killed", "killed", controls, killer, seed=seed, every=every)
+
+        from rerail.inspection import comparing
+
+        runs = [comparing.final_state(RunDirectory.at(f"{folder}/{name}")) for name in ("undisturbed", "killed")]
+    differences = comparing.differences(*runs)
+    problems = problems_with(killer.kills, kills, calm.step)
+    if differences:
+        problems.append(f"{len(differences)} of {len(runs[0])} values differ, first {differences[0]}; try `rerail check`")
+
+    digests = [comparing.digest(run) for run in runs]
+    if as_json:
+        result = {"passed": not problems, "identical": not differences, "steps": calm.step, "digests": digests}
+        print_json(result | {"kills": list(map(dataclasses.asdict, killer.kills)), "problems": problems})
+    else:
+        print_table(
+            ["killed", "at step", "last checkpoint", "resumed from", "training again after"],
+            [(f"rank {it.rank}", it.step, it.checkpoint, it.resumed, it.seconds and f"{it.seconds} s") for it in killer.kills],
+        )
+        out.print()
+        rows = zip(("undisturbed", "killed"), (calm, rough), digests, strict=True)
+        print_table(["run", "steps", "restarts", "loss", "sha256"], [(n, it.step, it.restarts, it.loss, d) for n, it, d in rows])
+        out.print()
+        for problem in problems:
+            out.print(f"FAILED: {problem}", style="red")
+        if not problems:
+            out.print(f"bit-identical: all {len(runs[0])} values of the model, optimizer, seeds and History", style="green")
+    if problems:
+        raise typer.Exit(FAILED)

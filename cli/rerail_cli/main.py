@@ -1,0 +1,31 @@
+"""The command tree."""
+
+import os
+import sys
+
+import typer
+
+from rerail.errors import RerailError
+from rerail_cli import checkpoints, drilling, running
+from rerail_cli.output import FAILED, say
+from rerail_cli.scripts import ScriptCommand
+
+app = typer.Typer(
+    help="Fault-tolerant Keras training: kill anything, and it trains on to the same bits.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command(cls=ScriptCommand)(running.run)
+app.command(cls=ScriptCommand)(drilling.drill)
+app.add_typer(checkpoints.app, name="checkpoints")
+
+
+def main() -> None:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    try:
+        app(prog_name="rerail")
+    except (RerailError, OSError) as error:
+        say(f"error: {error}", "red")
+        sys.exit(FAILED)

@@ -1,0 +1,50 @@
+"""How commands print and fail."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, NoReturn
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+FAILED, WRONG_CALL = 1, 2
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+# Users' text must stay text: no markup, no highlighting, no line breaks of ours.
+out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+
+def say(message: str, style: str | None = "dim") -> None:
+    err.print(f"rerail: {message}", style=style)
+
+
+def fail(message: str, status: int = FAILED) -> NoReturn:
+    say(f"error: {message}", "red")
+    raise typer.Exit(status)
+
+
+def print_json(value: Any) -> None:
+    json.dump(value, sys.stdout, indent=2, default=str)
+    print()
+
+
+def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    result = Table(*(column.upper() for column in columns), box=None, pad_edge=False)
+    for row in rows:
+        result.add_row(*(Text("-" if cell is None else str(cell)) for cell in row))
+    return result
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Never cut to a terminal's width when there is none."""
+    (out if out.is_terminal else Console(width=10_000)).print(table(columns, rows))
+
+
+def size(count: float) -> str:
+    unit = min(4, (len(str(int(count))) - 1) // 3)
+    return f"{count / 1000**unit:.{1 if unit else 0}f} {('B', 'kB', 'MB', 'GB', 'TB')[unit]}"

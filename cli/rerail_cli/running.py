@@ -1,0 +1,78 @@
+"""`rerail run`."""
+
+import contextlib
+import shlex
+import sys
+from typing import Annotated
+
+import typer
+
+from rerail.errors import RerailError
+from rerail.protocol import Retention
+from rerail.rundir.directory import RunDirectory
+from rerail_cli import local_metrics
+from rerail_cli.output import WRONG_CALL, fail, say
+from rerail_cli.scripts import Command, Every, Script, Seed, Workers
+from rerail_cli.watching import Watcher
+from rerail_controller.spec import Controls
+
+INTERRUPTED = 130
+
+
+def run(
+    command: Command = None,
+    workers: Workers = 2,
+    location: Annotated[
+        str | None, typer.Option("--dir", metavar="DIR", help="The run directory, or an s3:// or gs:// URL.", show_default="runs/SCRIPT")
+    ] = None,
+    every: Every = "auto",
+    keep: Annotated[int, typer.Option(min=2, help="How many of the latest checkpoints to keep.")] = 3,
+    keep_every: Annotated[int | None, typer.Option(min=1, metavar="STEPS", help="Also keep one in so many steps.")] = None,
+    keep_best: Annotated[
+        str | None, typer.Option(metavar="METRIC[:max]", help="Also keep the one with the lowest, or highest, metric.")
+    ] = None,
+    seed: Seed = 0,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Start from nothing, and leave the old checkpoints.")] = False,
+    spares: Annotated[int, typer.Option(min=0, max=64, help="Warm workers without a rank.")] = 0,
+    backoff_limit: Annotated[int, typer.Option(min=1, max=1000, help="Give up after so many failures in a row.")] = 5,
+    hang_timeout: Annotated[int | None, typer.Option(min=1, metavar="SECONDS", help="How long one step may take.")] = None,
+    deterministic: Annotated[bool, typer.Option(help="Use only deterministic ops.")] = True,
+    standby: Annotated[bool, typer.Option(help="Import TensorFlow once, not in each session.")] = True,
+    metrics_port: Annotated[int | None, typer.Option(min=1, max=65535, help="Serve Prometheus metrics on loopback.")] = None,
+) -> None:
+    """Train with several workers on this machine. A directory that holds a run is resumed."""
+    script = Script.parse(command)
+    metric, _, mode = (keep_best or "").partition(":")
+    if mode not in ("", "min", "max"):
+        fail(f"--keep-best takes METRIC, METRIC:min or METRIC:max, not {keep_best}", WRONG_CALL)
+    retention = Retention(keep=keep, every_steps=keep_every, best=metric or None, best_mode="max" if mode == "max" else "min")
+    controls = Controls(workers=workers, spares=spares, backoff_limit=backoff_limit, hang_timeout_seconds=hang_timeout)
+
+    with contextlib.ExitStack() as stack:
+        try:
+            directory = RunDirectory.at(location or f"runs/{script.name}")
+            directory.prepare()
+            stack.enter_context(directory.exclusively())
+        except RerailError as error:
+            fail(str(error))
+        if fresh and directory.newest_number():
+            directory.branch(None)
+        elif latest := list(directory.checkpoints())[-1:]:
+            say(f"resuming {directory} from step {latest[0].step}; --fresh would start again")
+        say("TensorFlow's ports have no authentication and listen on every interface: use a network that you trust")
+        settings = script.settings(
+            str(directory), workers, every=every, retention=retention, seed=seed, deterministic=deterministic, standby=standby
+        )
+        watcher = Watcher(script.name, on_turn=stack.enter_context(local_metrics.serving(metrics_port)))
+        status = watcher.run(script.name, controls, settings)
+
+    if status.phase == "Succeeded":
+        exported = f"; the model is in {directory}/export" if directory.store.list("export") else ""
+        say(f"{status.message} after {status.restarts} restarts{exported}", "green")
+    elif status.phase == "Failed":
+        fail(status.message)
+    else:
+        saved = f"at the checkpoint of step {status.checkpoint.step}" if status.checkpoint else "with no new checkpoint"
+        again = shlex.join(["rerail", *(word for word in sys.argv[1:] if word != "--fresh")])
+        say(f"stopped {saved}; go on with: {again}", None)
+        raise typer.Exit(INTERRUPTED)

@@ -1,0 +1,67 @@
+"""The arguments that name a script and how to run it, as `run`, `drill` and `check` share them."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from rerail.protocol import EVERY_PATTERN, Settings
+from rerail_cli.output import WRONG_CALL, fail
+
+
+def _every(value: str) -> str:
+    if not re.fullmatch(EVERY_PATTERN, value):
+        raise typer.BadParameter(f"{value!r} is not `auto`, a count like `200steps`, or a time like `30s`, `5m` or `1h`")
+    return value
+
+
+Command = Annotated[list[str] | None, typer.Argument(metavar="SCRIPT|-m MODULE [ARG]...", show_default=False)]
+Workers = Annotated[int, typer.Option(min=1, max=1024, help="How many workers train together.")]
+Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Set before the script's first line.")]
+Every = Annotated[
+    str, typer.Option("--checkpoint-every", callback=_every, metavar="auto|200steps|30s", help="How often to checkpoint.")
+]
+
+
+class ScriptCommand(TyperCommand):
+    """Everything from the script's name or `-m` on belongs to the script, as with `python`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        valued = {name for option in self.params if not getattr(option, "is_flag", True) for name in option.opts}
+        index = 0
+        while index < len(args) and args[index].startswith("-") and args[index] not in ("-m", "--"):
+            index += 2 if args[index] in valued else 1
+        if index < len(args) and args[index] != "--":
+            args = [*args[:index], "--", *args[index:]]
+        return super().parse_args(ctx, args)
+
+
+@dataclass(frozen=True)
+class Script:
+    path: str | None
+    module: str | None
+    args: tuple[str, ...]
+
+    @classmethod
+    def parse(cls, command: list[str] | None) -> "Script":
+        if not command or command == ["-m"]:
+            fail("name a script, or a module after -m", WRONG_CALL)
+        if command[0] == "-m":
+            return cls(None, command[1], tuple(command[2:]))
+        if not os.path.isfile(command[0]):
+            problem = "is a folder" if os.path.isdir(command[0]) else "does not exist"
+            fail(f"script {command[0]} {problem}", WRONG_CALL)
+        return cls(command[0], None, tuple(command[1:]))
+
+    @property
+    def name(self) -> str:
+        return self.module or Path(self.path or "").stem
+
+    def settings(self, directory: str, workers: int, **more: Any) -> Settings:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        threads = max(1, cores // workers)
+        return Settings(directory=directory, script=self.path, module=self.module, args=self.args, threads=threads, **more)

@@ -1,0 +1,72 @@
+"""The one brain: from what is observed of a job to what must be done. Both back ends run it, and it does no I/O."""
+
+from datetime import datetime, timedelta
+
+from rerail_controller.model import Actions, Event, Job, Observed, Turn
+from rerail_controller.policies import diagnosis, display, outcome, pods, progress, sessions
+from rerail_controller.status import Status
+
+
+def decide(job: Job, observed: Observed, now: datetime) -> Actions:
+    turn = Turn(job, observed, now, observed.status.model_copy(deep=True))
+    status = turn.status
+    if status.phase == "Failed" and job.generation != status.observed_generation:
+        outcome.reopen(turn)
+    released = []
+    if not status.finished:
+        _advance(turn)
+        released = pods.give_back_if_half_scheduled(turn)
+        display.refresh(turn)
+    if not turn.events and _can_wait(observed.status, status, job.status_interval):
+        turn.status = status = observed.status
+
+    create, delete = pods.plan(turn)
+    ttl = job.controls.ttl_seconds_after_finished
+    return Actions(
+        status=status,
+        events=tuple(turn.events),
+        create=tuple(create),
+        delete=tuple({pod.uid: pod for pod in (*delete, *released)}.values()),
+        assign=tuple(sessions.assignments(turn)),
+        label=tuple(pods.labels(turn)),
+        delete_job=bool(status.completion_time and ttl is not None and now >= status.completion_time + timedelta(seconds=ttl)),
+    )
+
+
+def _advance(turn: Turn) -> None:
+    status = turn.status
+    progress.account(turn)
+    if status.order:
+        progress.absorb(turn)
+        if verdict := diagnosis.diagnose(turn):
+            sessions.end(turn, verdict)
+        else:
+            sessions.steer(turn)
+            outcome.conclude(turn)
+    if not status.order:
+        outcome.refuse(turn)
+    if not status.order:
+        outcome.count_stillborn(turn)
+    if status.order:
+        return
+
+    if outcome.overdue(turn):
+        message = f"active for more than {turn.job.controls.active_deadline_seconds} s; stopped at step {status.step}"
+        outcome.fail(turn, turn.failure("DeadlineExceeded", message), message)
+    elif turn.job.controls.suspend:
+        if status.phase != "Suspended":
+            turn.events.append(Event("Suspended", f"suspended at step {status.step}"))
+        status.phase = "Suspended"
+    else:
+        if status.phase == "Suspended":
+            status.phase = "Pending"
+        sessions.begin(turn)
+
+
+def _can_wait(stored: Status, new: Status, interval: timedelta) -> bool:
+    """Whether the two differ only in progress, which is not worth a write each time."""
+    if not (stored.update_time and new.update_time) or new.update_time - stored.update_time >= interval:
+        return False
+    routine = {"step", "total_steps", "progress", "loss", "checkpoint", "seconds", "update_time", "sessions", "members"}
+    facts = [(it.model_dump(exclude=routine), it.checkpoint is None) for it in (stored, new)]
+    return facts[0] == facts[1]

@@ -1,0 +1,141 @@
+"""The local back end: the same decisions and agents as on a cluster, with processes for pods."""
+
+import asyncio
+import contextlib
+import dataclasses
+import os
+import secrets
+import socket
+import sys
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+
+import aiohttp
+
+from rerail.protocol import SETTINGS_VARIABLE, TOKEN_VARIABLE, AgentState, Settings
+from rerail_controller.agents import AgentLink, http_session
+from rerail_controller.decide import decide
+from rerail_controller.model import Ending, Event, Job, Observed, Pod
+from rerail_controller.spec import Controls
+from rerail_controller.status import Status
+
+_TICK_SECONDS = 0.1
+
+
+@dataclass
+class Worker:
+    pod: Pod
+    process: asyncio.subprocess.Process
+    link: AgentLink
+    output: asyncio.Task[None] | None = None
+
+    def observe(self) -> Pod:
+        code = self.process.returncode
+        ended = None if code is None else Ending("Exited", code=code)
+        return dataclasses.replace(self.pod, agent=self.link.state, silent_since=self.link.silent_since, ended=ended)
+
+
+class LocalJob:
+    def __init__(
+        self,
+        name: str,
+        controls: Controls,
+        settings: Settings,
+        *,
+        on_event: Callable[[Event], None],
+        on_output: Callable[[int | None, str], None],
+        on_turn: Callable[["LocalJob"], None],
+    ) -> None:
+        self.job = Job(name, uuid.uuid4().hex, controls, status_interval=timedelta(seconds=0.25))
+        self.status = Status()
+        self._settings, self._on_event, self._on_output, self._on_turn = settings, on_event, on_output, on_turn
+        self._token = secrets.token_hex()
+        self._workers: dict[str, Worker] = {}
+        self._wake = asyncio.Event()
+
+    def suspend(self) -> None:
+        self.job = dataclasses.replace(self.job, controls=self.job.controls.model_copy(update={"suspend": True}))
+        self._wake.set()
+
+    def members(self) -> dict[int, Worker]:
+        workers = {rank: self._workers.get(member.uid) for rank, member in enumerate(self.status.members)}
+        return {rank: worker for rank, worker in workers.items() if worker}
+
+    def agents(self) -> dict[int, AgentState]:
+        """By rank, of those that have taken the newest session."""
+        states = {rank: worker.link.state for rank, worker in self.members().items()}
+        return {rank: state for rank, state in states.items() if state and state.session == self.status.session}
+
+    async def run(self) -> Status:
+        """Until the job has succeeded, failed or been suspended."""
+        async with http_session() as http:
+            try:
+                while not (self.status.finished or self.status.phase == "Suspended"):
+                    self._wake.clear()
+                    await self._turn(http)
+                    self._on_turn(self)
+                    with contextlib.suppress(TimeoutError):
+                        await asyncio.wait_for(self._wake.wait(), _TICK_SECONDS)
+            finally:
+                await asyncio.gather(*(self._remove(worker) for worker in list(self._workers.values())))
+        return self.status
+
+    async def _turn(self, http: aiohttp.ClientSession) -> None:
+        pods = tuple(worker.observe() for worker in self._workers.values())
+        actions = decide(self.job, Observed(self.status, pods), datetime.now(UTC))
+        self.status = actions.status
+        for event in actions.events:
+            self._on_event(event)
+        for pod, assignment in actions.assign:
+            self._workers[pod.uid].link.assign(assignment)
+        await asyncio.gather(*(self._remove(self._workers[pod.uid]) for pod in actions.delete))
+        for name in actions.create:
+            await self._create(name, http)
+
+    async def _create(self, name: str, http: aiohttp.ClientSession) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            port = listener.getsockname()[1]
+            # The agent ends when its stdin does, which is so even after a SIGKILL of this process. In a session of
+            # its own it does not hear the terminal's Ctrl-C, which must pause the job in order.
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "rerail.agent", "--listener", str(listener.fileno())),
+                env=os.environ | {SETTINGS_VARIABLE: self._settings.model_dump_json(), TOKEN_VARIABLE: self._token},
+                stdin=asyncio.subprocess.PIPE,
+                stdout=asyncio.subprocess.PIPE,
+                stderr=asyncio.subprocess.STDOUT,
+                pass_fds=[listener.fileno()],
+                start_new_session=True,
+            )
+        pod = Pod(name, uuid.uuid4().hex, datetime.now(UTC), node="localhost", host="127.0.0.1", agent_port=port)
+        link = AgentLink(http, pod.address(port), self._token, poll_seconds=_TICK_SECONDS / 2, changed=self._wake.set)
+        worker = self._workers[pod.uid] = Worker(pod, process, link)
+        worker.output = asyncio.create_task(self._pass_on(worker))
+
+    async def _pass_on(self, worker: Worker) -> None:
+        assert worker.process.stdout
+        rest = b""
+        while True:
+            chunk = await worker.process.stdout.read(1 << 16)
+            *lines, rest = (rest + chunk if chunk else rest and rest + b"\n").split(b"\n")
+            rank = next((rank for rank, it in enumerate(self.status.members) if it.uid == worker.pod.uid), None)
+            for line in lines:
+                # A progress bar redraws its line. What counts is how it was left.
+                self._on_output(rank, line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace"))
+            if not chunk:
+                self._wake.set()
+                return
+
+    async def _remove(self, worker: Worker) -> None:
+        assert worker.process.stdin
+        assert worker.output
+        worker.link.close()
+        worker.process.stdin.close()
+        try:
+            await asyncio.wait_for(asyncio.shield(worker.output), 5)
+        except TimeoutError:
+            with contextlib.suppress(ProcessLookupError):
+                worker.process.kill()
+        await worker.process.wait()
+        self._workers.pop(worker.pod.uid, None)

@@ -1,0 +1,121 @@
+"""What a decision is made from, and what it yields."""
+
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+
+from rerail.protocol import AgentState, Assignment
+from rerail_controller.spec import Controls
+from rerail_controller.status import Failure, Status
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    uid: str
+    controls: Controls
+    generation: int = 1
+    revision: str = ""
+    """Of the part of the spec that pods are made from."""
+    status_interval: timedelta = timedelta(seconds=10)
+    """How often mere progress is written."""
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How a pod's agent ended, as the back end saw it."""
+
+    reason: str
+    message: str = ""
+    code: int | None = None
+    disrupted: bool = False
+    """By the cluster, as in an eviction, and not by a fault of its own."""
+
+
+@dataclass(frozen=True)
+class Pod:
+    name: str
+    uid: str
+    created: datetime
+    revision: str = ""
+    node: str | None = None
+    host: str | None = None
+    agent_port: int = 0
+    rank_label: int | None = None
+    ready: bool = True
+    """False once its node is lost, or its agent fails the kubelet's probe."""
+    waiting: str | None = None
+    """Why it does not run yet."""
+    unschedulable: bool = False
+    deadline: datetime | None = None
+    """When it will be killed, if it is being deleted."""
+    ended: Ending | None = None
+    lingering: bool = False
+    """Whether a sidecar outlives the agent."""
+    memory_limit: str | None = None
+    agent: AgentState | None = None
+    """The last state heard."""
+    silent_since: datetime | None = None
+    """Since when the agent has not answered."""
+
+    @property
+    def leaving(self) -> bool:
+        return self.deadline is not None or bool(self.agent and self.agent.leaving)
+
+    def address(self, port: int) -> str:
+        return f"[{self.host}]:{port}" if ":" in (self.host or "") else f"{self.host}:{port}"
+
+
+@dataclass(frozen=True)
+class Observed:
+    status: Status
+    pods: tuple[Pod, ...] = ()
+    obstacle: str | None = None
+    """Why pods cannot be made just now."""
+    refusal: str | None = None
+    """Why the job cannot run as it is written."""
+
+
+@dataclass(frozen=True)
+class Event:
+    reason: str
+    message: str
+    warning: bool = False
+
+
+@dataclass(frozen=True)
+class Actions:
+    """`status` must be stored before anything else is done. The rest can be done twice without harm."""
+
+    status: Status
+    events: tuple[Event, ...] = ()
+    create: tuple[str, ...] = ()
+    delete: tuple[Pod, ...] = ()
+    assign: tuple[tuple[Pod, Assignment], ...] = ()
+    label: tuple[tuple[Pod, int | None], ...] = ()
+    delete_job: bool = False
+
+
+@dataclass
+class Turn:
+    """One decision in the making. Policies read the first three fields and fill in the last two."""
+
+    job: Job
+    observed: Observed
+    now: datetime
+    status: Status
+    events: list[Event] = field(default_factory=list)
+
+    def members(self) -> list[Pod | None]:
+        """The newest session's pods by rank, with None for one that is gone."""
+        pods = {pod.uid: pod for pod in self.observed.pods}
+        return [pods.get(member.uid) for member in self.status.members]
+
+    def agents(self) -> dict[int, AgentState]:
+        """By rank, of the members that have taken that session."""
+        states = {rank: pod.agent for rank, pod in enumerate(self.members()) if pod and pod.agent}
+        return {rank: state for rank, state in states.items() if state.session == self.status.session}
+
+    def failure(self, reason: str, message: str, rank: int | None = None, code: int | None = None) -> Failure:
+        member = None if rank is None else self.status.members[rank]
+        where = {"rank": rank, "pod": member.pod, "node": member.node} if member else {}
+        return Failure.model_validate({"reason": reason, "message": message, "time": self.now, "exit_code": code, **where})

@@ -1,0 +1,122 @@
+"""Whether the running session is over, and the first cause if it is."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from rerail.protocol import AgentState, session_number
+from rerail_controller.model import Pod, Turn
+from rerail_controller.policies import health
+from rerail_controller.status import Failure
+
+_CAUSE_WAIT_SECONDS = 3.0
+_SHORTEST_HANG_SECONDS = 120.0
+_HANG_FACTOR = 10
+_LONGEST_PAUSE_SECONDS = 3600.0
+
+_EXITS = {"refused": "Refused", "raised": "ScriptFailed", "oom": "OutOfMemory", "killed": "Killed", "frozen": "Frozen"}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    kind: Literal["planned", "disrupted", "failed", "fatal"]
+    """planned: paused for the user. disrupted: not the job's fault. failed: counts against the limit."""
+    cause: Failure
+
+
+def diagnose(turn: Turn) -> Verdict | None:
+    agents = turn.agents()
+    paused = any(it.exit and it.exit.kind == "paused" for it in agents.values())
+    return (
+        _trainer_failure(turn, agents)
+        or _lost_pod(turn)
+        or _desertion(turn, agents)
+        or (_pause(turn, agents) if paused else _lost_touch(turn, agents) or _hang(turn, agents))
+    )
+
+
+def _trainer_failure(turn: Turn, agents: dict[int, AgentState]) -> Verdict | None:
+    ended = [(rank, it.exit, it.exit_seconds) for rank, it in agents.items() if it.exit and it.exit.kind in _EXITS]
+    if not ended:
+        return None
+    rank, how, _ = max(ended, key=lambda each: each[2])
+    pod, message = turn.members()[rank], how.message
+    if how.kind == "killed" and pod and pod.leaving:
+        return Verdict("disrupted", turn.failure("PodDeleted", f"pod {pod.name} was deleted", rank))
+    if how.kind == "oom" and pod:
+        message += _limit(pod)
+    return Verdict("fatal" if how.kind == "refused" else "failed", turn.failure(_EXITS[how.kind], message, rank, how.code))
+
+
+def _limit(pod: Pod) -> str:
+    return f" (its limit is {pod.memory_limit})" if pod.memory_limit else ""
+
+
+def pod_failure(turn: Turn, pod: Pod, rank: int | None) -> Verdict:
+    assert pod.ended
+    if pod.leaving or pod.ended.disrupted:
+        what = f"ended: {pod.ended.reason} {pod.ended.message}".strip() if pod.ended.disrupted else "was deleted"
+        return Verdict("disrupted", turn.failure("PodDeleted", f"pod {pod.name} {what}", rank))
+    if pod.ended.reason == "OOMKilled":
+        message = f"pod {pod.name} ran out of memory{_limit(pod)}"
+        return Verdict("failed", turn.failure("OutOfMemory", message, rank, pod.ended.code))
+    message = f"pod {pod.name} ended ({pod.ended.reason}, status {pod.ended.code})\n{pod.ended.message}".strip()
+    return Verdict("failed", turn.failure("PodFailed", message, rank, pod.ended.code))
+
+
+def _lost_pod(turn: Turn) -> Verdict | None:
+    session = turn.status.session or "0"
+    for rank, pod in enumerate(turn.members()):
+        taken = pod and pod.agent and pod.agent.session
+        if pod is None or (pod.leaving and pod.agent and taken != session):
+            return Verdict("disrupted", turn.failure("PodDeleted", f"pod {turn.status.members[rank].pod} was deleted", rank))
+        if pod.ended:
+            return pod_failure(turn, pod, rank)
+        if health.cut_off(turn, pod):
+            return Verdict("disrupted", turn.failure("NodeLost", f"pod {pod.name} on {pod.node} does not answer", rank))
+        if taken and taken != session and session_number(taken) >= session_number(session):
+            return Verdict("disrupted", turn.failure("StatusLost", f"pod {pod.name} is in session {taken}", rank))
+    return None
+
+
+def _desertion(turn: Turn, agents: dict[int, AgentState]) -> Verdict | None:
+    most = max((it.progress.calls for it in agents.values()), default=0)
+    for rank, state in agents.items():
+        if state.exit and state.exit.kind == "finished" and state.progress.calls < most:
+            message = "exited 0 while the other ranks wait for it: every rank must make every rerail.fit and evaluate call"
+            return Verdict("failed", turn.failure("ExitedEarly", message, rank, 0))
+    return None
+
+
+def _pause(turn: Turn, agents: dict[int, AgentState]) -> Verdict | None:
+    waited = max(it.exit_seconds for it in agents.values())
+    if not (0 in agents and agents[0].exit) and waited < _CAUSE_WAIT_SECONDS:
+        return None  # rank 0's last state holds the commit
+    for rank, pod in enumerate(turn.members()):
+        if pod and pod.leaving:
+            return Verdict("disrupted", turn.failure("PodDeleted", f"pod {pod.name} was deleted", rank))
+    return Verdict("planned", turn.failure("Paused", "paused at a checkpoint"))
+
+
+def _lost_touch(turn: Turn, agents: dict[int, AgentState]) -> Verdict | None:
+    """A rank that only lost its peer is a witness. The cause usually shows within moments."""
+    for rank, state in agents.items():
+        if state.exit and state.exit.kind == "peer" and state.exit_seconds >= _CAUSE_WAIT_SECONDS:
+            silent = any(pod and pod.silent_since for pod in turn.members())
+            return Verdict("disrupted" if silent else "failed", turn.failure("PeerLost", state.exit.message, rank))
+    return None
+
+
+def _hang(turn: Turn, agents: dict[int, AgentState]) -> Verdict | None:
+    states = list(agents.values())
+    if len(states) < len(turn.status.members) or any(it.exit or it.progress.activity == "script" for it in states):
+        return None
+    learned = max(_SHORTEST_HANG_SECONDS, _HANG_FACTOR * max(it.longest_silence for it in states))
+    limit = turn.job.controls.hang_timeout_seconds or learned
+    if not all(it.progress.activity == "training" and it.progress.steps_done for it in states):
+        limit = max(_LONGEST_PAUSE_SECONDS, limit)  # start-up, validation, callbacks and saves may be slow
+    if min(it.silent_seconds for it in states) < limit:
+        return None
+    rank = next((rank for rank, it in agents.items() if not it.waiting), None)
+    stacks = agents[rank or 0].stacks
+    what = "made no progress" if rank is not None else "all ranks waited inside TensorFlow"
+    return Verdict("failed", turn.failure("Hung", f"{what} for {limit:.0f} s, at:\n{stacks}".rstrip(), rank))

@@ -1,0 +1,57 @@
+"""The parts of the status that only restate the rest, for people and for `kubectl wait`."""
+
+from rerail_controller.model import Turn
+from rerail_controller.policies import health, outcome
+from rerail_controller.status import Condition, Use
+
+
+def refresh(turn: Turn) -> None:
+    status, workers = turn.status, turn.job.controls.workers
+    status.observed_generation = turn.job.generation
+    status.workers, status.selector = len(status.members), f"rerail.dev/job={turn.job.name},rerail.dev/rank"
+    status.ready = f"{0 if status.finished else min(workers, len(health.warm_pods(turn)))}/{workers}"
+    status.progress = f"{status.step}/{status.total_steps}" if status.total_steps else str(status.step)
+    status.avoided_nodes = {node: until for node, until in status.avoided_nodes.items() if until > turn.now}
+    status.spending = _spending(turn)
+    if not status.finished:
+        status.message = _message(turn)
+
+    failed = status.phase == "Failed" and status.last_failure
+    error = agent.progress.checkpoint_error if (agent := turn.agents().get(0)) else None
+    wanted = [
+        ("Running", status.phase == "Running", status.phase, ""),
+        ("Succeeded", status.phase == "Succeeded", status.phase, ""),
+        ("Failed", bool(failed), failed.reason if failed else status.phase, status.message if failed else ""),
+        ("CheckpointFailing", bool(error), "WriteFailed" if error else "NoFailure", ""),
+    ]
+    before = {it.type: it for it in status.conditions}
+    status.conditions = []
+    for kind, holds, reason, message in wanted:
+        same = kind in before and (before[kind].status == "True") == holds
+        if kind == "CheckpointFailing" and error:
+            message = before[kind].message if same else error  # it names each checkpoint, and would force a write
+        since = before[kind].last_transition_time if same else turn.now.replace(microsecond=0)
+        status.conditions.append(
+            Condition(type=kind, status="True" if holds else "False", reason=reason, message=message, last_transition_time=since)
+        )
+
+
+def _spending(turn: Turn) -> Use:
+    phase = turn.status.phase
+    if phase in ("Running", "Suspended"):
+        return "training" if phase == "Running" else "suspended"
+    if not turn.status.order and sum(bool(pod.agent) and health.usable(turn, pod) for pod in turn.observed.pods) < turn.job.controls.workers:
+        return "waiting"
+    return "recovery" if phase == "Recovering" else "startup"
+
+
+def _message(turn: Turn) -> str:
+    status = turn.status
+    if status.phase in ("Running", "Suspended"):
+        return ""
+    waiting = next((f"pod {pod.name}: {pod.waiting}" for pod in turn.observed.pods if pod.waiting and not pod.leaving), None)
+    if not status.order and (reason := turn.observed.obstacle or waiting):
+        return reason
+    if status.phase == "Recovering" and status.last_failure:
+        return outcome.summary(status.last_failure)
+    return "starting the script" if status.order else "waiting for pods"

@@ -1,0 +1,95 @@
+"""When a job has succeeded, and when it has failed."""
+
+from datetime import timedelta
+
+from rerail.protocol import VERSION
+from rerail_controller.model import Event, Turn
+from rerail_controller.policies.diagnosis import Verdict, pod_failure
+from rerail_controller.status import Failure
+
+_FIRST_BACK_OFF = timedelta(seconds=0.25)
+_LONGEST_BACK_OFF = timedelta(seconds=60)
+
+
+def summary(failure: Failure) -> str:
+    """One line: a traceback's last, or anything else's first."""
+    lines = failure.message.strip().splitlines() or [failure.reason]
+    if failure.reason == "ScriptFailed":
+        lines = [line for line in lines if line[:1].strip() and not line.startswith("Traceback")][-1:] or lines
+    return lines[0] if failure.rank is None or failure.reason == "Refused" else f"rank {failure.rank}: {lines[0]}"
+
+
+def count(turn: Turn, verdict: Verdict) -> None:
+    status, cause = turn.status, verdict.cause
+    status.last_failure = cause
+    if verdict.kind == "fatal":
+        fail(turn, cause, summary(cause))
+        return
+    turn.events.append(Event(cause.reason, summary(cause), warning=True))
+    if verdict.kind == "failed":
+        status.failures += 1
+        first = status.first_failure = status.first_failure or cause
+        if status.failures >= turn.job.controls.backoff_limit:
+            fail(turn, first, f"{status.failures} failures with no new checkpoint; the first was {summary(first)}")
+        elif status.failures > 1:
+            status.retry_time = turn.now + min(_FIRST_BACK_OFF * 2 ** min(status.failures - 2, 10), _LONGEST_BACK_OFF)
+
+
+def fail(turn: Turn, cause: Failure, message: str) -> None:
+    turn.status.last_failure = cause
+    _finish(turn, Event("Failed", message, warning=True))
+    turn.status.phase = "Failed"
+
+
+def _finish(turn: Turn, event: Event) -> None:
+    status = turn.status
+    status.order, status.completion_time, status.message, status.retry_time = "exit", turn.now, event.message, None
+    if status.sessions and not status.sessions[-1].ended:
+        status.sessions[-1].ended, status.sessions[-1].reason = turn.now, event.reason
+    turn.events.append(event)
+
+
+def refuse(turn: Turn) -> None:
+    """Fails a job that no retry could help."""
+    problems = [turn.observed.refusal]
+    for pod in turn.observed.pods:
+        if pod.agent and pod.revision == turn.job.revision and not pod.leaving:
+            problems.append(pod.agent.problem)
+            if pod.agent.version != VERSION:
+                problems.append(f"the image speaks protocol {pod.agent.version} and the controller {VERSION}: upgrade the older")
+    if problem := next(filter(None, problems), None):
+        fail(turn, turn.failure("Refused", problem), problem)
+
+
+def count_stillborn(turn: Turn) -> None:
+    """Counts a pod that ended without ever being heard from, as under an image that lacks rerail."""
+    for pod in turn.observed.pods:
+        if pod.ended and not (pod.leaving or pod.agent or pod.ended.code == 0) and pod.revision == turn.job.revision:
+            if pod.uid not in {member.uid for member in turn.status.members}:
+                count(turn, pod_failure(turn, pod, None))
+                return
+
+
+def overdue(turn: Turn) -> bool:
+    limit = turn.job.controls.active_deadline_seconds
+    return limit is not None and sum(it for use, it in turn.status.seconds.items() if use != "suspended") >= limit
+
+
+def conclude(turn: Turn) -> None:
+    """Success is every rank exiting 0, and then rank 0's agent publishing the export."""
+    agents, status = turn.agents(), turn.status
+    if len(agents) < len(status.members) or not all(it.exit and it.exit.kind == "finished" for it in agents.values()):
+        return
+    if status.order == "finish" and agents[0].order == "finish" and agents[0].tidy:
+        _finish(turn, Event("Succeeded", f"finished at step {status.step}"))
+        status.phase = "Succeeded"
+    else:
+        status.order = "finish"
+
+
+def reopen(turn: Turn) -> None:
+    """An edit gives a failed job another go."""
+    status = turn.status
+    status.phase, status.order, status.completion_time, status.members = "Pending", None, None, []
+    status.failures, status.first_failure, status.update_time = 0, None, turn.now
+    turn.events.append(Event("Reopened", "the spec has changed, so the job goes on from its last checkpoint"))

@@ -1,0 +1,63 @@
+"""Which pods to make, and which to delete."""
+
+import itertools
+from datetime import timedelta
+
+from rerail.rundir.names import suffix
+from rerail_controller.model import Event, Pod, Turn
+from rerail_controller.policies import health
+
+_HALF_SCHEDULED_FOR = timedelta(seconds=60)
+_EXIT_WITHIN = timedelta(seconds=30)
+
+
+def give_back_if_half_scheduled(turn: Turn) -> list[Pod]:
+    """Two jobs that each hold a part of what they need would wait for ever. Each waits another time to try again."""
+    pods = [pod for pod in turn.observed.pods if health.usable(turn, pod)]
+    placed = [pod for pod in pods if pod.node]
+    overdue = [pod for pod in pods if pod.unschedulable and turn.now - pod.created > _HALF_SCHEDULED_FOR]
+    if turn.status.order or not overdue or not 0 < len(placed) < turn.job.controls.workers:
+        return []
+    delay = 5 + int(suffix(f"{turn.job.uid}/{overdue[0].uid}", 2), 36) % 25
+    turn.status.retry_time = turn.now + timedelta(seconds=delay)
+    message = f"only {len(placed)} of {turn.job.controls.workers} workers found room: trying again in {delay} s"
+    turn.events.append(Event("HalfScheduled", message, warning=True))
+    return pods
+
+
+def plan(turn: Turn) -> tuple[list[str], list[Pod]]:
+    """(names to create, pods to delete)"""
+    status, controls = turn.status, turn.job.controls
+    members = {member.uid for member in status.members}
+    present = [pod for pod in turn.observed.pods if pod.deadline is None]
+    if status.finished:
+        return [], [pod for pod in present if not _kept_for_its_log(turn, pod, members)]
+
+    training = members if status.order else set()
+    usable = [pod for pod in present if health.usable(turn, pod)]
+    usable.sort(key=lambda pod: (pod.uid not in members, not health.warm(turn, pod), not pod.node, pod.created, pod.name))
+    wanted = 0 if controls.suspend else controls.workers + controls.spares
+    kept = {pod.uid for pod in usable[:wanted]} | training
+    # An agent that is leaving ends by itself. Deleting its pod first would hide why.
+    delete = [pod for pod in present if pod.uid not in kept and (pod.ended or not pod.leaving)]
+
+    rolling = any(pod.uid in training and pod.revision != turn.job.revision for pod in present)
+    if rolling or (status.retry_time and turn.now < status.retry_time):
+        return [], delete
+    # The same status gives the same names, so a controller that takes over makes no second pod.
+    taken = {pod.name for pod in turn.observed.pods} | {member.pod for member in status.members}
+    stem, salt = turn.job.name.replace(".", "-")[:57].rstrip("-"), f"{turn.job.uid}/{turn.job.revision}/{status.session}"
+    names = (f"{stem}-{suffix(f'{salt}/{status.failures}/{index}', 5)}" for index in itertools.count())
+    return list(itertools.islice((name for name in names if name not in taken), max(0, wanted - len(usable)))), delete
+
+
+def _kept_for_its_log(turn: Turn, pod: Pod, members: set[str]) -> bool:
+    """A finished job's workers exit, and stay as Completed pods for `kubectl logs`."""
+    if pod.ended and not pod.lingering:
+        return True
+    return pod.uid in members and turn.now - (turn.status.completion_time or turn.now) < _EXIT_WITHIN
+
+
+def labels(turn: Turn) -> list[tuple[Pod, int | None]]:
+    ranks = {member.uid: rank for rank, member in enumerate(turn.status.members)}
+    return [(pod, ranks.get(pod.uid)) for pod in turn.observed.pods if pod.rank_label != ranks.get(pod.uid)]

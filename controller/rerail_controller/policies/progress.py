@@ -1,0 +1,101 @@
+"""Taking what the agents say into the status, and counting each second of the job once."""
+
+import statistics
+from datetime import UTC, datetime
+
+from rerail.protocol import AgentState
+from rerail_controller.model import Event, Turn
+from rerail_controller.status import CheckpointStatus, SessionSummary, Status, Use
+
+_SLOW_AFTER_STEPS = 30
+_SLOW_SHARE = 0.5
+
+
+def account(turn: Turn) -> None:
+    """Every change of `spending` is written at once, so all the time since the last write was spent on one thing."""
+    status = turn.status
+    status.start_time = status.start_time or turn.now
+    elapsed = max(0.0, (turn.now - (status.update_time or turn.now)).total_seconds())
+    status.update_time = max(turn.now, status.update_time or turn.now)
+    status.seconds[status.spending] = status.seconds.get(status.spending, 0) + elapsed
+    if status.spending == "training":
+        status.sessions[-1].training_seconds += elapsed
+
+
+def _move(status: Status, seconds: float, use: Use) -> float:
+    seconds = max(0.0, min(seconds, status.seconds.get("training", 0)))
+    if seconds:
+        status.seconds["training"] -= seconds
+        status.seconds[use] = status.seconds.get(use, 0) + seconds
+    return seconds
+
+
+def absorb(turn: Turn) -> None:
+    agents, status = turn.agents(), turn.status
+    if not agents:
+        return
+    session, lead = status.sessions[-1], agents[min(agents)]
+    progress = lead.progress
+    if progress.resumed_step is not None:
+        if session.resumed_step is None:
+            _note_resume(turn, session, progress.resumed_step)
+        status.step = session.last_step = max(progress.step, session.resumed_step or 0)
+        status.total_steps = progress.total_steps or status.total_steps
+        status.loss = f"{progress.logs['loss']:.4g}" if "loss" in progress.logs else status.loss
+    if status.phase != "Running" and status.order == "train" and any(it.progress.steps_done for it in agents.values()):
+        _note_first_step(turn, session)
+    session.checkpoint_seconds += _move(status, progress.checkpoint_seconds - session.checkpoint_seconds, "checkpointing")
+    if 0 in agents:
+        _absorb_rank_zero(turn, session, agents[0])
+    _name_slow_rank(turn, agents)
+
+
+def _note_resume(turn: Turn, session: SessionSummary, step: int) -> None:
+    status = turn.status
+    session.resumed_step = step
+    if step:
+        turn.events.append(Event("Resumed", f"session {session.id} resumed from step {step}"))
+    if status.checkpoint and status.checkpoint.step > step:
+        status.checkpoint = None  # it was damaged, or rolled back
+    earlier = next((it for it in reversed(status.sessions[:-1]) if it.last_step is not None), None)
+    if earlier and earlier.last_step and earlier.last_step > step:
+        lost, made = earlier.last_step - step, earlier.last_step - (earlier.resumed_step or 0)
+        status.steps_lost += lost
+        _move(status, (earlier.training_seconds - earlier.checkpoint_seconds) * min(1, lost / max(made, 1)), "redone")
+
+
+def _note_first_step(turn: Turn, session: SessionSummary) -> None:
+    status = turn.status
+    if status.phase == "Recovering" and len(status.sessions) > 1:
+        earlier = status.sessions[:-1]
+        fault = next((it for it in reversed(earlier) if it.training_seconds), earlier[0])
+        session.recovery_seconds = (turn.now - (fault.ended or session.started)).total_seconds()
+        turn.events.append(Event("Recovered", f"training again after {session.recovery_seconds:.1f} s"))
+    status.phase = "Running"
+
+
+def _absorb_rank_zero(turn: Turn, session: SessionSummary, state: AgentState) -> None:
+    status = turn.status
+    if state.commit and not (status.checkpoint and status.checkpoint.name == state.commit.name):
+        time = datetime.fromtimestamp(state.commit.time, UTC)
+        status.checkpoint = CheckpointStatus(name=state.commit.name, step=state.commit.step, time=time)
+        status.failures, status.first_failure = 0, None
+    turn.events += [Event(it.reason, it.message, it.warning) for it in state.notices[session.notices :]]
+    status.fallbacks += sum(it.reason == "CheckpointDamaged" for it in state.notices[session.notices :])
+    session.notices = max(session.notices, len(state.notices))
+
+
+def _name_slow_rank(turn: Turn, agents: dict[int, AgentState]) -> None:
+    """The ranks move in lockstep, so the slow one is the one that the others wait for."""
+    progress = {rank: it.progress for rank, it in agents.items()}
+    slow = None
+    if len(progress) > 1 and all(it.steps_done >= _SLOW_AFTER_STEPS for it in progress.values()):
+        waits = {rank: it.peer_wait_share for rank, it in progress.items()}
+        rank = min(waits, key=waits.__getitem__)
+        lead = statistics.median(wait for other, wait in waits.items() if other != rank) - waits[rank]
+        slow = rank if lead > (_SLOW_SHARE / 2 if rank == turn.status.slow_rank else _SLOW_SHARE) else None
+    if slow is not None and slow != turn.status.slow_rank:
+        member = turn.status.members[slow]
+        message = f"the other ranks spend most of their time waiting for rank {slow} (pod {member.pod} on {member.node})"
+        turn.events.append(Event("SlowRank", message, warning=True))
+    turn.status.slow_rank = slow

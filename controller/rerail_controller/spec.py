@@ -1,0 +1,122 @@
+"""A TrainingJob's spec. The CRD's schema and the reference table are generated from it."""
+
+import hashlib
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+from pydantic.alias_generators import to_camel
+
+from rerail.protocol import EVERY_PATTERN, Retention
+
+GROUP, VERSION, KIND, PLURAL = "rerail.dev", "v1alpha1", "TrainingJob", "trainingjobs"
+
+_OBJECT_NAME = r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
+
+
+def rules(*pairs: tuple[str, str]) -> dict[str, Any]:
+    """Checks that the API server makes, in its expression language."""
+    return {"x-kubernetes-validations": [{"rule": rule, "message": message} for rule, message in pairs]}
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(
+        alias_generator=to_camel, validate_by_name=True, serialize_by_alias=True, use_attribute_docstrings=True
+    )
+
+
+class Code(Model):
+    config_map: str = Field(pattern=_OBJECT_NAME, max_length=253)
+    """A ConfigMap whose keys are the script and the modules beside it. The job keeps a copy until its spec is edited."""
+
+
+class Best(Model):
+    metric: str = Field(min_length=1, max_length=128)
+    """The metric's name in the History, such as `val_loss`."""
+    mode: Literal["min", "max"] = "min"
+    """Whether its lowest or its highest value is the best."""
+
+
+class Checkpoint(Model):
+    model_config = ConfigDict(
+        json_schema_extra=rules(
+            ("has(self.claimName) != has(self.url)", "give either claimName or url"),
+            ("!has(self.path) || !('/' + self.path + '/').contains('/../')", "path must not contain '..'"),
+            *(
+                (f"self.?{name} == oldSelf.?{name}", f"{name} cannot change: a job keeps its run directory")
+                for name in ("claimName", "url", "path")
+            ),
+        )
+    )
+
+    claim_name: str | None = Field(None, pattern=_OBJECT_NAME, max_length=253)
+    """The PersistentVolumeClaim that holds the run directory."""
+    url: str | None = Field(None, pattern=r"^(s3|gs)://[^/].*$", max_length=1024)
+    """An `s3://` or `gs://` prefix, in place of a claim."""
+    path: str | None = Field(None, pattern=r"^[^/].*$", max_length=512)
+    """The run directory under either. The default is NAMESPACE/NAME."""
+    every: str = Field("auto", pattern=f"^({EVERY_PATTERN})$")
+    """`200steps`, `30s`, `5m`, `1h`, or `auto`: as often as a 2% slowdown allows."""
+    keep: int = Field(3, ge=2, le=100_000)
+    """How many of the latest checkpoints to keep. Each stage's last is always kept."""
+    keep_every: int | None = Field(None, ge=1)
+    """Also keep one checkpoint in every so many steps."""
+    keep_best: Best | None = None
+    """Also keep the best checkpoint by a metric."""
+
+    def retention(self) -> Retention:
+        best = {"best": self.keep_best.metric, "best_mode": self.keep_best.mode} if self.keep_best else {}
+        return Retention.model_validate({"keep": self.keep, "every_steps": self.keep_every, **best})
+
+
+class Controls(Model):
+    """The part of the spec that decisions depend on. None of it changes a pod."""
+
+    workers: int = Field(2, ge=1, le=1024)
+    """How many workers train together."""
+    spares: int = Field(0, ge=0, le=64)
+    """Warm pods without a rank, which replace a lost worker at once."""
+    backoff_limit: int = Field(5, ge=1, le=1000)
+    """The job fails after this many failures with no new checkpoint. Lost pods and nodes do not count."""
+    hang_timeout_seconds: int | None = Field(None, ge=1)
+    """How long one step may take. The default is ten times the longest so far, and at least 120."""
+    suspend: bool = False
+    """Checkpoint and free the pods, until this is false again."""
+    active_deadline_seconds: int | None = Field(None, ge=1)
+    """Checkpoint and fail after this long, not counting time suspended."""
+    ttl_seconds_after_finished: int | None = Field(None, ge=0)
+    """Delete the job this long after it ends. Its run directory stays."""
+
+
+class JobSpec(Controls):
+    model_config = ConfigDict(
+        json_schema_extra=rules(
+            ("has(self.script) != has(self.module)", "give either script or module"),
+            ("self.seed == oldSelf.seed", "seed cannot change: make a new job"),
+        )
+    )
+
+    image: str = Field(min_length=1, max_length=512)
+    """Any image with rerail installed."""
+    script: str | None = Field(None, min_length=1, max_length=1024)
+    """A path in the image, or a key of the ConfigMap."""
+    module: str | None = Field(None, pattern=r"^[A-Za-z_][A-Za-z0-9_.]*$", max_length=256)
+    """A module to run as by `python -m`, in place of a script."""
+    code: Code | None = None
+    """Where the script is, if it is not in the image."""
+    args: list[Annotated[str, Field(max_length=4096)]] = Field([], max_length=256)
+    """The script's arguments. No shell sees them."""
+    seed: int = Field(0, ge=0, le=2**31 - 1)
+    """Set before the script's first line. The script's own seed wins."""
+    deterministic: bool = True
+    """False gives up exactness, for ops that have no deterministic form."""
+    standby: bool = True
+    """False imports TensorFlow anew in each session, which makes a recovery seconds slower."""
+    checkpoint: Checkpoint
+    """Where the run directory is, and what it keeps."""
+    template: dict[str, Any] = {}
+    """A pod template. Its container `trainer` is merged with rerail's."""
+
+    def revision(self) -> str:
+        """Changes when the pods must. Defaults are left out, so that a field added in a later release rolls no job."""
+        text = self.model_dump_json(exclude=set(Controls.model_fields), exclude_defaults=True)
+        return hashlib.sha256(text.encode()).hexdigest()[:8]

@@ -1,0 +1,117 @@
+"""A TrainingJob's status, which is also the controller's only memory."""
+
+from datetime import datetime
+from typing import Literal
+
+from rerail.protocol import Order
+from rerail_controller.spec import Model
+
+Phase = Literal["Pending", "Starting", "Running", "Recovering", "Suspended", "Succeeded", "Failed"]
+Use = Literal["training", "startup", "checkpointing", "recovery", "redone", "waiting", "suspended"]
+
+
+class Member(Model):
+    pod: str
+    uid: str
+    node: str | None = None
+    address: str
+    agent: str
+
+
+class Failure(Model):
+    reason: str
+    message: str
+    time: datetime
+    rank: int | None = None
+    pod: str | None = None
+    node: str | None = None
+    exit_code: int | None = None
+
+
+class CheckpointStatus(Model):
+    name: str
+    step: int
+    time: datetime
+
+
+class SessionSummary(Model):
+    id: str
+    started: datetime
+    resumed_step: int | None = None
+    last_step: int | None = None
+    recovery_seconds: float | None = None
+    training_seconds: float = 0
+    checkpoint_seconds: float = 0
+    notices: int = 0
+    ended: datetime | None = None
+    reason: str | None = None
+
+
+class Condition(Model):
+    type: str
+    status: Literal["True", "False"]
+    reason: str
+    message: str = ""
+    last_transition_time: datetime
+
+
+class Status(Model):
+    phase: Phase = "Pending"
+    """Pending, Starting, Running, Recovering, Suspended, Succeeded or Failed."""
+    message: str = ""
+    """What the job is waiting for, or why it failed."""
+    conditions: list[Condition] = []
+    """Running, Succeeded, Failed and CheckpointFailing."""
+    ready: str = ""
+    """Workers that are warm, of those wanted."""
+    step: int = 0
+    """Steps trained, over all stages."""
+    total_steps: int | None = None
+    """The step at which the current stage ends, if known."""
+    progress: str = ""
+    """The two as text."""
+    loss: str = ""
+    """The epoch's running mean."""
+    checkpoint: CheckpointStatus | None = None
+    """The last commit that the controller has acknowledged."""
+    session: str | None = None
+    """The newest session's id."""
+    members: list[Member] = []
+    """Its pods, by rank."""
+    order: Order | None = None
+    """What its agents are told, until it ends."""
+    sessions: list[SessionSummary] = []
+    """The last ten, and why each ended."""
+    restarts: int = 0
+    """How often a session was ended by a failure or by the loss of a pod."""
+    causes: dict[str, int] = {}
+    """Those restarts by cause."""
+    fallbacks: int = 0
+    """Damaged checkpoints that a resume passed over."""
+    steps_lost: int = 0
+    """Steps that had to be made again."""
+    failures: int = 0
+    """Failures since the last new checkpoint, which count against `backoffLimit`."""
+    first_failure: Failure | None = None
+    """The first of those."""
+    last_failure: Failure | None = None
+    """The cause of the last restart. In a Failed job, the first cause."""
+    seconds: dict[Use, float] = {}
+    """Where the job's time has gone. Each second counts once."""
+    start_time: datetime | None = None
+    """When the controller first saw the job."""
+    completion_time: datetime | None = None
+    """When it succeeded or failed."""
+
+    observed_generation: int = 0
+    update_time: datetime | None = None
+    spending: Use = "waiting"
+    retry_time: datetime | None = None
+    avoided_nodes: dict[str, datetime] = {}
+    slow_rank: int | None = None
+    workers: int = 0
+    selector: str = ""
+
+    @property
+    def finished(self) -> bool:
+        return self.phase in ("Succeeded", "Failed")

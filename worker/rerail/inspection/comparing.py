@@ -1,0 +1,41 @@
+"""Comparing how two runs ended."""
+
+import hashlib
+import json
+
+import numpy as np
+
+from rerail.inspection import bundles
+from rerail.rundir.directory import RunDirectory
+from rerail.training import values
+
+FinalState = dict[str, np.ndarray]
+
+
+def final_state(directory: RunDirectory) -> FinalState:
+    """Every variable and History at the end of each stage, and of the last checkpoint."""
+    checkpoints = directory.checkpoints()
+    last = {manifest.stage: name for name, manifest in checkpoints.items()}
+    state = {}
+    for stage, name in last.items():
+        prefix = f"stage {stage + 1}: " if len(last) > 1 else ""
+        with bundles.opened(directory, name) as bundle:
+            record = json.loads(bundle.prefix.with_name("worker-0.json").read_bytes())
+            state |= {prefix + key: bundle.read(key) for key, _, _ in record["variables"]}
+            callbacks = dict(record.get("callbacks", {}).get("dict", []))
+            own = bundles.Bundle(bundle.prefix.with_name("worker-0"))
+            history = values.decode(callbacks.get("History/0"), lambda key, _, own=own: own.read(key)) or {}  # type: ignore[misc]
+            state |= {f"{prefix}history/{key}": np.array(it) for key, it in history.get("history", {}).items()}
+    return state
+
+
+def differences(first: FinalState, second: FinalState) -> list[str]:
+    return [
+        name
+        for name in {**first, **second}
+        if name not in first or name not in second or first[name].tobytes() != second[name].tobytes()
+    ]
+
+
+def digest(state: FinalState) -> str:
+    return hashlib.sha256(b"".join(value.tobytes() for value in state.values())).hexdigest()[:16]

@@ -1,0 +1,98 @@
+"""Making a model from a checkpoint alone, and starting a model from another run's weights."""
+
+import json
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from rerail.errors import RerailError
+from rerail.inspection import bundles
+from rerail.private import variables
+from rerail.rundir.directory import RunDirectory
+from rerail.rundir.names import CheckpointName
+from rerail.training.reading import match
+
+
+def export(directory: RunDirectory, name: CheckpointName, output: Path, form: str) -> None:
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with bundles.opened(directory, name) as bundle:
+        record = json.loads(bundle.prefix.with_name("worker-0.json").read_bytes())
+        model = _rebuild(record.get("architecture"), name)
+        _fill(model, bundle, record, str(name))
+    with warnings.catch_warnings(action="ignore"):
+        if form == "keras":
+            model.save(output)
+        elif form == "saved-model":
+            model.export(output, format="tf_saved_model", verbose=False)
+        else:
+            _write_saver_files(model, output)
+
+
+def _rebuild(architecture: str | None, name: CheckpointName) -> Any:
+    mend = "call rerail.export in the script instead"
+    if architecture is None:
+        raise RerailError(f"{name} does not describe its model, which has no config: {mend}")
+    try:
+        return keras.saving.deserialize_keras_object(json.loads(architecture), safe_mode=True)
+    except Exception as error:
+        cause = str(error).strip().splitlines()[0][:200]
+        raise RerailError(f"Keras cannot rebuild the model of {name} without its code ({cause}): {mend}") from None
+
+
+def _fill(model: Any, bundle: bundles.Bundle, record: dict[str, Any], name: str) -> None:
+    saved = [it for it in record["variables"] if it[0].startswith("model/") and "seed_generator_state" not in it[0]]
+    weights = [it for it in model.variables if not variables.is_seed(it)]
+    wanted = [[f"{index}: {it.path}", it.dtype, list(it.shape)] for index, it in enumerate(weights)]
+    for variable, key in zip(weights, match(saved, wanted, name), strict=True):
+        variable.assign(bundle.read(key))
+
+
+def _write_saver_files(model: Any, prefix: Path) -> None:
+    """The graph's inputs and outputs are in its collections `inputs` and `outputs`."""
+    v1, weights = tf.compat.v1, model.get_weights()
+    with tf.Graph().as_default() as graph, v1.Session() as session:
+        copy = keras.saving.deserialize_keras_object(keras.saving.serialize_keras_object(model), safe_mode=True)
+        inputs = [v1.placeholder(it.dtype, it.shape, name=f"input_{index}") for index, it in enumerate(copy.inputs)]
+        for index, output in enumerate(keras.tree.flatten(copy(inputs if len(inputs) > 1 else inputs[0], training=False))):
+            graph.add_to_collection("outputs", tf.identity(output, name=f"output_{index}"))
+        for placeholder in inputs:
+            graph.add_to_collection("inputs", placeholder)
+        for variable, value in zip(copy.weights, weights, strict=True):
+            session.run(variable.value.initializer, {variable.value.initializer.inputs[1]: value})
+        saver = v1.train.Saver({variable.path: variable.value for variable in copy.weights})
+        saver.save(session, str(prefix), write_state=False)
+
+
+def load_weights(model: Any, source: str | os.PathLike[str], *, step: int | None = None, names: dict[str, str] | None = None) -> None:
+    """Gives a built model the weights of another run's checkpoint, or of any TensorFlow checkpoint.
+
+    A plain checkpoint, such as a TF1 Saver's, is matched by variable name: a weight's path, or the end of it
+    (`dense/kernel`). `names` maps a path to another stored name. Every weight must be found.
+    """
+    directory = RunDirectory.at(os.fspath(source))
+    kept = [name for name in directory.checkpoints() if step in (None, name.step)]
+    if directory.sessions() and not kept:
+        raise RerailError(f"{directory} has no checkpoint{'' if step is None else f' of step {step}'}")
+    with bundles.opened(directory, kept[-1] if kept else None) as bundle:
+        if kept and not names:
+            _fill(model, bundle, json.loads(bundle.prefix.with_name("worker-0.json").read_bytes()), str(kept[-1]))
+            return
+        stored, found, problems = bundle.describe(), [], []
+        for weight in model.weights:
+            parts = weight.path.split("/")
+            choices = [f"model/{weight.path}", *("/".join(parts[index:]) for index in range(max(1, len(parts) - 1)))]
+            key = next((it for it in [(names or {}).get(weight.path), *choices] if it in stored), None)
+            if key is None:
+                problems.append(f"{weight.path} is not there")
+            elif stored[key][1] != list(weight.shape):
+                problems.append(f"{weight.path} is {list(weight.shape)} and {key} is {stored[key][1]}")
+            else:
+                found.append((weight, key))
+        if problems:
+            raise RerailError(f"{source} does not fit the model ({'; '.join(problems[:8])}): map the names with `names`")
+        for weight, key in found:
+            weight.assign(bundle.read(key))
