@@ -22,7 +22,9 @@ def load():
     def read(name, header):
         return np.frombuffer(gzip.decompress((DEBIAN / f"{name}-ubyte.gz").read_bytes()), np.uint8, offset=header)
 
-    return [(read(f"{it}-images-idx3", 16).reshape(-1, 28, 28), read(f"{it}-labels-idx1", 8)) for it in ("train", "t10k")]
+    return [
+        (read(f"{it}-images-idx3", 16).reshape(-1, 28, 28), read(f"{it}-labels-idx1", 8)) for it in ("train", "t10k")
+    ]
 
 
 parser = argparse.ArgumentParser()

@@ -4,7 +4,7 @@ import json
 import sys
 from datetime import datetime
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import typer
@@ -33,7 +33,10 @@ def pick(directory: RunDirectory, step: int | None) -> CheckpointName:
     if not names:
         fail(f"{directory} has no checkpoint")
     if not (matching := [name for name in names if step in (None, name.step)]):
-        fail(f"{directory} has no checkpoint of step {step}; it has {', '.join(str(it.step) for it in names[-20:])}", WRONG_CALL)
+        fail(
+            f"{directory} has no checkpoint of step {step}; it has {', '.join(str(it.step) for it in names[-20:])}",
+            WRONG_CALL,
+        )
     directory.verify(matching[-1])
     return matching[-1]
 
@@ -44,7 +47,9 @@ def list_checkpoints(location: Location, as_json: Json = False) -> None:
     directory = open_run(location)
     found = [
         {
-            **manifest.model_dump(include={"step", "session", "stage", "epoch", "batch", "finished", "workers", "logs"}),
+            **manifest.model_dump(
+                include={"step", "session", "stage", "epoch", "batch", "finished", "workers", "logs"}
+            ),
             "path": f"{directory}/{name}",
             "time": datetime.fromtimestamp(manifest.created).astimezone().isoformat(timespec="seconds"),
             "size": sum(file.size for file in manifest.files.values()),
@@ -59,7 +64,9 @@ def list_checkpoints(location: Location, as_json: Json = False) -> None:
             it["step"],
             it["session"],
             it["stage"] + 1,
-            f"finished after epoch {it['epoch']}" if it["finished"] else f"epoch {it['epoch'] + 1}, batch {it['batch']}",
+            f"finished after epoch {it['epoch']}"
+            if it["finished"]
+            else f"epoch {it['epoch'] + 1}, batch {it['batch']}",
             f"{it['logs']['loss']:.4g}" if "loss" in it["logs"] else None,
             size(it["size"]),
             it["time"],
@@ -74,7 +81,9 @@ def verify(location: Location, as_json: Json = False) -> None:
     """Check every file of every checkpoint against its checksum."""
     directory = open_run(location)
     head, damage = directory.head()
-    results = [{"step": None, "path": f"{directory}/sessions", "problem": problem} for problem in damage]
+    results: list[dict[str, Any]] = [
+        {"step": None, "path": f"{directory}/sessions", "problem": problem} for problem in damage
+    ]
     for name in lineage.line(head, directory.found()) if head else []:
         if MANIFEST not in directory.store.list(str(name)) and name != directory.pointed_at():
             continue  # being written, or cut off
@@ -119,7 +128,9 @@ def inspect(
         print_json({"step": name and name.step, "position": position, "tensors": tensors})
         return
     if position:
-        out.print(f"{name or location}: pass {position['number'] + 1} over the data, after {position['index']} batches\n")
+        out.print(
+            f"{name or location}: pass {position['number'] + 1} over the data, after {position['index']} batches\n"
+        )
     print_table(["tensor", "dtype", "shape"], [it.values() for it in tensors])  # type: ignore[misc]
 
 

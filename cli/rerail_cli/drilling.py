@@ -62,7 +62,9 @@ class Killer:
                 self.kills.append(Kill(rank, lead.progress.step, lead.commit.step))
 
 
-def train(script: Script, location: str, title: str, controls: Controls, killer: Killer | None = None, **settings: Any) -> Status:
+def train(
+    script: Script, location: str, title: str, controls: Controls, killer: Killer | None = None, **settings: Any
+) -> Status:
     watcher = Watcher(title, quiet=True, on_turn=killer or (lambda _: None))
     status = watcher.run(script.name, controls, script.settings(location, controls.workers, **settings))
     if watcher.interrupted:
@@ -85,7 +87,9 @@ def problems_with(kills: list[Kill], wanted: int, steps: int) -> list[str]:
         problems.append(f"only {len(landed)} of {wanted} kills landed mid-run: train for longer, or ask for fewer")
     for kill in kills:
         if kill.resumed is not None and kill.resumed < kill.checkpoint:
-            problems.append(f"a session resumed from step {kill.resumed}, before the checkpoint of step {kill.checkpoint}")
+            problems.append(
+                f"a session resumed from step {kill.resumed}, before the checkpoint of step {kill.checkpoint}"
+            )
     return problems
 
 
@@ -115,7 +119,9 @@ def drill(
     differences = comparing.differences(*runs)
     problems = problems_with(killer.kills, kills, calm.step)
     if differences:
-        problems.append(f"{len(differences)} of {len(runs[0])} values differ, first {differences[0]}; try `rerail check`")
+        problems.append(
+            f"{len(differences)} of {len(runs[0])} values differ, first {differences[0]}; try `rerail check`"
+        )
 
     digests = [comparing.digest(run) for run in runs]
     if as_json:
@@ -124,15 +130,22 @@ def drill(
     else:
         print_table(
             ["killed", "at step", "last checkpoint", "resumed from", "training again after"],
-            [(f"rank {it.rank}", it.step, it.checkpoint, it.resumed, it.seconds and f"{it.seconds} s") for it in killer.kills],
+            [
+                (f"rank {it.rank}", it.step, it.checkpoint, it.resumed, it.seconds and f"{it.seconds} s")
+                for it in killer.kills
+            ],
         )
         out.print()
         rows = zip(("undisturbed", "killed"), (calm, rough), digests, strict=True)
-        print_table(["run", "steps", "restarts", "loss", "sha256"], [(n, it.step, it.restarts, it.loss, d) for n, it, d in rows])
+        print_table(
+            ["run", "steps", "restarts", "loss", "sha256"], [(n, it.step, it.restarts, it.loss, d) for n, it, d in rows]
+        )
         out.print()
         for problem in problems:
             out.print(f"FAILED: {problem}", style="red")
         if not problems:
-            out.print(f"bit-identical: all {len(runs[0])} values of the model, optimizer, seeds and History", style="green")
+            out.print(
+                f"bit-identical: all {len(runs[0])} values of the model, optimizer, seeds and History", style="green"
+            )
     if problems:
         raise typer.Exit(FAILED)

@@ -32,7 +32,9 @@ class _Workers:
             labels = {"namespace": _NAMESPACE, "training_job": self.name, "pod": member.pod, "rank": str(rank)}
             with contextlib.suppress(OSError), direct.open(f"http://{member.agent}/metrics", timeout=2) as page:
                 for family in text_string_to_metric_families(page.read().decode()):
-                    samples = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type)).samples
+                    samples = merged.setdefault(
+                        family.name, Metric(family.name, family.documentation, family.type)
+                    ).samples
                     samples += [sample._replace(labels=labels | sample.labels) for sample in family.samples]
         yield from merged.values()
 

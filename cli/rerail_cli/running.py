@@ -23,11 +23,16 @@ def run(
     command: Command = None,
     workers: Workers = 2,
     location: Annotated[
-        str | None, typer.Option("--dir", metavar="DIR", help="The run directory, or an s3:// or gs:// URL.", show_default="runs/SCRIPT")
+        str | None,
+        typer.Option(
+            "--dir", metavar="DIR", help="The run directory, or an s3:// or gs:// URL.", show_default="runs/SCRIPT"
+        ),
     ] = None,
     every: Every = "auto",
     keep: Annotated[int, typer.Option(min=2, help="How many of the latest checkpoints to keep.")] = 3,
-    keep_every: Annotated[int | None, typer.Option(min=1, metavar="STEPS", help="Also keep one in so many steps.")] = None,
+    keep_every: Annotated[
+        int | None, typer.Option(min=1, metavar="STEPS", help="Also keep one in so many steps.")
+    ] = None,
     keep_best: Annotated[
         str | None, typer.Option(metavar="METRIC[:max]", help="Also keep the one with the lowest, or highest, metric.")
     ] = None,
@@ -35,17 +40,23 @@ def run(
     fresh: Annotated[bool, typer.Option("--fresh", help="Start from nothing, and leave the old checkpoints.")] = False,
     spares: Annotated[int, typer.Option(min=0, max=64, help="Warm workers without a rank.")] = 0,
     backoff_limit: Annotated[int, typer.Option(min=1, max=1000, help="Give up after so many failures in a row.")] = 5,
-    hang_timeout: Annotated[int | None, typer.Option(min=1, metavar="SECONDS", help="How long one step may take.")] = None,
+    hang_timeout: Annotated[
+        int | None, typer.Option(min=1, metavar="SECONDS", help="How long one step may take.")
+    ] = None,
     deterministic: Annotated[bool, typer.Option(help="Use only deterministic ops.")] = True,
     standby: Annotated[bool, typer.Option(help="Import TensorFlow once, not in each session.")] = True,
-    metrics_port: Annotated[int | None, typer.Option(min=1, max=65535, help="Serve Prometheus metrics on loopback.")] = None,
+    metrics_port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="Serve Prometheus metrics on loopback.")
+    ] = None,
 ) -> None:
     """Train with several workers on this machine. A directory that holds a run is resumed."""
     script = Script.parse(command)
     metric, _, mode = (keep_best or "").partition(":")
     if mode not in ("", "min", "max"):
         fail(f"--keep-best takes METRIC, METRIC:min or METRIC:max, not {keep_best}", WRONG_CALL)
-    retention = Retention(keep=keep, every_steps=keep_every, best=metric or None, best_mode="max" if mode == "max" else "min")
+    retention = Retention(
+        keep=keep, every_steps=keep_every, best=metric or None, best_mode="max" if mode == "max" else "min"
+    )
     controls = Controls(workers=workers, spares=spares, backoff_limit=backoff_limit, hang_timeout_seconds=hang_timeout)
 
     with contextlib.ExitStack() as stack:
@@ -61,7 +72,13 @@ def run(
             say(f"resuming {directory} from step {latest[0].step}; --fresh would start again")
         say("TensorFlow's ports have no authentication and listen on every interface: use a network that you trust")
         settings = script.settings(
-            str(directory), workers, every=every, retention=retention, seed=seed, deterministic=deterministic, standby=standby
+            str(directory),
+            workers,
+            every=every,
+            retention=retention,
+            seed=seed,
+            deterministic=deterministic,
+            standby=standby,
         )
         watcher = Watcher(script.name, on_turn=stack.enter_context(local_metrics.serving(metrics_port)))
         status = watcher.run(script.name, controls, settings)

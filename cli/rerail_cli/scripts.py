@@ -15,7 +15,9 @@ from rerail_cli.output import WRONG_CALL, fail
 
 def _every(value: str) -> str:
     if not re.fullmatch(EVERY_PATTERN, value):
-        raise typer.BadParameter(f"{value!r} is not `auto`, a count like `200steps`, or a time like `30s`, `5m` or `1h`")
+        raise typer.BadParameter(
+            f"{value!r} is not `auto`, a count like `200steps`, or a time like `30s`, `5m` or `1h`"
+        )
     return value
 
 
@@ -23,7 +25,8 @@ Command = Annotated[list[str] | None, typer.Argument(metavar="SCRIPT|-m MODULE [
 Workers = Annotated[int, typer.Option(min=1, max=1024, help="How many workers train together.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Set before the script's first line.")]
 Every = Annotated[
-    str, typer.Option("--checkpoint-every", callback=_every, metavar="auto|200steps|30s", help="How often to checkpoint.")
+    str,
+    typer.Option("--checkpoint-every", callback=_every, metavar="auto|200steps|30s", help="How often to checkpoint."),
 ]
 
 
@@ -64,4 +67,6 @@ class Script:
     def settings(self, directory: str, workers: int, **more: Any) -> Settings:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         threads = max(1, cores // workers)
-        return Settings(directory=directory, script=self.path, module=self.module, args=self.args, threads=threads, **more)
+        return Settings(
+            directory=directory, script=self.path, module=self.module, args=self.args, threads=threads, **more
+        )

@@ -19,9 +19,15 @@ _UNSAID = ("SessionStarted", "Paused", "Suspended", "Succeeded", "Failed")
 
 
 class Watcher:
-    def __init__(self, title: str, *, quiet: bool = False, on_turn: Callable[[LocalJob], None] = lambda _: None) -> None:
+    def __init__(
+        self, title: str, *, quiet: bool = False, on_turn: Callable[[LocalJob], None] = lambda _: None
+    ) -> None:
         self._quiet, self._also = quiet, on_turn
-        columns = (TextColumn("{task.description}", markup=False), BarColumn(24), TextColumn("{task.fields[detail]}", markup=False))
+        columns = (
+            TextColumn("{task.description}", markup=False),
+            BarColumn(24),
+            TextColumn("{task.fields[detail]}", markup=False),
+        )
         self._bar = Progress(*columns, TimeRemainingColumn(), console=err, transient=True, disable=not err.is_terminal)
         self._task = self._bar.add_task(title, total=None, detail="starting")
         self._in_traceback: set[int | None] = set()

@@ -65,7 +65,9 @@ class AgentLink:
     async def _poll(self) -> None:
         delay = 0.02
         while True:
-            query = f"after={self.state.revision if self.state and not self.silent_since else -1}&wait={self._poll_seconds}"
+            query = (
+                f"after={self.state.revision if self.state and not self.silent_since else -1}&wait={self._poll_seconds}"
+            )
             asked = datetime.now(UTC)
             with contextlib.suppress(*_FAULTS):
                 await self._request("GET", f"/state?{query}", self._poll_seconds)

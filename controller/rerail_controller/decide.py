@@ -29,7 +29,9 @@ def decide(job: Job, observed: Observed, now: datetime) -> Actions:
         delete=tuple({pod.uid: pod for pod in (*delete, *released)}.values()),
         assign=tuple(sessions.assignments(turn)),
         label=tuple(pods.labels(turn)),
-        delete_job=bool(status.completion_time and ttl is not None and now >= status.completion_time + timedelta(seconds=ttl)),
+        delete_job=bool(
+            status.completion_time and ttl is not None and now >= status.completion_time + timedelta(seconds=ttl)
+        ),
     )
 
 

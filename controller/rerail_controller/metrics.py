@@ -22,7 +22,11 @@ JOB_METRICS = {
     "rerail_job_restart_causes_total": ("counter", ("cause",), "The same restarts, by cause."),
     "rerail_job_lost_steps_total": ("counter", (), "Steps that had to be made again."),
     "rerail_job_checkpoint_fallbacks_total": ("counter", (), "Damaged checkpoints that a resume passed over."),
-    "rerail_job_time_seconds": ("gauge", ("use",), "The job's time by use. Training turns to redone when steps are lost."),
+    "rerail_job_time_seconds": (
+        "gauge",
+        ("use",),
+        "The job's time by use. Training turns to redone when steps are lost.",
+    ),
 }
 _RECONCILE_SECONDS = ("rerail_reconcile_duration_seconds", "Time taken to observe, decide and act for one job.")
 _RECONCILE_ERRORS = ("rerail_reconcile_errors_total", "Passes that ended in an error, and were tried again.")
@@ -66,7 +70,7 @@ def _samples(status: Status) -> Iterator[tuple[str, list[str], float]]:
     yield "rerail_job_lost_steps_total", [], status.steps_lost
     yield "rerail_job_checkpoint_fallbacks_total", [], status.fallbacks
     yield from (("rerail_job_restart_causes_total", [cause], count) for cause, count in status.causes.items())
-    yield from (("rerail_job_time_seconds", [use], seconds) for use, seconds in status.seconds.items())
+    yield from (("rerail_job_time_seconds", [str(use)], seconds) for use, seconds in status.seconds.items())
     for seconds in [it.recovery_seconds for it in status.sessions if it.recovery_seconds is not None][-1:]:
         yield "rerail_job_recovery_seconds", [], seconds
     if status.slow_rank is not None and not status.finished:

@@ -118,4 +118,6 @@ class Turn:
     def failure(self, reason: str, message: str, rank: int | None = None, code: int | None = None) -> Failure:
         member = None if rank is None else self.status.members[rank]
         where = {"rank": rank, "pod": member.pod, "node": member.node} if member else {}
-        return Failure.model_validate({"reason": reason, "message": message, "time": self.now, "exit_code": code, **where})
+        return Failure.model_validate(
+            {"reason": reason, "message": message, "time": self.now, "exit_code": code, **where}
+        )

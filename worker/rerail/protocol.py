@@ -47,6 +47,8 @@ class Settings(Message):
     directory: str
     script: str | None = None
     module: str | None = None
+    module_path: str | None = None
+    """Where to look for the module first, if not in the working directory."""
     args: tuple[str, ...] = ()
     seed: int = 0
     deterministic: bool = True

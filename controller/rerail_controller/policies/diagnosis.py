@@ -44,7 +44,9 @@ def _trainer_failure(turn: Turn, agents: dict[int, AgentState]) -> Verdict | Non
         return Verdict("disrupted", turn.failure("PodDeleted", f"pod {pod.name} was deleted", rank))
     if how.kind == "oom" and pod:
         message += _limit(pod)
-    return Verdict("fatal" if how.kind == "refused" else "failed", turn.failure(_EXITS[how.kind], message, rank, how.code))
+    return Verdict(
+        "fatal" if how.kind == "refused" else "failed", turn.failure(_EXITS[how.kind], message, rank, how.code)
+    )
 
 
 def _limit(pod: Pod) -> str:
@@ -68,7 +70,9 @@ def _lost_pod(turn: Turn) -> Verdict | None:
     for rank, pod in enumerate(turn.members()):
         taken = pod and pod.agent and pod.agent.session
         if pod is None or (pod.leaving and pod.agent and taken != session):
-            return Verdict("disrupted", turn.failure("PodDeleted", f"pod {turn.status.members[rank].pod} was deleted", rank))
+            return Verdict(
+                "disrupted", turn.failure("PodDeleted", f"pod {turn.status.members[rank].pod} was deleted", rank)
+            )
         if pod.ended:
             return pod_failure(turn, pod, rank)
         if health.cut_off(turn, pod):
@@ -82,7 +86,9 @@ def _desertion(turn: Turn, agents: dict[int, AgentState]) -> Verdict | None:
     most = max((it.progress.calls for it in agents.values()), default=0)
     for rank, state in agents.items():
         if state.exit and state.exit.kind == "finished" and state.progress.calls < most:
-            message = "exited 0 while the other ranks wait for it: every rank must make every rerail.fit and evaluate call"
+            message = (
+                "exited 0 while the other ranks wait for it: every rank must make every rerail.fit and evaluate call"
+            )
             return Verdict("failed", turn.failure("ExitedEarly", message, rank, 0))
     return None
 

@@ -32,7 +32,13 @@ def refresh(turn: Turn) -> None:
             message = before[kind].message if same else error  # it names each checkpoint, and would force a write
         since = before[kind].last_transition_time if same else turn.now.replace(microsecond=0)
         status.conditions.append(
-            Condition(type=kind, status="True" if holds else "False", reason=reason, message=message, last_transition_time=since)
+            Condition(
+                type=kind,
+                status="True" if holds else "False",
+                reason=reason,
+                message=message,
+                last_transition_time=since,
+            )
         )
 
 
@@ -40,7 +46,10 @@ def _spending(turn: Turn) -> Use:
     phase = turn.status.phase
     if phase in ("Running", "Suspended"):
         return "training" if phase == "Running" else "suspended"
-    if not turn.status.order and sum(bool(pod.agent) and health.usable(turn, pod) for pod in turn.observed.pods) < turn.job.controls.workers:
+    if (
+        not turn.status.order
+        and sum(bool(pod.agent) and health.usable(turn, pod) for pod in turn.observed.pods) < turn.job.controls.workers
+    ):
         return "waiting"
     return "recovery" if phase == "Recovering" else "startup"
 
@@ -49,7 +58,9 @@ def _message(turn: Turn) -> str:
     status = turn.status
     if status.phase in ("Running", "Suspended"):
         return ""
-    waiting = next((f"pod {pod.name}: {pod.waiting}" for pod in turn.observed.pods if pod.waiting and not pod.leaving), None)
+    waiting = next(
+        (f"pod {pod.name}: {pod.waiting}" for pod in turn.observed.pods if pod.waiting and not pod.leaving), None
+    )
     if not status.order and (reason := turn.observed.obstacle or waiting):
         return reason
     if status.phase == "Recovering" and status.last_failure:

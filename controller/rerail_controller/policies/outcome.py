@@ -56,18 +56,21 @@ def refuse(turn: Turn) -> None:
         if pod.agent and pod.revision == turn.job.revision and not pod.leaving:
             problems.append(pod.agent.problem)
             if pod.agent.version != VERSION:
-                problems.append(f"the image speaks protocol {pod.agent.version} and the controller {VERSION}: upgrade the older")
+                problems.append(
+                    f"the image speaks protocol {pod.agent.version} and the controller {VERSION}: upgrade the older"
+                )
     if problem := next(filter(None, problems), None):
         fail(turn, turn.failure("Refused", problem), problem)
 
 
 def count_stillborn(turn: Turn) -> None:
     """Counts a pod that ended without ever being heard from, as under an image that lacks rerail."""
+    members = {member.uid for member in turn.status.members}
     for pod in turn.observed.pods:
-        if pod.ended and not (pod.leaving or pod.agent or pod.ended.code == 0) and pod.revision == turn.job.revision:
-            if pod.uid not in {member.uid for member in turn.status.members}:
-                count(turn, pod_failure(turn, pod, None))
-                return
+        unheard = not (pod.leaving or pod.agent or pod.uid in members)
+        if unheard and pod.ended and pod.ended.code != 0 and pod.revision == turn.job.revision:
+            count(turn, pod_failure(turn, pod, None))
+            return
 
 
 def overdue(turn: Turn) -> bool:

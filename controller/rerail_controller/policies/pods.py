@@ -35,7 +35,9 @@ def plan(turn: Turn) -> tuple[list[str], list[Pod]]:
 
     training = members if status.order else set()
     usable = [pod for pod in present if health.usable(turn, pod)]
-    usable.sort(key=lambda pod: (pod.uid not in members, not health.warm(turn, pod), not pod.node, pod.created, pod.name))
+    usable.sort(
+        key=lambda pod: (pod.uid not in members, not health.warm(turn, pod), not pod.node, pod.created, pod.name)
+    )
     wanted = 0 if controls.suspend else controls.workers + controls.spares
     kept = {pod.uid for pod in usable[:wanted]} | training
     # An agent that is leaving ends by itself. Deleting its pod first would hide why.
@@ -46,7 +48,10 @@ def plan(turn: Turn) -> tuple[list[str], list[Pod]]:
         return [], delete
     # The same status gives the same names, so a controller that takes over makes no second pod.
     taken = {pod.name for pod in turn.observed.pods} | {member.pod for member in status.members}
-    stem, salt = turn.job.name.replace(".", "-")[:57].rstrip("-"), f"{turn.job.uid}/{turn.job.revision}/{status.session}"
+    stem, salt = (
+        turn.job.name.replace(".", "-")[:57].rstrip("-"),
+        f"{turn.job.uid}/{turn.job.revision}/{status.session}",
+    )
     names = (f"{stem}-{suffix(f'{salt}/{status.failures}/{index}', 5)}" for index in itertools.count())
     return list(itertools.islice((name for name in names if name not in taken), max(0, wanted - len(usable)))), delete
 

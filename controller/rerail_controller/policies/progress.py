@@ -39,12 +39,15 @@ def absorb(turn: Turn) -> None:
     if progress.resumed_step is not None:
         if session.resumed_step is None:
             _note_resume(turn, session, progress.resumed_step)
-        status.step = session.last_step = max(progress.step, session.resumed_step or 0)
+        # Each agent was last heard at another moment, and the one that reports a death is the latest.
+        status.step = session.last_step = max(progress.resumed_step, *(it.progress.step for it in agents.values()))
         status.total_steps = progress.total_steps or status.total_steps
         status.loss = f"{progress.logs['loss']:.4g}" if "loss" in progress.logs else status.loss
     if status.phase != "Running" and status.order == "train" and any(it.progress.steps_done for it in agents.values()):
         _note_first_step(turn, session)
-    session.checkpoint_seconds += _move(status, progress.checkpoint_seconds - session.checkpoint_seconds, "checkpointing")
+    session.checkpoint_seconds += _move(
+        status, progress.checkpoint_seconds - session.checkpoint_seconds, "checkpointing"
+    )
     if 0 in agents:
         _absorb_rank_zero(turn, session, agents[0])
     _name_slow_rank(turn, agents)
@@ -96,6 +99,8 @@ def _name_slow_rank(turn: Turn, agents: dict[int, AgentState]) -> None:
         slow = rank if lead > (_SLOW_SHARE / 2 if rank == turn.status.slow_rank else _SLOW_SHARE) else None
     if slow is not None and slow != turn.status.slow_rank:
         member = turn.status.members[slow]
-        message = f"the other ranks spend most of their time waiting for rank {slow} (pod {member.pod} on {member.node})"
+        message = (
+            f"the other ranks spend most of their time waiting for rank {slow} (pod {member.pod} on {member.node})"
+        )
         turn.events.append(Event("SlowRank", message, warning=True))
     turn.status.slow_rank = slow

@@ -37,7 +37,9 @@ def begin(turn: Turn) -> None:
 
 def _member(pod: Pod) -> Member:
     assert pod.agent
-    return Member(pod=pod.name, uid=pod.uid, node=pod.node, address=pod.address(pod.agent.port), agent=pod.address(pod.agent_port))
+    return Member(
+        pod=pod.name, uid=pod.uid, node=pod.node, address=pod.address(pod.agent.port), agent=pod.address(pod.agent_port)
+    )
 
 
 def steer(turn: Turn) -> None:
@@ -82,14 +84,21 @@ def assignments(turn: Turn) -> list[tuple[Pod, Assignment]]:
     if not (status.session and status.order):
         return []
     acknowledged = status.checkpoint.name if status.checkpoint else None
-    peers, agents = tuple(it.address for it in status.members), tuple(it.agent for it in status.members)
-    wanted = []
-    for rank, pod in enumerate(turn.members()):
-        if not pod or not pod.agent or pod.ended:
-            continue
+    behind = [
+        (rank, pod)
+        for rank, pod in enumerate(turn.members())
+        if pod and pod.agent and not pod.ended
         # Only rank 0 acts on an acknowledgement.
-        told = (pod.agent.session, pod.agent.order, pod.agent.acknowledged if rank == 0 else acknowledged)
-        if told != (status.session, status.order, acknowledged):
-            common = {"peers": peers, "agents": agents, "acknowledged": acknowledged, "run_id": turn.job.uid.replace("-", "")}
-            wanted.append((pod, Assignment.model_construct(session=status.session, rank=rank, order=status.order, **common)))
-    return wanted
+        if (pod.agent.session, pod.agent.order) != (status.session, status.order)
+        or (rank == 0 and pod.agent.acknowledged != acknowledged)
+    ]
+    common = Assignment(
+        session=status.session,
+        rank=0,
+        peers=tuple(it.address for it in status.members),
+        agents=tuple(it.agent for it in status.members),
+        acknowledged=acknowledged,
+        order=status.order,
+        run_id=turn.job.uid.replace("-", ""),
+    )
+    return [(pod, common.model_copy(update={"rank": rank})) for rank, pod in behind]

@@ -39,7 +39,9 @@ def main() -> None:
     listener = parser.parse_args().listener
     if not (os.environ.get(SETTINGS_VARIABLE) and os.environ.get(TOKEN_VARIABLE)):
         parser.error(f"{SETTINGS_VARIABLE} and {TOKEN_VARIABLE} are not set: a TrainingJob or `rerail run` starts this")
-    asyncio.run(serve(Settings.model_validate_json(os.environ[SETTINGS_VARIABLE]), os.environ[TOKEN_VARIABLE], listener))
+    asyncio.run(
+        serve(Settings.model_validate_json(os.environ[SETTINGS_VARIABLE]), os.environ[TOKEN_VARIABLE], listener)
+    )
 
 
 if __name__ == "__main__":

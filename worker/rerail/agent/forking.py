@@ -32,7 +32,9 @@ class Standby:
 
     async def run(self, on_ready: Callable[[], None]) -> int:
         """Returns the standby's exit status."""
-        environment = {k: v for k, v in (_DEFAULTS | os.environ).items() if k not in (TOKEN_VARIABLE, SETTINGS_VARIABLE)}
+        environment = {
+            k: v for k, v in (_DEFAULTS | os.environ).items() if k not in (TOKEN_VARIABLE, SETTINGS_VARIABLE)
+        }
         with self._far_end:
             # -P keeps the working directory off the path until the script is known.
             process = await asyncio.create_subprocess_exec(

@@ -57,6 +57,11 @@ def application(supervisor: Supervisor, token: str) -> web.Application:
 
     app = web.Application(client_max_size=_REQUEST_LIMIT)
     app.add_routes(
-        [web.get("/state", state), web.put("/assignment", assign), web.get("/healthz", health), web.get("/metrics", metrics)]
+        [
+            web.get("/state", state),
+            web.put("/assignment", assign),
+            web.get("/healthz", health),
+            web.get("/metrics", metrics),
+        ]
     )
     return app

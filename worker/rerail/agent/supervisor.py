@@ -56,7 +56,9 @@ class Supervisor:
             known |= self._assignment.model_dump(include={"session", "rank", "order", "acknowledged"})
         if trainer := self.trainer:
             now = time.monotonic()
-            known |= {name: getattr(trainer, name) for name in ("pid", "progress", "commit", "exit", "waiting", "stacks")}
+            known |= {
+                name: getattr(trainer, name) for name in ("pid", "progress", "commit", "exit", "waiting", "stacks")
+            }
             known |= {
                 "notices": tuple(trainer.notices),
                 "silent_seconds": now - trainer.progressed,
@@ -85,7 +87,9 @@ class Supervisor:
     async def run(self) -> None:
         try:
             async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(job()) for job in (self._keep_standby, self._watch, self._keep_logs, self._tidy)]
+                tasks = [
+                    group.create_task(job()) for job in (self._keep_standby, self._watch, self._keep_logs, self._tidy)
+                ]
                 await self.done.wait()
                 for task in tasks:
                     task.cancel()
@@ -145,7 +149,9 @@ class Supervisor:
             trainer.tell("checkpoint")
             while not trainer.exit and trainer is self.trainer:
                 handover = self._assignment and self._assignment.order == "handover"
-                patience = self.settings.grace_seconds / 2 - self._save_seconds() if handover else _HANDOVER_OFFER_SECONDS
+                patience = (
+                    self.settings.grace_seconds / 2 - self._save_seconds() if handover else _HANDOVER_OFFER_SECONDS
+                )
                 if time.monotonic() - started > min(patience, self.settings.grace_seconds / 2):
                     trainer.tell("pause")
                 await self.wait_for_change(self._own.revision, 0.2)
@@ -178,7 +184,9 @@ class Supervisor:
     def _open_directory(self) -> int:
         self._directory = RunDirectory.at(self.settings.directory)
         if self.settings.volume:
-            self._directory.prepare(mend=f"let that user write to {self.settings.volume}, as by securityContext.fsGroup")
+            self._directory.prepare(
+                mend=f"let that user write to {self.settings.volume}, as by securityContext.fsGroup"
+            )
         else:
             self._directory.prepare()
         return self._directory.newest_number()

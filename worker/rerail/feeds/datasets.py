@@ -50,7 +50,9 @@ class GlobalDataset(Source):
                 cache_user=self._place.session,
             )
         except tf.errors.OpError as error:
-            raise RerailError(f"TensorFlow cannot copy this Dataset, so its order cannot be repeated: {error}") from None
+            raise RerailError(
+                f"TensorFlow cannot copy this Dataset, so its order cannot be repeated: {error}"
+            ) from None
 
     def spec(self) -> Any:
         spec = self._dataset.element_spec

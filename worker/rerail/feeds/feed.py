@@ -34,7 +34,13 @@ class Feed:
         gather: Callable[[Any], list[Any]],
         class_weight: dict[int, float] | None = None,
     ) -> None:
-        self.source, self._name, self._limit, self._gather, self._class_weight = source, name, steps, gather, class_weight
+        self.source, self._name, self._limit, self._gather, self._class_weight = (
+            source,
+            name,
+            steps,
+            gather,
+            class_weight,
+        )
         self.steps = steps or source.length
         """Batches in an epoch, once that is known."""
         self.batch = 0
@@ -119,7 +125,9 @@ class Feed:
             )
 
     def position(self) -> Position:
-        return Position(self._number, self._index, self.batch, None if self._last is None else rows.fingerprint(self._last))
+        return Position(
+            self._number, self._index, self.batch, None if self._last is None else rows.fingerprint(self._last)
+        )
 
     def capture(self) -> Any:
         """The iterator's state, if it has one that can be saved."""

@@ -25,7 +25,9 @@ class Bundle:
             keys = sorted(self._reader.get_variable_to_shape_map())
         except (tf.errors.OpError, ValueError, IndexError, RuntimeError):
             raise RerailError(f"{prefix} is neither a run directory nor a whole TensorFlow checkpoint") from None
-        self._keys = {key.replace("/.ATTRIBUTES/VARIABLE_VALUE", ""): key for key in keys if not _BOOKKEEPING.fullmatch(key)}
+        self._keys = {
+            key.replace("/.ATTRIBUTES/VARIABLE_VALUE", ""): key for key in keys if not _BOOKKEEPING.fullmatch(key)
+        }
 
     def describe(self) -> dict[str, tuple[str, list[int]]]:
         dtypes, shapes = self._reader.get_variable_to_dtype_map(), self._reader.get_variable_to_shape_map()

@@ -16,7 +16,7 @@ def final_state(directory: RunDirectory) -> FinalState:
     """Every variable and History at the end of each stage, and of the last checkpoint."""
     checkpoints = directory.checkpoints()
     last = {manifest.stage: name for name, manifest in checkpoints.items()}
-    state = {}
+    state: FinalState = {}
     for stage, name in last.items():
         prefix = f"stage {stage + 1}: " if len(last) > 1 else ""
         with bundles.opened(directory, name) as bundle:
@@ -24,8 +24,8 @@ def final_state(directory: RunDirectory) -> FinalState:
             state |= {prefix + key: bundle.read(key) for key, _, _ in record["variables"]}
             callbacks = dict(record.get("callbacks", {}).get("dict", []))
             own = bundles.Bundle(bundle.prefix.with_name("worker-0"))
-            history = values.decode(callbacks.get("History/0"), lambda key, _, own=own: own.read(key)) or {}  # type: ignore[misc]
-            state |= {f"{prefix}history/{key}": np.array(it) for key, it in history.get("history", {}).items()}
+            history = values.decode(callbacks.get("History/0"), lambda key, _, own=own: own.read(key)) or [{}]  # type: ignore[misc]
+            state |= {f"{prefix}history/{key}": np.array(it) for key, it in history[0].get("history", {}).items()}
     return state
 
 

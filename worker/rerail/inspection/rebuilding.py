@@ -57,7 +57,9 @@ def _write_saver_files(model: Any, prefix: Path) -> None:
     with tf.Graph().as_default() as graph, v1.Session() as session:
         copy = keras.saving.deserialize_keras_object(keras.saving.serialize_keras_object(model), safe_mode=True)
         inputs = [v1.placeholder(it.dtype, it.shape, name=f"input_{index}") for index, it in enumerate(copy.inputs)]
-        for index, output in enumerate(keras.tree.flatten(copy(inputs if len(inputs) > 1 else inputs[0], training=False))):
+        for index, output in enumerate(
+            keras.tree.flatten(copy(inputs if len(inputs) > 1 else inputs[0], training=False))
+        ):
             graph.add_to_collection("outputs", tf.identity(output, name=f"output_{index}"))
         for placeholder in inputs:
             graph.add_to_collection("inputs", placeholder)
@@ -67,7 +69,9 @@ def _write_saver_files(model: Any, prefix: Path) -> None:
         saver.save(session, str(prefix), write_state=False)
 
 
-def load_weights(model: Any, source: str | os.PathLike[str], *, step: int | None = None, names: dict[str, str] | None = None) -> None:
+def load_weights(
+    model: Any, source: str | os.PathLike[str], *, step: int | None = None, names: dict[str, str] | None = None
+) -> None:
     """Gives a built model the weights of another run's checkpoint, or of any TensorFlow checkpoint.
 
     A plain checkpoint, such as a TF1 Saver's, is matched by variable name: a weight's path, or the end of it
@@ -93,6 +97,8 @@ def load_weights(model: Any, source: str | os.PathLike[str], *, step: int | None
             else:
                 found.append((weight, key))
         if problems:
-            raise RerailError(f"{source} does not fit the model ({'; '.join(problems[:8])}): map the names with `names`")
+            raise RerailError(
+                f"{source} does not fit the model ({'; '.join(problems[:8])}): map the names with `names`"
+            )
         for weight, key in found:
             weight.assign(bundle.read(key))

@@ -6,7 +6,10 @@ from unittest import mock
 
 import tensorflow as tf
 from tensorflow.core.protobuf import tensorflow_server_pb2
-from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended, CollectiveAllReduceStrategy
+from tensorflow.python.distribute.collective_all_reduce_strategy import (
+    CollectiveAllReduceExtended,
+    CollectiveAllReduceStrategy,
+)
 from tensorflow.python.eager import context
 
 _OWN_KEYS = 1000
@@ -29,7 +32,11 @@ def configure(peers: Sequence[str], rank: int) -> None:
         cluster = tf.train.ClusterSpec({"worker": list(peers)}).as_cluster_def()
         enable(
             tensorflow_server_pb2.ServerDef(
-                cluster=cluster, job_name="worker", task_index=rank, protocol="grpc", default_session_config=eager.config
+                cluster=cluster,
+                job_name="worker",
+                task_index=rank,
+                protocol="grpc",
+                default_session_config=eager.config,
             )
         )
         del eager.ensure_initialized

@@ -127,7 +127,14 @@ class Reseeded:
             return self._reseeded_function(value.func.name, key)
         if kind == "list":
             items = value.list
-            return [*map(tf.as_dtype, items.type), *map(tf.TensorShape, items.shape), *items.s, *items.i, *items.b, *items.f]
+            return [
+                *map(tf.as_dtype, items.type),
+                *map(tf.TensorShape, items.shape),
+                *items.s,
+                *items.i,
+                *items.b,
+                *items.f,
+            ]
         return {"type": tf.as_dtype, "shape": tf.TensorShape}.get(kind, lambda it: it)(getattr(value, kind))
 
     def _reseeded_function(self, name: str, key: int) -> str:
@@ -174,7 +181,9 @@ def _node_name(reference: str) -> str:
 
 
 def _reshuffles(node: Any) -> bool:
-    flags = [node.attr[name].b for name in ("reshuffle_each_iteration", "rerandomize_each_iteration") if name in node.attr]
+    flags = [
+        node.attr[name].b for name in ("reshuffle_each_iteration", "rerandomize_each_iteration") if name in node.attr
+    ]
     return node.op in _SEEDED and all(flags)
 
 

@@ -16,6 +16,7 @@ import tensorflow as tf
 from keras.src.backend.tensorflow.ops import nn as keras_nn
 from keras.src.losses import loss as keras_loss
 from keras.src.optimizers.base_optimizer import BaseOptimizer
+from keras.src.trainers.compile_utils import CompileLoss
 from tensorflow.python.ops import gen_random_ops
 
 from rerail.private import variables
@@ -41,7 +42,7 @@ def weighted(value: Any, share: Any) -> Any:
 @contextlib.contextmanager
 def sharing(share: Any, *, seeds: Any, applied: list[Any]) -> Iterator[None]:
     """`share` is this worker's fraction of the rows. Each optimizer that the step uses is added to `applied`."""
-    changes = [*_optimizers(share, applied), *_random_ops(seeds)]
+    changes = [*_optimizers(share, applied), *_random_ops(seeds), *_means(share)]
     if tf.distribute.get_replica_context().num_replicas_in_sync > 1:
         changes += [*_losses(share), (keras_nn, "_compute_moments_sync", _moments(share))]
     with contextlib.ExitStack() as stack:
@@ -80,7 +81,11 @@ def _losses(share: Any) -> Iterator[tuple[Any, str, Any]]:
         return tf.math.divide_no_nan(value, tf.cast(share, value.dtype))
 
     def reduce_share(
-        values: Any, sample_weight: Any = None, mask: Any = None, reduction: Any = "sum_over_batch_size", dtype: Any = None
+        values: Any,
+        sample_weight: Any = None,
+        mask: Any = None,
+        reduction: Any = "sum_over_batch_size",
+        dtype: Any = None,
     ) -> Any:
         loss = reduce(values, sample_weight, mask, reduction, dtype)
         if len(values.shape) == 0:
@@ -111,6 +116,28 @@ def _losses(share: Any) -> Iterator[tuple[Any, str, Any]]:
     yield keras_loss, "unscale_loss_for_distribution", lambda value: value
     yield tf.nn, "compute_average_loss", average_share
     yield tf.nn, "scale_regularization_loss", lambda regularization_loss: tf.reduce_sum(regularization_loss)
+
+
+def _means(share: Any) -> Iterator[tuple[Any, str, Any]]:
+    """A running mean of one number for each batch must give each worker's number its share of the weight."""
+    update, compiled = keras.metrics.Mean.update_state, CompileLoss.call
+    weights = [share]
+
+    def update_share(metric: Any, values: Any, sample_weight: Any = None) -> Any:
+        single = sample_weight is None and tf.convert_to_tensor(values).shape.rank == 0
+        return update(metric, values, weights[-1] if single else sample_weight)
+
+    def call_with_rows(loss: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        """Keras weights each output's loss by the batch's rows, but only where their number is static."""
+        first = tf.nest.flatten(y_pred)[0]
+        weights.append(tf.shape(first)[0] if first.shape.rank else share)
+        try:
+            return compiled(loss, y_true, y_pred, sample_weight)
+        finally:
+            weights.pop()
+
+    yield keras.metrics.Mean, "update_state", update_share
+    yield CompileLoss, "call", call_with_rows
 
 
 def _moments(share: Any) -> Callable[..., Any]:

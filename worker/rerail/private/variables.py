@@ -1,11 +1,12 @@
 """Keeping a model's variables plain, whatever strategy is around them."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.backend.common import global_state
 from keras.src.random import seed_generator
 from keras.src.utils import rng_utils
 from tensorflow.python.distribute import distribute_lib
@@ -35,6 +36,21 @@ def creating_plain() -> Any:
     return tf.variable_creator_scope(create)
 
 
+def with_keras_globals(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keras keeps its global seed, dtype policy and layer numbers by thread, and a strategy runs a step in its own."""
+    home = vars(global_state.GLOBAL_STATE_TRACKER)
+
+    def carried(*arguments: Any) -> Any:
+        away = vars(global_state.GLOBAL_STATE_TRACKER)
+        away.update(home)
+        try:
+            return function(*arguments)
+        finally:
+            home.update(away)
+
+    return carried
+
+
 def local(variable: Any) -> Any:
     """This worker's own `tf.Variable` behind a Keras variable or a mirrored one."""
     variable = variable.value if isinstance(variable, keras.Variable) else variable
@@ -47,12 +63,15 @@ def layers_of(model: Any) -> list[Any]:
 
 def optimizers_of(model: Any) -> list[Any]:
     """Those that the model holds as attributes, and those inside them."""
-    found, holders = [], [model]
+    found: list[Any] = []
+    holders = list(vars(model).values())
     while holders:
-        for value in keras.tree.flatten(list(vars(holders.pop(0)).values())):
-            if isinstance(value, keras.optimizers.Optimizer) and not any(value is known for known in found):
-                found.append(value)
-                holders.append(value)
+        holder = holders.pop(0)
+        if isinstance(holder, (list, tuple, dict)):
+            holders += holder.values() if isinstance(holder, dict) else holder
+        elif isinstance(holder, keras.optimizers.Optimizer) and not any(holder is known for known in found):
+            found.append(holder)
+            holders += vars(holder).values()
     return found
 
 

@@ -87,7 +87,7 @@ class RunDirectory:
     ) -> tuple[SessionRecord | None, list[str]]:
         """The newest sound session record, and the damage that was passed over on the way to it."""
         trained = {name.session for name in (*self.found(), *known)}
-        damage = []
+        damage: list[str] = []
         for session in sorted({*self.sessions(), *trained}, key=lambda it: (session_number(it), it), reverse=True):
             if before is not None and session_number(session) >= before:
                 continue

@@ -39,7 +39,9 @@ class Record(BaseModel):
         if not isinstance(body, dict) or body.pop("sha256", None) != _seal(body):
             raise DamagedError(f"{path} does not match its checksum")
         if isinstance(body.get("format"), int) and body["format"] > FORMAT:
-            raise RerailError(f"{path} has format {body['format']} and this rerail reads up to {FORMAT}: upgrade rerail")
+            raise RerailError(
+                f"{path} has format {body['format']} and this rerail reads up to {FORMAT}: upgrade rerail"
+            )
         try:
             return cls.model_validate(body)
         except ValidationError as error:

@@ -45,11 +45,11 @@ def run(launch: Launch, line: socket.socket) -> None:
 
 
 def _execute(settings: Settings) -> None:
-    home = os.getcwd()
+    home = settings.module_path or os.getcwd()
     path = os.path.abspath(settings.script) if settings.script else None
     if path and not os.path.isfile(path):
         raise RerailError(f"script {settings.script} does not exist (looked in {home})")
-    sys.path.insert(0, os.path.dirname(path) if path else home)
+    sys.path.insert(0, os.path.dirname(os.path.realpath(path)) if path else home)
     sys.argv = [settings.script or "-m", *settings.args]
     if settings.work_in_files:
         os.chdir(session.directory())

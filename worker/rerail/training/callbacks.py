@@ -5,13 +5,13 @@ import os
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import keras
 import numpy as np
 
 from rerail.errors import RerailError
-from rerail.training import values
+from rerail.training.memories import Memory
 from rerail.training.run import Run
 
 T = TypeVar("T")
@@ -34,14 +34,15 @@ def on_rank_zero(callback: T) -> T:
 
 
 class Callbacks:
-    """A callback's state is whatever plain attributes it has changed since `fit` was called.
+    """Those of the script's callbacks that this rank runs."""
 
-    So its arguments, which it does not change, can be edited between sessions.
-    """
-
-    def __init__(self, given: Any, run: Run, model: Any, *, verbose: Any, epochs: int, steps: int | None, fit: bool) -> None:
+    def __init__(
+        self, given: Any, run: Run, model: Any, *, verbose: Any, epochs: int, steps: int | None, fit: bool
+    ) -> None:
         self._run = run
-        every = list(given.callbacks if isinstance(given, keras.callbacks.CallbackList) else keras.tree.flatten(given or []))
+        every = list(
+            given.callbacks if isinstance(given, keras.callbacks.CallbackList) else keras.tree.flatten(given or [])
+        )
         for callback in every:
             if not isinstance(callback, keras.callbacks.Callback):
                 raise RerailError(f"callbacks holds a {type(callback).__name__}, which is no Keras 3 callback")
@@ -66,7 +67,9 @@ class Callbacks:
                 callback.set_params({"verbose": verbose, "epochs": epochs, "steps": steps})
                 kind = type(callback)
                 self._named[f"{kind.__name__}/{sum(type(it) is kind for it in every[:index])}"] = callback
-        self._initial = {name: _attributes(callback, {}) for name, callback in self._named.items()}
+        self._memories = {
+            name: Memory(it) for name, it in self._named.items() if not isinstance(it, keras.callbacks.CSVLogger)
+        }
         self._hooks: dict[str, list[Callable[..., None]]] = {}
 
     def call(self, hook: str, *arguments: Any) -> None:
@@ -76,33 +79,22 @@ class Callbacks:
             method(*arguments)
 
     def get_state(self, arrays: dict[str, np.ndarray]) -> Any:
-        states = []
-        for name, callback in self._named.items():
-            if isinstance(callback, keras.callbacks.CSVLogger):
-                state = _size(callback.filename)
-            elif hasattr(callback, "get_state"):
-                state = values.encode(callback.get_state(), arrays)
-            else:
-                initial = self._initial[name]
-                changed = [it for it in _attributes(callback, arrays).items() if it[0] not in initial or initial[it[0]] != it[1]]
-                state = {"dict": changed}
-            states.append([name, state])
-        return {"dict": states}
+        sizes = [[name, _size(it.filename)] for name, it in self._named.items() if name not in self._memories]
+        return {"dict": [*sizes, *([name, memory.get(arrays)] for name, memory in self._memories.items())]}
 
-    def set_state(self, states: dict[str, Any]) -> None:
-        for name, callback in self._named.items():
-            if name not in states or isinstance(callback, keras.callbacks.CSVLogger):
+    def set_state(self, states: dict[str, Any], *, opened: Literal["never", "partly", "wholly"]) -> None:
+        """`opened` says how many of the opening hooks, `on_train_begin` and `on_epoch_begin`, have run."""
+        for name, memory in self._memories.items():
+            if name not in states:
                 continue
-            if hasattr(callback, "set_state"):
-                callback.set_state(states[name])
-                continue
-            for attribute, value in states[name].items():
-                held = getattr(callback, attribute, None)
-                if isinstance(held, (list, dict, set)) and isinstance(held, type(value)):
-                    held.clear()  # in place: the script may hold it too
-                    (held.extend if isinstance(held, list) else held.update)(value)
-                else:
-                    setattr(callback, attribute, value)
+            if opened == "never" or not (lacking := memory.lacks(states[name])):
+                memory.set(states[name])
+            elif opened == "wholly":
+                self._run.session.announce(
+                    "Inexact",
+                    f"the callback {name.partition('/')[0]} starts afresh, because its `{lacking[0]}` cannot be saved: "
+                    "make that in on_train_begin, or give the callback get_state and set_state",
+                )
 
     def rewind_logs(self, states: dict[str, Any] | None) -> None:
         """Cuts each CSV file back to the rows that the checkpoint knew of, before its logger opens it."""
@@ -127,14 +119,3 @@ class Callbacks:
 
 def _size(path: str) -> int:
     return os.path.getsize(path) if os.path.exists(path) else 0
-
-
-def _attributes(callback: Any, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
-    if isinstance(callback, keras.callbacks.ProgbarLogger):
-        return {}
-    plain = {}
-    for name, value in vars(callback).items():
-        if name != "params":
-            with contextlib.suppress(TypeError, RecursionError):
-                plain[name] = values.encode(value, arrays)
-    return plain

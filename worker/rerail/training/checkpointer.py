@@ -123,7 +123,9 @@ class Checkpointer:
         self.error = error
         if error:
             self.failures += 1
-            self._run.session.announce("CheckpointFailed", f"checkpoints to {self._directory} are failing; training goes on")
+            self._run.session.announce(
+                "CheckpointFailed", f"checkpoints to {self._directory} are failing; training goes on"
+            )
             with contextlib.suppress(OSError):
                 self._directory.store.remove(str(name))
             return

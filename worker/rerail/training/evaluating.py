@@ -22,7 +22,9 @@ from rerail.training.steps import VOTES, Logs, Step, merged_logs
 def prepared(model: Any, call: str) -> Iterator[None]:
     """Checks a model and makes it plain. The script's random state is as before when this ends."""
     if not isinstance(model, keras.Model):
-        if type(model).__module__.startswith(("tf_keras", "tensorflow.python.keras")) or hasattr(model, "compiled_loss"):
+        if type(model).__module__.startswith(("tf_keras", "tensorflow.python.keras")) or hasattr(
+            model, "compiled_loss"
+        ):
             raise RerailError("this is a Keras 2 model (tf_keras): rerail needs Keras 3, so `import keras`")
         raise RerailError(f"rerail.{call} takes a Keras model first, not a {type(model).__name__}")
     if keras.backend.backend() != "tensorflow":
@@ -40,7 +42,9 @@ def prepared(model: Any, call: str) -> Iterator[None]:
         yield
 
 
-def make_feed(run: runs.Run, data: Any, name: str, *, batch_size: int | None, steps: int | None, **options: Any) -> Feed:
+def make_feed(
+    run: runs.Run, data: Any, name: str, *, batch_size: int | None, steps: int | None, **options: Any
+) -> Feed:
     for argument, value in (("batch size", batch_size), ("number of steps", steps)):
         if value is not None and (isinstance(value, (bool, float)) or value < 1):
             raise RerailError(f"the {argument} of the {name} must be a whole number from 1, not {value!r}")
@@ -54,7 +58,9 @@ def make_feed(run: runs.Run, data: Any, name: str, *, batch_size: int | None, st
 class Evaluation:
     def __init__(self, run: runs.Run, model: Any, feed: Feed, seeds: Any) -> None:
         if feed.source.endless and not feed.steps:
-            raise RerailError("the data to evaluate on never ends: pass `validation_steps` to fit, or `steps` to evaluate")
+            raise RerailError(
+                "the data to evaluate on never ends: pass `validation_steps` to fit, or `steps` to evaluate"
+            )
         self._run, self._model, self.feed = run, model, feed
         self._step = Step(model.test_step, run.group, seeds)
 

@@ -7,7 +7,7 @@ import json
 import os
 import warnings
 from collections.abc import Container
-from typing import Any
+from typing import Any, Literal
 
 import keras
 import numpy as np
@@ -72,7 +72,10 @@ def fit(
 
         hooks = Callbacks(callbacks, run, model, verbose=verbose, epochs=epochs, steps=feed.steps, fit=True)
         if initial_epoch < epochs:
-            plan: Plan = {"batch_size": batch_size and int(batch_size), "steps_per_epoch": steps_per_epoch and int(steps_per_epoch)}
+            plan: Plan = {
+                "batch_size": batch_size and int(batch_size),
+                "steps_per_epoch": steps_per_epoch and int(steps_per_epoch),
+            }
             loop = _Loop(run, model, feed, hooks, validation, seeds, plan, range(initial_epoch, epochs))
             stack.callback(loop.stage.close)
             loop.train(range(0, epochs + 1, validation_freq) if isinstance(validation_freq, int) else validation_freq)
@@ -117,7 +120,7 @@ class _Loop:
         ]
         self._state = states.State(found, run.group)
         self._step.spare([entry.variable for entry in self._state.unshared()])
-        rates = filter(lambda rate: rate is not None, map(variables.learning_rate_variable, optimizers))
+        rates = [rate for rate in map(variables.learning_rate_variable, optimizers) if rate is not None]
         self._rates = {f"learning_rate_{n}" if n else "learning_rate": rate for n, rate in enumerate(rates)}
         plan = {**plan, **{name: float(str(rate.numpy())) for name, rate in self._rates.items()}}
         self.stage = Stage(run, state=self._state, feed=feed, plan=plan, epochs=epochs, describe=self._describe)
@@ -140,11 +143,11 @@ class _Loop:
             "validation": self._validation and dataclasses.asdict(self._validation.feed.position()),
         }
 
-    def _restore(self) -> None:
+    def _restore(self, opened: Literal["never", "partly", "wholly"]) -> None:
         stage, saved = self.stage, self.stage.saved
         assert saved
         stage.restore()
-        self._callbacks.set_state(saved.value("callbacks"))
+        self._callbacks.set_state(saved.value("callbacks"), opened=opened)
         for name in stage.changed & set(self._rates):
             self._rates[name].assign(stage.plan[name])
 
@@ -156,15 +159,15 @@ class _Loop:
         if saved and self._validation and saved.record["validation"]:
             self._validation.feed.resume(Position(**saved.record["validation"]), None)
         if stage.done:
-            self._restore()
+            self._restore("never")
             stage.finish()
             return
 
         model.stop_training = False
-        callbacks.rewind_logs(saved and saved.value("callbacks"))
+        callbacks.rewind_logs(saved.value("callbacks") if saved else None)
         callbacks.call("on_train_begin", {})
         if saved:
-            self._restore()  # after on_train_begin, which resets what callbacks remember
+            self._restore("partly")  # after on_train_begin, which resets what callbacks remember
         mid_epoch = bool(saved and not saved.manifest.finished)
         for epoch in range(stage.epoch, stage.epochs):
             self._begin_epoch(epoch, resumed=mid_epoch)
@@ -194,7 +197,7 @@ class _Loop:
         self._callbacks.call("on_epoch_begin", epoch, {})
         if resumed:
             assert stage.saved
-            self._restore()  # the checkpoint holds this hook's effects already, and they must not count twice
+            self._restore("wholly")  # the checkpoint holds this hook's effects, which must not count twice
             self._model.stop_training = stage.saved.record["stop_training"]
             self._rows = stage.saved.record["rows"]
         stage.begin_epoch(epoch)

@@ -113,8 +113,11 @@ def _code_hash() -> str:
     main = getattr(sys.modules["__main__"], "__file__", None)
     if not main:
         return ""
-    folder = os.path.dirname(os.path.abspath(main)) + os.sep
-    paths = {os.path.abspath(main), *(vars(it).get("__file__") for it in list(sys.modules.values()) if hasattr(it, "__dict__"))}
+    folder = os.path.dirname(os.path.realpath(main)) + os.sep
+    paths = {
+        os.path.realpath(main),
+        *(vars(it).get("__file__") for it in list(sys.modules.values()) if hasattr(it, "__dict__")),
+    }
     digest = hashlib.sha256()
     for path in sorted(it for it in paths if isinstance(it, str) and it.startswith(folder) and "-packages" not in it):
         if os.path.isfile(path):

@@ -14,7 +14,12 @@ from rerail.training.stage import Stage, clocks
 
 
 def batches(
-    data: Any, *, epochs: int = 1, batch_size: int | None = None, steps_per_epoch: int | None = None, shuffle: bool = True
+    data: Any,
+    *,
+    epochs: int = 1,
+    batch_size: int | None = None,
+    steps_per_epoch: int | None = None,
+    shuffle: bool = True,
 ) -> Iterator[Any]:
     """This worker's rows of each batch, from wherever the run stands, with checkpoints in between.
 

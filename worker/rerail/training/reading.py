@@ -47,7 +47,10 @@ class Saved:
         names = match(self.record["variables"], [entry.describe() for entry in state.entries], str(self.name))
         stored = dict(zip(names, state.entries, strict=True))
         own = set(self.record["own"])
-        for prefix, chosen in (("model", [it for it in stored if it not in own]), (self._worker, [it for it in stored if it in own])):
+        for prefix, chosen in (
+            ("model", [it for it in stored if it not in own]),
+            (self._worker, [it for it in stored if it in own]),
+        ):
             targets = [stored[name].variable for name in chosen]
             tensors.assign(targets, tensors.load(self._folder / prefix, chosen, [it.dtype for it in targets]))
         if self.resized:
@@ -60,7 +63,9 @@ class Saved:
             names = [name for name, entry in stored.items() if entry.role == role]
             targets = [stored[name].variable for name in names]
             dtypes = [it.dtype for it in targets]
-            ranks = [tensors.load(self._folder / f"worker-{rank}", names, dtypes) for rank in range(self.manifest.workers)]
+            ranks = [
+                tensors.load(self._folder / f"worker-{rank}", names, dtypes) for rank in range(self.manifest.workers)
+            ]
             sums = [np.sum(parts, axis=0, dtype="float64") * weight for parts in zip(*ranks, strict=True)]
             tensors.assign(targets, [it.astype(dtype.as_numpy_dtype) for it, dtype in zip(sums, dtypes, strict=True)])
 

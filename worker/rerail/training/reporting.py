@@ -21,7 +21,9 @@ class Reporter:
         self._logs: dict[str, Any] = {}
         self.usual_step_seconds = 0.0
 
-    def note_step(self, *, rows: int, step_seconds: float, cpu_seconds: float, input_seconds: float, logs: dict[str, Any]) -> None:
+    def note_step(
+        self, *, rows: int, step_seconds: float, cpu_seconds: float, input_seconds: float, logs: dict[str, Any]
+    ) -> None:
         now = time.monotonic()
         self._steps += 1
         self._step_seconds += step_seconds

@@ -127,7 +127,9 @@ def track(name: str, thing: Any) -> Any:
     """
     variable = isinstance(thing, (tf.Variable, keras.Variable, tf.random.Generator)) or hasattr(thing, "variables")
     if not variable and not (hasattr(thing, "get_state") and hasattr(thing, "set_state")):
-        raise RerailError(f"cannot track {name!r}, a {type(thing).__name__}: give it `get_state` and `set_state` methods")
+        raise RerailError(
+            f"cannot track {name!r}, a {type(thing).__name__}: give it `get_state` and `set_state` methods"
+        )
     current().tracked[name] = thing
     return thing
 

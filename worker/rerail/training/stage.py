@@ -108,7 +108,8 @@ class Stage:
             self.feed.resume(Position(position.number), None)
         elif not self.feed.resume(position, saved.iterator() if position.index else None):
             self.run.session.announce(
-                "Inexact", "the input did not give the same batches again, so this run is not exact: seed all that it draws"
+                "Inexact",
+                "the input did not give the same batches again, so this run is not exact: seed all that it draws",
             )
 
     def restore(self) -> None:
@@ -116,8 +117,8 @@ class Stage:
         assert self.saved
         self.saved.restore(self.state)
         for name, state in self.saved.value("tracked").items():
-            if hasattr(thing := self.run.tracked.get(name), "set_state"):
-                thing.set_state(state)
+            if hasattr(self.run.tracked.get(name), "set_state"):
+                self.run.tracked[name].set_state(state)
         if not self.feed.source.draws_in_background:
             randomness.restore(self.saved.value("random"))
 
@@ -126,7 +127,9 @@ class Stage:
         steps = self.feed.steps
         total = self.run.step + steps * (self.epochs - epoch) - self.feed.batch if steps else None
         self.run.channel.unsaved_work = self._checkpointer is not None
-        self.reporter.send(activity="training", stage=self.run.stage, epoch=epoch + 1, epochs=self.epochs, total_steps=total)
+        self.reporter.send(
+            activity="training", stage=self.run.stage, epoch=epoch + 1, epochs=self.epochs, total_steps=total
+        )
 
     def next_batch(self) -> Batch | None:
         """Takes any checkpoint that is due first, but only if a step follows it.
@@ -177,7 +180,9 @@ class Stage:
             self._checkpointer.charge(excess)
             seconds -= excess
         self._just_saved = False
-        self.reporter.note_step(rows=batch.total, step_seconds=seconds, cpu_seconds=cpu, input_seconds=self.input_seconds, logs=logs)
+        self.reporter.note_step(
+            rows=batch.total, step_seconds=seconds, cpu_seconds=cpu, input_seconds=self.input_seconds, logs=logs
+        )
 
     def finish(self) -> None:
         """Saves the state in which the stage ends, and leaves the script the same on every rank."""

@@ -35,13 +35,20 @@ class State:
         """A variable that is found twice keeps its first name and role."""
         self._group = group
         self.entries: list[Entry] = []
-        seen, names = set(), set()
+        seen: set[int] = set()
+        names: set[str] = set()
         for name, variable, role in found:
             if id(own := variables.local(variable)) not in seen:
                 seen.add(id(own))
                 unique = next(it for n in range(len(names) + 1) if (it := f"{name}_{n}" if n else name) not in names)
                 names.add(unique)
                 self.entries.append(Entry(unique, own, role))
+        # Keras numbers unnamed layers through the whole process, so a rank that built one more model has other names.
+        layout = zlib.crc32(repr([(entry.role, *entry.describe()[1:]) for entry in self.entries]).encode())
+        known = group.gather([layout, None if group.rank else [entry.name for entry in self.entries]])
+        if odd := [rank for rank, other in enumerate(known) if other[0] != known[0][0]]:
+            raise RerailError(f"ranks 0 and {odd[0]} have different variables: build and track the same on every rank")
+        self.entries = [Entry(name, it.variable, it.role) for name, it in zip(known[0][1], self.entries, strict=True)]
 
     def having(self, *roles: Role) -> list[Any]:
         return [entry.variable for entry in self.entries if entry.role in roles]
@@ -66,12 +73,9 @@ class State:
             return
         entries = [entry for entry in self.entries if entry.role in roles]
         arrays = [np.asarray(value) for value in tensors.snapshot(entry.variable for entry in entries)]
-        shapes = zlib.crc32(repr([entry.describe()[1:] for entry in entries]).encode())
-        seen = self._group.gather([shapes, [zlib.crc32(np.ascontiguousarray(it).view("uint8")) for it in arrays]])
-        if odd := [rank for rank, other in enumerate(seen) if other[0] != seen[0][0]]:
-            raise RerailError(f"ranks 0 and {odd[0]} have built different models: build the same one on every rank")
+        seen = self._group.gather([zlib.crc32(np.ascontiguousarray(it).view("uint8").data) for it in arrays])
         for index, (entry, array) in enumerate(zip(entries, arrays, strict=True)):
-            if len({other[1][index] for other in seen}) > 1:
+            if len({other[index] for other in seen}) > 1:
                 tensors.assign([entry.variable], [self._group.broadcast(array)])
 
     def spread_seeds(self, sign: int = 1) -> None:
@@ -86,7 +90,9 @@ class State:
         """Weighted by the rows that each rank has seen."""
         statistics = self.having("statistic")
         if statistics and self._group.workers > 1:
-            total, *sums = self._group.total([np.array(rows), *(it.numpy().astype("float64") * rows for it in statistics)])
+            total, *sums = self._group.total(
+                [np.array(rows), *(it.numpy().astype("float64") * rows for it in statistics)]
+            )
             if total:
                 means = [(it / total).astype(v.dtype.as_numpy_dtype) for it, v in zip(sums, statistics, strict=True)]
                 tensors.assign(statistics, means)
@@ -99,7 +105,9 @@ def _size(entry: Entry) -> int:
 def of_model(model: Any, optimizers: list[Any], used: list[tuple[Any, bool]]) -> Iterator[tuple[str, Any, Role]]:
     """`used` is what the traced step touches, which also finds variables that the model does not know of."""
     written = {id(variable) for variable, writes in used if writes}
-    pooled = {id(v) for layer in variables.layers_of(model) if getattr(layer, "synchronized", False) for v in layer.weights}
+    pooled = {
+        id(v) for layer in variables.layers_of(model) if getattr(layer, "synchronized", False) for v in layer.weights
+    }
     for variable in model.variables:
         role: Role = "statistic" if "float" in variable.dtype else "own"
         if variables.is_seed(variable):

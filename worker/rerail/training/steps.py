@@ -35,7 +35,7 @@ class Step:
         strategy = self._group.strategy
 
         def step(data: Any, ballot: Any) -> Any:
-            return strategy.run(self._replica, (data, ballot))
+            return strategy.run(variables.with_keras_globals(self._replica), (data, ballot))
 
         function = tf.function(step, autograph=False).get_concrete_function(spec, tf.TensorSpec([VOTES + 1]))
         self._traces.append((spec, function))
@@ -88,7 +88,9 @@ def merged_logs(model: Any, group: Group, last: Logs) -> Logs:
     before = tensors.snapshot(own)
     if group.workers > 1:
         weights = {"mean": 1 / group.workers, "only_first_replica": group.rank == 0}
-        sums = group.total([np.asarray(it) * weights.get(v.aggregation, 1) for it, v in zip(before, metrics, strict=True)])
+        sums = group.total(
+            [np.asarray(it) * weights.get(v.aggregation, 1) for it, v in zip(before, metrics, strict=True)]
+        )
         tensors.assign(own, [it.astype(v.dtype.as_numpy_dtype) for it, v in zip(sums, own, strict=True)])
     results = {name: np.asarray(value) for name, value in flatten(model.get_metrics_result()).items()}
     tensors.assign(own, before)

@@ -33,7 +33,11 @@ def load(prefix: Path, names: list[str], dtypes: list[Any]) -> list[Any]:
     if not names:
         return []
     with tf.device("CPU:0"):
-        return list(tf.raw_ops.RestoreV2(prefix=str(prefix), tensor_names=names, shape_and_slices=[""] * len(names), dtypes=dtypes))
+        return list(
+            tf.raw_ops.RestoreV2(
+                prefix=str(prefix), tensor_names=names, shape_and_slices=[""] * len(names), dtypes=dtypes
+            )
+        )
 
 
 def merge_indexes(indexes: list[bytes], scratch: Path) -> bytes:
@@ -47,6 +51,8 @@ def merge_indexes(indexes: list[bytes], scratch: Path) -> bytes:
         prefix.with_suffix(Path(shard_name(0, 1)).suffix).touch()
     with tf.device("CPU:0"):
         tf.raw_ops.MergeV2Checkpoints(
-            checkpoint_prefixes=list(map(str, prefixes)), destination_prefix=str(scratch / "merged"), delete_old_dirs=False
+            checkpoint_prefixes=list(map(str, prefixes)),
+            destination_prefix=str(scratch / "merged"),
+            delete_old_dirs=False,
         )
     return (scratch / "merged.index").read_bytes()

@@ -1,5 +1,6 @@
 """Python values as JSON and named arrays. There is no pickle, so reading a checkpoint runs no code from it."""
 
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -7,18 +8,22 @@ import numpy as np
 import tensorflow as tf
 
 _INLINE_SIZE = 1024
+_CHECKED_BYTES = 16 << 20
 
 
-def encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
-    """Copies large arrays into `arrays`. Raises `TypeError` for what it cannot store."""
+def encode(value: Any, arrays: dict[str, np.ndarray] | None) -> Any:
+    """Copies large arrays into `arrays` or, without it, only identifies them. Raises `TypeError` for other types."""
     if isinstance(value, (np.ndarray, np.generic, tf.Tensor)):
-        array = np.array(value)
+        array = np.asarray(value)
         if array.dtype.kind not in "biuf":
             raise TypeError(f"an array of {array.dtype}")
         kind = "tensor" if isinstance(value, tf.Tensor) else "scalar" if isinstance(value, np.generic) else "array"
         if array.size <= _INLINE_SIZE:
             return {kind: array.ravel().tolist(), "dtype": array.dtype.name, "shape": list(array.shape)}
-        arrays[name := f"arrays/{len(arrays)}"] = array
+        if arrays is None:
+            name = str(zlib.crc32(array.tobytes()) if array.nbytes <= _CHECKED_BYTES else id(value))
+        else:
+            arrays[name := f"arrays/{len(arrays)}"] = array.copy()
         return {kind: name, "dtype": array.dtype.name}
     if value is None or type(value) in (bool, int, float, str):
         return value

@@ -67,7 +67,9 @@ def write(directory: RunDirectory, snapshot: Snapshot, rank: int) -> dict[str, A
         sources[shard_name(rank, snapshot.manifest.workers)] = scratch / f"part{_ONE_SHARD}"
 
         def upload() -> dict[str, FileRecord]:
-            return {name: stores.upload(directory.store, path, f"{snapshot.name}/{name}") for name, path in sources.items()}
+            return {
+                name: stores.upload(directory.store, path, f"{snapshot.name}/{name}") for name, path in sources.items()
+            }
 
         busy, cpu = time.monotonic() - started, time.thread_time()
         files = _retrying(upload)

@@ -1,0 +1,48 @@
+# Targets: controller (no TensorFlow), worker, worker-gpu. The source comes last, so a rebuild moves little.
+
+# Splits pyproject.toml's dependencies by target. Later stages are rebuilt only when these lists change.
+FROM python:3.11-slim AS lists
+COPY pyproject.toml /
+RUN python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" > all \
+ && grep -vE '^(tensorflow|keras)' all > base.txt \
+ && grep -E '^(tensorflow|keras)' all > frameworks \
+ && sed -E 's/^tensorflow(.*)/tensorflow-cpu\1; platform_machine == "x86_64"\n&; platform_machine != "x86_64"/' frameworks > cpu.txt \
+ && sed -E 's/^tensorflow/&[and-cuda]/' frameworks > gpu.txt
+
+FROM python:3.11-slim AS wheel
+RUN pip install --no-cache-dir hatchling
+COPY pyproject.toml README.md LICENSE /src/
+COPY worker /src/worker
+COPY controller /src/controller
+COPY cli /src/cli
+RUN pip wheel --no-cache-dir --no-deps --no-build-isolation --wheel-dir /wheel /src
+
+FROM python:3.11-slim AS base
+COPY constraints.txt /opt/rerail/
+COPY --from=lists /base.txt /opt/rerail/
+RUN pip install --no-cache-dir -c /opt/rerail/constraints.txt -r /opt/rerail/base.txt \
+ && useradd --uid 1000 --create-home rerail
+
+FROM base AS controller
+COPY --from=wheel /wheel /opt/rerail/
+RUN pip install --no-cache-dir --no-deps /opt/rerail/*.whl
+USER 1000
+ENTRYPOINT ["python", "-m", "rerail_controller"]
+
+FROM base AS worker-gpu
+COPY --from=lists /gpu.txt /opt/rerail/
+RUN pip install --no-cache-dir -c /opt/rerail/constraints.txt -r /opt/rerail/gpu.txt s3fs gcsfs
+COPY --from=wheel /wheel /opt/rerail/
+RUN pip install --no-cache-dir --no-deps /opt/rerail/*.whl
+COPY examples /examples
+USER 1000
+CMD ["python", "-m", "rerail.agent"]
+
+FROM base AS worker
+COPY --from=lists /cpu.txt /opt/rerail/
+RUN pip install --no-cache-dir -c /opt/rerail/constraints.txt -r /opt/rerail/cpu.txt s3fs gcsfs
+COPY --from=wheel /wheel /opt/rerail/
+RUN pip install --no-cache-dir --no-deps /opt/rerail/*.whl
+COPY examples /examples
+USER 1000
+CMD ["python", "-m", "rerail.agent"]

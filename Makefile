@@ -1,0 +1,38 @@
+# Each target sets up its own environment, in .venv, from Python 3.11 or later.
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/ready
+
+.PHONY: demo test test-cluster verify bench generate pin
+
+demo: $(READY) ## Train on handwritten digits twice, the second time under kills, and compare
+	$(BIN)/rerail drill --workers 2 --kills 3 examples/digits.py
+
+test: $(READY) ## Everything that needs no cluster
+	$(BIN)/pytest --ignore tests/cluster $(ARGS)
+
+# With RERAIL_TEST_KUBECONFIG, against that cluster, which must have the images. Without, against a local one.
+test-cluster: $(READY)
+	$(if $(RERAIL_TEST_KUBECONFIG),,tests/cluster/tooling/with-cluster) $(BIN)/pytest tests/cluster $(ARGS)
+
+verify: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(READY)
+	benchmarks/run $(ARGS)
+
+generate: $(READY) ## Rewrite the files that follow from the code
+	$(BIN)/python -m tests.generated
+
+pin: $(READY) ## Move constraints.txt to the newest versions that pyproject.toml admits
+	{ echo '# The versions that CI and the images use. `make pin` renews them.'; \
+	  $(BIN)/uv pip compile --quiet --all-extras --universal --python-version 3.11 --no-header --no-annotate pyproject.toml \
+	  | sed -E 's/^tensorflow(==.*)/&\ntensorflow-cpu\1/'; } > constraints.new && mv constraints.new constraints.txt
+
+$(READY): pyproject.toml constraints.txt
+	test -x $(BIN)/uv || { $(PYTHON) -m venv .venv && $(BIN)/pip install --quiet --constraint constraints.txt uv; }
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --constraint constraints.txt --editable '.[dev]'
+	touch $@

@@ -1,0 +1,129 @@
+"""The one adapter to the Kubernetes client. Objects are plain dicts."""
+
+import contextlib
+import json
+from collections.abc import AsyncIterator
+from typing import Any, Self
+
+import aiohttp
+from kubernetes.aio import client, config
+
+from rerail.errors import RerailError
+from rerail_controller.spec import GROUP, PLURAL, VERSION
+
+Object = dict[str, Any]
+
+_GROUPS = {
+    PLURAL: f"/apis/{GROUP}/{VERSION}",
+    "leases": "/apis/coordination.k8s.io/v1",
+    "networkpolicies": "/apis/networking.k8s.io/v1",
+}
+_REQUEST_SECONDS = 15
+WATCH_SECONDS = 50
+
+
+class ApiError(RerailError):
+    def __init__(self, status: int, message: str) -> None:
+        """`status` is 0 where the server did not answer."""
+        super().__init__(message)
+        self.status = status
+
+
+def path(resource: str, namespace: str | None = None, name: str | None = None, part: str | None = None) -> str:
+    steps = [_GROUPS.get(resource, "/api/v1"), namespace and f"namespaces/{namespace}", resource, name, part]
+    return "/".join(filter(None, steps))
+
+
+class Api:
+    def __init__(self, configuration: Any) -> None:
+        configuration.connection_pool_maxsize = 64
+        self._client = client.ApiClient(configuration)
+
+    @classmethod
+    def in_cluster(cls) -> Self:
+        configuration = client.Configuration()
+        config.load_incluster_config(client_configuration=configuration)
+        return cls(configuration)
+
+    @classmethod
+    async def from_kubeconfig(cls, file: str, context: str | None = None) -> Self:
+        configuration = client.Configuration()
+        await config.load_kube_config(config_file=file, context=context, client_configuration=configuration)
+        return cls(configuration)
+
+    async def close(self) -> None:
+        await self._client.close()
+
+    @contextlib.asynccontextmanager
+    async def _open(
+        self, method: str, url: str, body: Any, query: Object, seconds: float
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        try:
+            method, url, headers, _, _ = await self._client.param_serialize(
+                method,
+                url,
+                query_params=list(query.items()),
+                header_params={"Content-Type": kind},
+                auth_settings=["BearerToken"],
+            )
+            timeout = aiohttp.ClientTimeout(total=seconds)
+            response = (await self._client.call_api(method, url, headers, body, _request_timeout=timeout)).response
+            async with response:
+                if response.status >= 300:
+                    raise ApiError(response.status, _explanation(await response.text()))
+                yield response
+        except (aiohttp.ClientError, TimeoutError, OSError) as error:
+            raise ApiError(0, f"the API server does not answer: {error!r}") from None
+
+    async def call(self, method: str, url: str, body: Any = None, **query: Any) -> Object:
+        async with self._open(method, url, body, query, _REQUEST_SECONDS) as response:
+            answer: Object = json.loads(await response.read())
+            return answer
+
+    async def find(self, url: str) -> Object | None:
+        try:
+            return await self.call("GET", url)
+        except ApiError as error:
+            if error.status == 404:
+                return None
+            raise
+
+    async def create(self, url: str, body: Object) -> Object | None:
+        """None if it exists already."""
+        try:
+            return await self.call("POST", url, body, fieldValidation="Strict")
+        except ApiError as error:
+            if error.status == 409:
+                return None
+            raise
+
+    async def delete(self, url: str, uid: str) -> Object | None:
+        """None if the object with that UID is gone already."""
+        try:
+            return await self.call("DELETE", url, {"preconditions": {"uid": uid}})
+        except ApiError as error:
+            if error.status in (404, 409):
+                return None
+            raise
+
+    async def watch(self, url: str, version: str, **query: Any) -> AsyncIterator[tuple[str, Object]]:
+        """Ends when the server closes it. A watch that outlives that is dead, and raises."""
+        query |= {
+            "watch": "true",
+            "resourceVersion": version,
+            "allowWatchBookmarks": "true",
+            "timeoutSeconds": WATCH_SECONDS,
+        }
+        async with self._open("GET", url, None, query, WATCH_SECONDS + 10) as response:
+            async for line in response.content:
+                event = json.loads(line)
+                if event["type"] == "ERROR":
+                    raise ApiError(event["object"].get("code", 500), event["object"].get("message", ""))
+                yield event["type"], event["object"]
+
+
+def _explanation(text: str) -> str:
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        return str(json.loads(text)["message"])
+    return text[:500]

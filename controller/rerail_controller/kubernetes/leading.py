@@ -1,0 +1,119 @@
+"""What the leader does: follow jobs and pods, and keep a reconciler running for each job."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterator
+
+import aiohttp
+
+from rerail_controller.kubernetes.api import Api, Object, path
+from rerail_controller.kubernetes.manifests import UID_LABEL
+from rerail_controller.kubernetes.observing import read_pod
+from rerail_controller.kubernetes.reconciling import Reconciler, Surroundings
+from rerail_controller.kubernetes.watching import Follower
+from rerail_controller.metrics import ControllerMetrics
+from rerail_controller.model import Pod
+from rerail_controller.spec import PLURAL
+from rerail_controller.status import Status
+
+_REMEMBERED_DELETIONS = 10_000
+
+
+class Leader:
+    def __init__(
+        self, api: Api, http: aiohttp.ClientSession, key: bytes, metrics: ControllerMetrics, namespace: str | None
+    ) -> None:
+        self._around = Surroundings(api, http, key, metrics, self._pods_of, self._note_pod, self._rival_of)
+        self._jobs: dict[str, tuple[Reconciler, asyncio.Task[None]]] = {}
+        self._pods: defaultdict[str, dict[str, tuple[int, Pod]]] = defaultdict(dict)
+        self._owners: dict[str, str] = {}
+        self._deleted: dict[str, None] = {}
+        self._job_follower = Follower(api, path(PLURAL, namespace), seen=self._job_seen, gone=self._job_gone)
+        self._pod_follower = Follower(
+            api, path("pods", namespace), seen=self._pod_seen, gone=self._pod_gone, labelSelector=UID_LABEL
+        )
+
+    def statuses(self) -> Iterator[tuple[str, str, Status]]:
+        return ((job.namespace, job.name, job.status) for job, _ in self._jobs.values())
+
+    async def run(self) -> None:
+        try:
+            await asyncio.gather(self._job_follower.run(), self._pod_follower.run())
+        finally:
+            for uid in list(self._jobs):
+                self._job_gone(uid)
+
+    async def _reconcile(self, job: Reconciler) -> None:
+        # A pod that has not been listed yet would look lost, and a rival job absent.
+        await self._pod_follower.listed.wait()
+        await self._job_follower.listed.wait()
+        await job.run()
+
+    def _job_seen(self, item: Object) -> None:
+        uid = item["metadata"]["uid"]
+        if "deletionTimestamp" in item["metadata"]:
+            self._job_gone(uid)
+        elif uid in self._jobs:
+            self._jobs[uid][0].update(item)
+        else:
+            job = Reconciler(item, self._around)
+            self._jobs[uid] = job, asyncio.create_task(self._reconcile(job))
+
+    def _job_gone(self, uid: str) -> None:
+        if uid in self._jobs:
+            self._jobs.pop(uid)[1].cancel()
+
+    def _pods_of(self, job: str) -> list[Pod]:
+        return [pod for _, pod in self._pods.get(job, {}).values()]
+
+    def _note_pod(self, item: Object) -> None:
+        if item.get("kind") == "Pod" and item["metadata"]["uid"] not in self._deleted:
+            self._pod_follower.remember(item["metadata"]["uid"])
+            self._pod_seen(item)
+
+    def _pod_seen(self, item: Object) -> None:
+        """A pod belongs to a job by its owner's UID, and only within that job's namespace."""
+        metadata = item["metadata"]
+        uid, version = metadata["uid"], int(metadata["resourceVersion"])
+        owner = next((it["uid"] for it in metadata.get("ownerReferences", []) if it.get("controller")), None)
+        if not owner or (owner in self._jobs and self._jobs[owner][0].namespace != metadata["namespace"]):
+            self._pod_gone(uid)
+        elif version > self._pods[owner].get(uid, (0, None))[0]:
+            self._pods[owner][uid], self._owners[uid] = (version, read_pod(item)), owner
+            self._wake(owner)
+
+    def _pod_gone(self, uid: str) -> None:
+        self._deleted[uid] = None
+        if len(self._deleted) > _REMEMBERED_DELETIONS:
+            del self._deleted[next(iter(self._deleted))]
+        if owner := self._owners.pop(uid, None):
+            del self._pods[owner][uid]
+            if not self._pods[owner]:
+                del self._pods[owner]
+            self._wake(owner)
+
+    def _wake(self, job: str) -> None:
+        if job in self._jobs:
+            self._jobs[job][0].wake.set()
+
+    def _rival_of(self, job: Reconciler) -> str | None:
+        """Of the unfinished jobs that name one run directory, it belongs to the one that is training, or the oldest."""
+        if job.status.order or not job.owner:
+            return None
+        rivals = [
+            it
+            for it, _ in self._jobs.values()
+            if it is job or (not it.status.finished and _location(it) == _location(job))
+        ]
+        holder = min(rivals, key=lambda it: (it.status.finished or not it.status.members, it.created, it.uid))
+        if holder is job:
+            return None
+        other = f"{holder.namespace}/{holder.name}"
+        return f"the run directory {job.owner.run_path} belongs to the job {other}: choose another checkpoint.path"
+
+
+def _location(job: Reconciler) -> tuple[str | None, ...] | None:
+    if not job.owner:
+        return None
+    claim = job.owner.spec.checkpoint.claim_name
+    return claim and job.namespace, claim, job.owner.run_directory

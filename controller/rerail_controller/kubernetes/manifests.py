@@ -1,0 +1,193 @@
+"""The objects that a job owns, built without I/O."""
+
+import copy
+import math
+import posixpath
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kubernetes.utils import parse_quantity
+
+from rerail.errors import RerailError
+from rerail.protocol import AGENT_PORT, SETTINGS_VARIABLE, TOKEN_VARIABLE, Settings
+from rerail_controller.spec import GROUP, KIND, VERSION, JobSpec
+
+Object = dict[str, Any]
+
+JOB_LABEL, RANK_LABEL, UID_LABEL, REVISION_LABEL = (f"{GROUP}/{it}" for it in ("job", "rank", "job-uid", "revision"))
+CONTAINER = "trainer"
+CHECKPOINTS, CODE, CODE_VOLUME = "/checkpoints", "/code", "rerail-code"
+FOLDER_SEPARATOR = ".."
+"""Stands for `/` in a ConfigMap's key, which cannot hold one."""
+
+_HOME = "/home/rerail"
+_USER = 1000
+_DEFAULT_GRACE_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Owner:
+    namespace: str
+    name: str
+    uid: str
+    spec: JobSpec
+
+    @property
+    def run_path(self) -> str:
+        return posixpath.normpath(self.spec.checkpoint.path or f"{self.namespace}/{self.name}")
+
+    @property
+    def run_directory(self) -> str:
+        """As a pod sees it."""
+        return f"{(self.spec.checkpoint.url or CHECKPOINTS).rstrip('/')}/{self.run_path}".removesuffix("/.")
+
+    def child(self, suffix: str) -> str:
+        """With the UID, so that a job that is deleted and applied again at once shares nothing with its namesake."""
+        return f"{self.name}-{self.uid[:8]}-{suffix}"
+
+    @property
+    def code_name(self) -> str:
+        return self.child(f"code-{self.spec.revision()}")
+
+    def metadata(self, name: str) -> Object:
+        reference = {
+            "apiVersion": f"{GROUP}/{VERSION}",
+            "kind": KIND,
+            "name": self.name,
+            "uid": self.uid,
+            "controller": True,
+        }
+        labels = {JOB_LABEL: self.name, UID_LABEL: self.uid}
+        return {"name": name, "namespace": self.namespace, "labels": labels, "ownerReferences": [reference]}
+
+
+def secret(owner: Owner, token: str) -> Object:
+    return {"metadata": owner.metadata(owner.child("token")), "immutable": True, "stringData": {"token": token}}
+
+
+def code_copy(owner: Owner, source: Object) -> Object:
+    content: Object = {key: source[key] for key in ("data", "binaryData") if key in source}
+    return {"metadata": owner.metadata(owner.code_name), "immutable": True, **content}
+
+
+def network_policy(owner: Owner) -> Object:
+    """TensorFlow's port has no authentication, so only the job's own pods may reach anything but the agent."""
+    own = {"matchLabels": {UID_LABEL: owner.uid}}
+    ingress = [{"from": [{"podSelector": own}]}, {"ports": [{"port": AGENT_PORT}]}]
+    return {"metadata": owner.metadata(owner.child("workers")), "spec": {"podSelector": own, "ingress": ingress}}
+
+
+def pod(
+    owner: Owner, name: str, *, code_keys: Sequence[str] = (), avoid: Collection[str] = (), one_node: bool = False
+) -> Object:
+    """The template's own choices win, except for what makes the container a rerail worker."""
+    template = copy.deepcopy(owner.spec.template)
+    metadata, own = template.setdefault("metadata", {}), owner.metadata(name)
+    labels = metadata.get("labels", {}) | own["labels"] | {REVISION_LABEL: owner.spec.revision()}
+    annotations = {"kubectl.kubernetes.io/default-container": CONTAINER} | metadata.get("annotations", {})
+
+    spec = template.setdefault("spec", {})
+    containers = spec.setdefault("containers", [])
+    if not any(it.get("name") == CONTAINER for it in containers):
+        containers.insert(0, {"name": CONTAINER})
+    container = next(it for it in containers if it.get("name") == CONTAINER)
+    spec["restartPolicy"] = "Never"
+    spec.setdefault("automountServiceAccountToken", "serviceAccountName" in spec)
+    spec.setdefault("enableServiceLinks", False)
+    spec.setdefault("terminationGracePeriodSeconds", _DEFAULT_GRACE_SECONDS)
+    _make_worker(owner, spec, container)
+    _mount(owner, spec, container, code_keys)
+    _restrict(spec, container)
+    _place(owner, spec, avoid, one_node)
+    return {"metadata": own | {"labels": labels, "annotations": annotations}, "spec": spec}
+
+
+def _make_worker(owner: Owner, spec: Object, container: Object) -> None:
+    job = owner.spec
+    for field in ("command", "args"):
+        if field in container:
+            raise RerailError(
+                f"the template's container `{CONTAINER}` sets `{field}`: use the job's script and args instead"
+            )
+    resources = container.get("resources", {})
+    limits = resources.get("requests", {}) | resources.get("limits", {})
+    if sum(parse_quantity(count) for name, count in limits.items() if name.endswith("/gpu")) > 1:
+        raise RerailError("a worker takes one GPU: ask for one, and raise `workers` instead")
+    settings = Settings(
+        directory=owner.run_directory,
+        script=job.script and posixpath.join(CODE if job.code else "", job.script),
+        module=job.module,
+        module_path=CODE if job.code else None,
+        args=tuple(job.args),
+        seed=job.seed,
+        deterministic=job.deterministic,
+        every=job.checkpoint.every,
+        retention=job.checkpoint.retention(),
+        threads=max(1, math.ceil(parse_quantity(limits.get("cpu", 1)))),
+        standby=job.standby,
+        grace_seconds=spec["terminationGracePeriodSeconds"],
+        work_in_files="workingDir" not in container,
+        volume=job.checkpoint.claim_name and f"the claim {job.checkpoint.claim_name}",
+    )
+    container["image"], container["command"] = job.image, ["python", "-P", "-m", "rerail.agent"]
+    container["env"] = [
+        *(
+            []
+            if any(it.get("name") == "HOME" for it in container.get("env", []))
+            else [{"name": "HOME", "value": _HOME}]
+        ),
+        *container.get("env", []),
+        # Kubernetes would expand $(NAME) in the script's arguments.
+        {"name": SETTINGS_VARIABLE, "value": settings.model_dump_json().replace("$", "\\u0024")},
+        {"name": TOKEN_VARIABLE, "valueFrom": {"secretKeyRef": {"name": owner.child("token"), "key": "token"}}},
+    ]
+    container["ports"] = [*container.get("ports", []), {"name": "metrics", "containerPort": AGENT_PORT}]
+    container.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
+    probe = {"httpGet": {"path": "/healthz", "port": "metrics"}, "periodSeconds": 5, "timeoutSeconds": 5}
+    container.setdefault("readinessProbe", probe)
+
+
+def _mount(owner: Owner, spec: Object, container: Object, code_keys: Sequence[str]) -> None:
+    wanted: list[tuple[str, str, Object]] = [
+        ("rerail-tmp", "/tmp", {"emptyDir": {}}),
+        ("rerail-home", _HOME, {"emptyDir": {}}),
+    ]
+    if claim := owner.spec.checkpoint.claim_name:
+        wanted.append(("rerail-checkpoints", CHECKPOINTS, {"persistentVolumeClaim": {"claimName": claim}}))
+    if owner.spec.code:
+        items = [{"key": key, "path": key.replace(FOLDER_SEPARATOR, "/")} for key in code_keys]
+        wanted.append((CODE_VOLUME, CODE, {"configMap": {"name": owner.code_name, "items": items}}))
+    mounts = container.setdefault("volumeMounts", [])
+    for name, where, source in wanted:
+        if not any(it.get("mountPath") == where for it in mounts):
+            mounts.append({"name": name, "mountPath": where})
+            spec.setdefault("volumes", []).append({"name": name, **source})
+        elif where in (CHECKPOINTS, CODE):
+            raise RerailError(f"the template mounts a volume at {where}, which rerail needs: choose another path")
+
+
+def _restrict(spec: Object, container: Object) -> None:
+    """Defaults that pass the `restricted` Pod Security level."""
+    whole, own = spec.setdefault("securityContext", {}), container.setdefault("securityContext", {})
+    user = own.get("runAsUser", whole.setdefault("runAsUser", _USER))
+    whole.setdefault("runAsNonRoot", user != 0 and whole["runAsUser"] != 0)
+    whole.setdefault("fsGroup", _USER)
+    whole.setdefault("fsGroupChangePolicy", "OnRootMismatch")
+    whole.setdefault("seccompProfile", {"type": "RuntimeDefault"})
+    own.setdefault("allowPrivilegeEscalation", bool(own.get("privileged")))
+    own.setdefault("readOnlyRootFilesystem", True)
+    own.setdefault("capabilities", {"drop": ["ALL"]})
+
+
+def _place(owner: Owner, spec: Object, avoid: Collection[str], one_node: bool) -> None:
+    required = "requiredDuringSchedulingIgnoredDuringExecution"
+    if avoid:
+        selector = spec.setdefault("affinity", {}).setdefault("nodeAffinity", {}).setdefault(required, {})
+        for term in selector.setdefault("nodeSelectorTerms", [{}]):
+            term.setdefault("matchFields", []).extend(
+                {"key": "metadata.name", "operator": "NotIn", "values": [it]} for it in sorted(avoid)
+            )
+    if one_node:
+        together = {"labelSelector": {"matchLabels": {UID_LABEL: owner.uid}}, "topologyKey": "kubernetes.io/hostname"}
+        spec.setdefault("affinity", {}).setdefault("podAffinity", {}).setdefault(required, []).append(together)

@@ -1,0 +1,56 @@
+"""Reading a Kubernetes pod as a decision needs it."""
+
+from datetime import datetime
+
+from rerail.protocol import AGENT_PORT
+from rerail_controller.kubernetes.manifests import CONTAINER, RANK_LABEL, REVISION_LABEL, Object
+from rerail_controller.model import Ending, Pod
+
+
+def read_pod(item: Object) -> Pod:
+    metadata, spec, status = item["metadata"], item["spec"], item.get("status", {})
+    labels = metadata.get("labels", {})
+    conditions = {it["type"]: it for it in status.get("conditions", [])}
+    state: Object = next((it["state"] for it in status.get("containerStatuses", []) if it["name"] == CONTAINER), {})
+    container: Object = next((it for it in spec["containers"] if it["name"] == CONTAINER), {})
+    scheduling = conditions.get("PodScheduled", {})
+    ended = _ending(status, state, disrupted=conditions.get("DisruptionTarget", {}).get("status") == "True")
+    return Pod(
+        name=metadata["name"],
+        uid=metadata["uid"],
+        created=datetime.fromisoformat(metadata["creationTimestamp"]),
+        revision=labels.get(REVISION_LABEL, ""),
+        node=spec.get("nodeName"),
+        host=status.get("podIP") if "running" in state and not ended else None,
+        agent_port=AGENT_PORT,
+        rank_label=int(labels[RANK_LABEL]) if labels.get(RANK_LABEL, "").isdecimal() else None,
+        ready=conditions.get("Ready", {}).get("status") == "True",
+        waiting=None if ended else _reason(scheduling) if scheduling.get("status") == "False" else _waiting(status),
+        unschedulable=scheduling.get("status") == "False",
+        deadline=datetime.fromisoformat(metadata["deletionTimestamp"]) if "deletionTimestamp" in metadata else None,
+        ended=ended,
+        lingering=bool(ended) and status.get("phase") == "Running",
+        memory_limit=container.get("resources", {}).get("limits", {}).get("memory"),
+    )
+
+
+def _reason(holder: Object) -> str:
+    return ": ".join(filter(None, (holder.get("reason"), holder.get("message"))))[:1000]
+
+
+def _containers(status: Object) -> list[Object]:
+    return [it["state"] for it in (*status.get("initContainerStatuses", []), *status.get("containerStatuses", []))]
+
+
+def _waiting(status: Object) -> str | None:
+    return next((_reason(state["waiting"]) for state in _containers(status) if "waiting" in state), None)
+
+
+def _ending(status: Object, state: Object, *, disrupted: bool) -> Ending | None:
+    if "terminated" not in state and status.get("phase") not in ("Failed", "Succeeded"):
+        return None
+    if status.get("reason"):  # the kubelet's own doing: an eviction, a shutdown or a refusal
+        return Ending(status["reason"], status.get("message", ""), disrupted=True)
+    failed = (it["terminated"] for it in _containers(status) if it.get("terminated", {}).get("exitCode"))
+    how: Object = state.get("terminated") or next(failed, {})
+    return Ending(how.get("reason", "Unknown"), how.get("message", ""), how.get("exitCode"), disrupted)

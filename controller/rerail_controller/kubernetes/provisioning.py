@@ -1,0 +1,95 @@
+"""Making a job's pods, and what they need first."""
+
+import asyncio
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from rerail.errors import RerailError
+from rerail_controller.kubernetes import manifests
+from rerail_controller.kubernetes.api import Api, ApiError, Object, path
+from rerail_controller.kubernetes.manifests import FOLDER_SEPARATOR, Owner
+
+_RETRY_SECONDS = 3.0
+_BATCH = 32
+
+
+@dataclass(frozen=True)
+class _Ground:
+    revision: str
+    code_keys: tuple[str, ...]
+    access_modes: frozenset[str]
+
+
+class Provisioner:
+    def __init__(self, api: Api, token: str) -> None:
+        self._api, self._token = api, token
+        self._ground: _Ground | None = None
+        self._retry_time = 0.0
+        self.obstacle: str | None = None
+        self.refusal: str | None = None
+
+    def forget(self) -> None:
+        """After an edit, which may have mended anything."""
+        self._retry_time, self.obstacle, self.refusal = 0.0, None, None
+
+    @property
+    def one_node(self) -> bool:
+        return bool(self._ground and self._ground.access_modes == {"ReadWriteOnce"})
+
+    async def create(self, owner: Owner, names: Sequence[str], avoid: Collection[str]) -> list[Object]:
+        """Makes some of the pods, so that a large job holds up no decision for long. A reason why not is kept."""
+        if not names:
+            self.obstacle = None
+        if not names or time.monotonic() < self._retry_time:
+            return []
+        made: list[Object] = []
+        try:
+            if not self._ground or self._ground.revision != owner.spec.revision():
+                self._ground = await self._prepare(owner)
+            if self._ground.access_modes == {"ReadWriteOncePod"} and owner.spec.workers + owner.spec.spares > 1:
+                raise RerailError(
+                    f"the claim {owner.spec.checkpoint.claim_name} is ReadWriteOncePod: use a ReadWriteMany one"
+                )
+            pods = [self._pod(owner, name, avoid) for name in names[:_BATCH]]
+            url = path("pods", owner.namespace)
+            results = await asyncio.gather(*(self._api.create(url, pod) for pod in pods), return_exceptions=True)
+            made = [it for it in results if isinstance(it, dict)]
+            for failure in (it for it in results if isinstance(it, BaseException)):
+                raise failure
+            self.obstacle = None
+        except ApiError as error:
+            if error.status in (400, 422):
+                self.refusal = f"the template does not make a valid pod: {error}"
+            else:
+                self.obstacle, self._retry_time = str(error), time.monotonic() + _RETRY_SECONDS
+        except RerailError as error:
+            self.refusal = str(error)
+        return made
+
+    def _pod(self, owner: Owner, name: str, avoid: Collection[str]) -> Object:
+        assert self._ground
+        try:
+            return manifests.pod(owner, name, code_keys=self._ground.code_keys, avoid=avoid, one_node=self.one_node)
+        except (AttributeError, TypeError, ValueError, KeyError) as error:
+            raise RerailError(f"the template is not shaped like a pod template ({error})") from None
+
+    async def _prepare(self, owner: Owner) -> _Ground:
+        api, namespace, spec = self._api, owner.namespace, owner.spec
+        modes, keys = [], []
+        if spec.checkpoint.claim_name:
+            claim = await api.call("GET", path("persistentvolumeclaims", namespace, spec.checkpoint.claim_name))
+            modes = claim["spec"]["accessModes"]
+        if spec.code:
+            copy = await api.find(path("configmaps", namespace, owner.code_name))
+            source = copy or await api.call("GET", path("configmaps", namespace, spec.code.config_map))
+            keys = sorted({*source.get("data", {}), *source.get("binaryData", {})})
+            if spec.script and spec.script.replace("/", FOLDER_SEPARATOR) not in keys:
+                raise RerailError(
+                    f"the ConfigMap {spec.code.config_map} has no key {spec.script}; it has {', '.join(keys[:20])}"
+                )
+            if not copy:
+                await api.create(path("configmaps", namespace), manifests.code_copy(owner, source))
+        await api.create(path("secrets", namespace), manifests.secret(owner, self._token))
+        await api.create(path("networkpolicies", namespace), manifests.network_policy(owner))
+        return _Ground(spec.revision(), tuple(keys), frozenset(modes))

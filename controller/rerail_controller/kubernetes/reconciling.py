@@ -1,0 +1,206 @@
+"""One job's loop: observe, decide, act. Each job has its own, so that none can hold up another."""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+import aiohttp
+from pydantic import ValidationError
+
+from rerail_controller.agents import AgentLink, token_for
+from rerail_controller.decide import decide
+from rerail_controller.kubernetes.api import Api, ApiError, Object, path
+from rerail_controller.kubernetes.manifests import RANK_LABEL, Owner
+from rerail_controller.kubernetes.provisioning import Provisioner
+from rerail_controller.metrics import ControllerMetrics
+from rerail_controller.model import Actions, Event, Job, Observed, Pod
+from rerail_controller.spec import GROUP, KIND, PLURAL, VERSION, Controls, JobSpec
+from rerail_controller.status import Status
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 4.0
+_TICK_SECONDS = 1.0
+_LONGEST_DELAY_SECONDS = 8.0
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    api: Api
+    http: aiohttp.ClientSession
+    key: bytes
+    metrics: ControllerMetrics
+    pods_of: Callable[[str], list[Pod]]
+    note_pod: Callable[[Object], None]
+    """Takes the API server's answer to a write, which is newer than what the watch has shown."""
+    rival_of: Callable[["Reconciler"], str | None]
+
+
+class Reconciler:
+    def __init__(self, item: Object, around: Surroundings) -> None:
+        metadata = item["metadata"]
+        self.namespace, self.name, self.uid = metadata["namespace"], metadata["name"], metadata["uid"]
+        self.created: str = metadata["creationTimestamp"]
+        self.status = Status()
+        self.owner: Owner | None = None
+        self._around, self._api = around, around.api
+        self._token = token_for(around.key, self.uid)
+        self._provisioner = Provisioner(around.api, self._token)
+        self._job = Job(self.name, self.uid, Controls(), generation=0)
+        self._version = 0
+        self._invalid: str | None = None
+        self._links: dict[str, AgentLink] = {}
+        self._chores: set[asyncio.Task[None]] = set()
+        self._labelling: set[str] = set()
+        self.wake = asyncio.Event()
+        self.update(item)
+
+    def update(self, item: Object) -> None:
+        metadata = item["metadata"]
+        if int(metadata["resourceVersion"]) <= self._version:
+            return  # the watch is catching up with this controller's own writes
+        self._version = int(metadata["resourceVersion"])
+        self.wake.set()
+        with contextlib.suppress(ValidationError):
+            self.status = Status.model_validate(item.get("status") or {})
+        if metadata["generation"] == self._job.generation:
+            return
+        self._provisioner.forget()
+        try:
+            spec = JobSpec.model_validate(item.get("spec"))
+        except ValidationError as error:
+            first = error.errors()[0]
+            self._invalid = f"spec.{'.'.join(map(str, first['loc']))}: {first['msg']}"
+            self._job = dataclasses.replace(self._job, generation=metadata["generation"])
+        else:
+            self._invalid, self.owner = None, Owner(self.namespace, self.name, self.uid, spec)
+            self._job = Job(self.name, self.uid, spec, metadata["generation"], spec.revision())
+
+    async def run(self) -> None:
+        delay = 0.1
+        try:
+            while True:
+                self.wake.clear()
+                try:
+                    with self._around.metrics.reconcile_seconds.time():
+                        await self._turn()
+                    delay = 0.1
+                except Exception as error:
+                    if not (isinstance(error, ApiError) and error.status == 409):  # a conflict is only news on its way
+                        self._around.metrics.reconcile_errors.inc()
+                        log.error(
+                            "%s/%s: %s", self.namespace, self.name, error, exc_info=not isinstance(error, ApiError)
+                        )
+                    await asyncio.sleep(delay)
+                    delay = min(2 * delay, _LONGEST_DELAY_SECONDS)
+                    continue
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self.wake.wait(), _TICK_SECONDS * (5 if self.status.finished else 1))
+        finally:
+            for link in self._links.values():
+                link.close()
+
+    def _observe(self) -> Observed:
+        pods = self._around.pods_of(self.uid)
+        for uid in self._links.keys() - {pod.uid for pod in pods}:
+            self._links.pop(uid).close()
+        heard = []
+        for pod in pods:
+            if pod.host and pod.uid not in self._links:
+                address = pod.address(pod.agent_port)
+                self._links[pod.uid] = AgentLink(
+                    self._around.http, address, self._token, poll_seconds=_POLL_SECONDS, changed=self.wake.set
+                )
+            if link := self._links.get(pod.uid):
+                if pod.ended:
+                    link.close()
+                pod = dataclasses.replace(pod, agent=link.state, silent_since=link.silent_since)
+            heard.append(pod)
+        refusal = self._invalid or self._provisioner.refusal or self._around.rival_of(self) or self._crowded(pods)
+        return Observed(self.status, tuple(heard), obstacle=self._provisioner.obstacle, refusal=refusal)
+
+    def _crowded(self, pods: list[Pod]) -> str | None:
+        pods = [pod for pod in pods if not (pod.leaving or pod.ended)]
+        stuck = self._provisioner.one_node and not self.status.session and any(pod.unschedulable for pod in pods)
+        if (
+            self.owner
+            and stuck
+            and 0 < sum(bool(pod.host) for pod in pods) == sum(bool(pod.node) for pod in pods) < self.owner.spec.workers
+        ):
+            claim = self.owner.spec.checkpoint.claim_name
+            return f"the claim {claim} is ReadWriteOnce and the workers do not fit on one node: use ReadWriteMany"
+        return None
+
+    async def _turn(self) -> None:
+        observed, version, owner = self._observe(), self._version, self.owner
+        actions = decide(self._job, observed, datetime.now(UTC))
+        if actions.status != observed.status:
+            await self._store(actions.status, version)
+        for pod, assignment in actions.assign:
+            self._links[pod.uid].assign(assignment)
+        self._start_chores(actions)
+
+        deleted = await asyncio.gather(
+            *(self._api.delete(path("pods", self.namespace, it.name), it.uid) for it in actions.delete)
+        )
+        made = await self._provisioner.create(owner, actions.create, actions.status.avoided_nodes) if owner else []
+        for item in filter(None, (*deleted, *made)):
+            self._around.note_pod(item)
+        if actions.delete_job:
+            await self._api.delete(path(PLURAL, self.namespace, self.name), self.uid)
+
+    async def _store(self, status: Status, version: int) -> None:
+        metadata = {"name": self.name, "namespace": self.namespace, "uid": self.uid, "resourceVersion": str(version)}
+        body = {"apiVersion": f"{GROUP}/{VERSION}", "kind": KIND, "metadata": metadata}
+        body["status"] = status.model_dump(mode="json", exclude_none=True)
+        self.update(await self._api.call("PUT", path(PLURAL, self.namespace, self.name, "status"), body))
+
+    def _start_chores(self, actions: Actions) -> None:
+        """Events and labels only inform, so nothing waits for them."""
+        for event in actions.events:
+            log.info("%s/%s: %s: %s", self.namespace, self.name, event.reason, event.message)
+        chores: list[Coroutine[Any, Any, None]] = [self._record(actions.events)] if actions.events else []
+        if labels := [(pod, rank) for pod, rank in actions.label if pod.uid not in self._labelling]:
+            self._labelling.update(pod.uid for pod, _ in labels)
+            chores.append(self._label(labels))
+        for chore in chores:
+            self._chores.add(task := asyncio.create_task(chore))
+            task.add_done_callback(self._chores.discard)
+
+    async def _label(self, labels: list[tuple[Pod, int | None]]) -> None:
+        for pod, rank in labels:
+            patch = {"metadata": {"uid": pod.uid, "labels": {RANK_LABEL: None if rank is None else str(rank)}}}
+            try:
+                self._around.note_pod(await self._api.call("PATCH", path("pods", self.namespace, pod.name), patch))
+            except ApiError:
+                await asyncio.sleep(_TICK_SECONDS)
+            self._labelling.discard(pod.uid)
+
+    async def _record(self, events: tuple[Event, ...]) -> None:
+        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        about = {
+            "apiVersion": f"{GROUP}/{VERSION}",
+            "kind": KIND,
+            "namespace": self.namespace,
+            "name": self.name,
+            "uid": self.uid,
+        }
+        for event in events:
+            body = {
+                "metadata": {"generateName": f"{self.name}-"},
+                "involvedObject": about,
+                "type": "Warning" if event.warning else "Normal",
+                "reason": event.reason,
+                "message": event.message[:1000],
+                "source": {"component": "rerail-controller"},
+                "firstTimestamp": now,
+                "lastTimestamp": now,
+                "count": 1,
+            }
+            with contextlib.suppress(ApiError):
+                await self._api.create(path("events", self.namespace), body)

@@ -1,0 +1,36 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: rerail-controller, namespace: rerail-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: rerail-controller}
+rules:
+  - {apiGroups: [rerail.dev], resources: [trainingjobs], verbs: [list, watch, delete]} # delete: ttlSecondsAfterFinished
+  - {apiGroups: [rerail.dev], resources: [trainingjobs/status], verbs: [update]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch, create, patch, delete]}
+  - {apiGroups: [""], resources: [configmaps], verbs: [get, create]} # a job's own copy of its code
+  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get]} # for the access mode
+  - {apiGroups: [""], resources: [secrets, events], verbs: [create]} # it writes a job's token and never reads one
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [create]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: rerail-controller}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: rerail-controller}
+subjects: [{kind: ServiceAccount, name: rerail-controller, namespace: rerail-system}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: rerail-controller-own, namespace: rerail-system}
+rules:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [rerail-controller], verbs: [get, update]}
+  - {apiGroups: [""], resources: [secrets], verbs: [create]}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [rerail-controller-key], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: rerail-controller-own, namespace: rerail-system}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: rerail-controller-own}
+subjects: [{kind: ServiceAccount, name: rerail-controller, namespace: rerail-system}]

@@ -1,0 +1,70 @@
+"""Suspending, editing, scaling and applying again."""
+
+from tests.cluster.kube import IMAGE, apply, get
+from tests.launching import wait_for
+
+
+def test_suspending_editing_and_applying_again_lose_no_step(namespace, undisturbed):
+    job = namespace.start("steered")
+    session = job.training()
+
+    job.patch(suspend=True)
+    status = job.reach("Suspended")
+    assert status["checkpoint"]["step"] == job.steps()[-1][1]
+    wait_for(lambda: not job.pods(), "the pods to go")
+    good = get("-n", namespace.name, "configmap", "code")["data"]
+    apply(namespace.object("ConfigMap", "code", data={"paced.py": "raise SystemExit('an edit that nobody asked for')"}))
+    try:
+        job.patch(suspend=False)
+        session = job.training(after=session)
+    finally:
+        apply(namespace.object("ConfigMap", "code", data=good))
+
+    job.patch(template={"spec": {"containers": [{"name": "trainer", "resources": {"limits": {"memory": "3Gi"}}}]}})
+    session = job.training(after=session)
+    limits = [
+        pod["spec"]["containers"][0]["resources"]["limits"]
+        for pod in job.pods()
+        if "deletionTimestamp" not in pod["metadata"]
+    ]
+    assert limits == [{"memory": "3Gi"}] * 2
+    assert job.status()["restarts"] == 0
+
+    namespace.kubectl("delete", "trainingjob", "steered")
+    namespace.start("steered")
+    job.training(after=session)
+    assert job.finish() == undisturbed
+    assert job.redone() == [0, 0, 0]
+    assert "Resumed" in dict(job.events())
+
+
+def test_scaling_changes_the_workers_mid_run_and_a_deadline_stops_at_a_checkpoint(namespace):
+    job = namespace.start("scaled", workers=1)
+    session = job.training()
+    namespace.kubectl("scale", "trainingjob/scaled", "--replicas=2")
+    job.training(after=session)
+    assert len(job.status()["members"]) == 2
+    job.patch(activeDeadlineSeconds=1)
+    status = job.reach("Failed")
+    assert status["lastFailure"]["reason"] == "DeadlineExceeded"
+    assert (job.redone(), status["checkpoint"]["step"]) == ([0], job.steps()[-1][1])
+
+
+def test_an_awkward_name_a_sidecar_proxy_variables_and_shell_syntax_all_work(namespace):
+    name = "9.lives-" + "x" * 55
+    proxies = [{"name": it, "value": "http://127.0.0.1:9"} for it in ("http_proxy", "https_proxy", "grpc_proxy")]
+    locked = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+    sidecar = {"name": "sidecar", "image": IMAGE, "command": ["sleep", "infinity"], "securityContext": locked}
+    template = {
+        "metadata": {"labels": {"team": "vision"}},
+        "spec": {"containers": [sidecar, {"name": "trainer", "env": proxies}], "terminationGracePeriodSeconds": 2},
+    }
+    text = "$(HOME) `id` ; $$"
+    job = namespace.start(
+        name, "--hurry", "--epochs=1", f"--echo={text}", template=template, script=None, module="paced"
+    )
+    job.reach("Succeeded")
+    assert f"echo: {text} {job.directory}/files True" in namespace.kubectl("logs", job.pod(0))
+    pod = job.pods()[0]
+    assert (pod["metadata"]["labels"]["team"], pod["spec"]["automountServiceAccountToken"]) == ("vision", False)
+    wait_for(lambda: not job.pods(), "the pods that the sidecar holds to go")

@@ -1,0 +1,83 @@
+"""A job that cannot run says why, and never shows as Running."""
+
+import pytest
+
+from tests.cluster.kube import apply, get, kubectl
+from tests.launching import wait_for
+
+
+def trainer(**container):
+    return {"spec": {"containers": [{"name": "trainer", **container}]}}
+
+
+def test_each_obstacle_is_named_and_none_holds_up_another_job(namespace):
+    apply(
+        namespace.claim("unbound", "ReadWriteMany", storageClassName="none"),
+        namespace.claim("one-pod", "ReadWriteOncePod"),
+    )
+    namespace.shell(f"mkdir -p /checkpoints/{namespace.name}/locked && chmod 500 /checkpoints/{namespace.name}/locked")
+    waiting = {
+        "image": ({"image": "absent:dev", "template": trainer(imagePullPolicy="Never")}, "ErrImageNeverPull"),
+        "unbound": ({"checkpoint": {"claimName": "unbound"}}, "unbound immediate PersistentVolumeClaims"),
+        "no-claim": ({"checkpoint": {"claimName": "absent"}}, '"absent" not found'),
+        "no-code": ({"code": {"configMap": "absent"}}, '"absent" not found'),
+        "no-room": ({"template": trainer(resources={"requests": {"cpu": "999"}})}, "Insufficient cpu"),
+        "root": ({"template": {"spec": {"securityContext": {"runAsUser": 0}}}}, "violates PodSecurity"),
+    }
+    failing = {
+        "no-key": ({"script": "absent.py"}, "has no key absent.py"),
+        "no-script": ({"script": "/absent.py", "code": None, "workers": 1}, "script /absent.py does not exist"),
+        "locked": ({"workers": 1}, "is not writable by uid 1000"),
+        "no-rerail": ({"image": "python:3.11-slim", "workers": 1, "backoffLimit": 2}, "2 failures"),
+        "gpus": ({"template": trainer(resources={"limits": {"nvidia.com/gpu": 2}})}, "a worker takes one GPU"),
+        "typo": ({"template": {"spec": {"nodeSelecter": {}}}}, 'unknown field "spec.nodeSelecter"'),
+        "shape": ({"template": {"spec": {"containers": "trainer"}}}, "not shaped like a pod template"),
+        "one-pod": ({"checkpoint": {"claimName": "one-pod"}}, "the claim one-pod is ReadWriteOncePod"),
+        "twin": ({"checkpoint": {"path": f"{namespace.name}/image"}}, f"belongs to the job {namespace.name}/image"),
+    }
+    jobs = {name: namespace.start(name, **spec) for name, (spec, _) in (waiting | failing).items()}
+    for name, (_, words) in failing.items():
+        status = jobs[name].reach("Failed")
+        assert words in status["message"]
+        assert "Traceback" not in status["message"]
+    assert "No module named 'rerail'" in jobs["no-rerail"].status()["lastFailure"]["message"]
+    for name, (_, words) in waiting.items():
+        assert jobs[name].until(lambda it, words=words: words in it["message"], words)["phase"] == "Pending"
+
+
+def test_a_quota_is_named_and_the_job_goes_on_when_it_is_lifted(namespace):
+    apply(namespace.object("ResourceQuota", "pods", spec={"hard": {"pods": "1"}}))
+    try:
+        wait_for(lambda: get("-n", namespace.name, "resourcequota", "pods")["status"], "the quota")
+        job = namespace.start("quota", "--hurry", "--epochs=1", workers=1, ttlSecondsAfterFinished=0)
+        assert job.until(lambda it: "exceeded quota" in it["message"], "the reason")["phase"] == "Pending"
+    finally:
+        namespace.kubectl("delete", "resourcequota", "pods")
+    wait_for(lambda: not get("-n", namespace.name, "trainingjobs")["items"], "the job to finish and be deleted")
+    assert job.weights()
+
+
+def test_a_read_write_once_claim_that_cannot_serve_every_worker_is_named(namespace):
+    apply(namespace.claim("one-node", "ReadWriteOnce"))
+    apart = {"labelSelector": {"matchLabels": {"rerail.dev/job": "apart"}}, "topologyKey": "kubernetes.io/hostname"}
+    template = {"spec": {"affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}}}}
+    job = namespace.start("apart", checkpoint={"claimName": "one-node"}, template=template)
+    assert "the claim one-node is ReadWriteOnce" in job.reach("Failed")["message"]
+
+
+def test_running_out_of_memory_is_the_first_cause(namespace):
+    template = trainer(resources={"limits": {"memory": "1Gi"}})
+    job = namespace.start("greedy", "--hurry", "--fault=memory", template=template, backoffLimit=1)
+    cause = job.reach("Failed")["lastFailure"]
+    assert (cause["reason"], cause["rank"]) == ("OutOfMemory", 1)
+    assert "1Gi" in cause["message"]
+
+
+@pytest.mark.parametrize(
+    ("verb", "resource"), [("get", "secrets"), ("list", "secrets"), ("create", "pods/exec"), ("get", "nodes")]
+)
+def test_the_controller_may_not(verb, resource):
+    account = "--as=system:serviceaccount:rerail-system:rerail-controller"
+    kind, _, part = resource.partition("/")
+    kubectl("auth", "can-i", verb, kind, f"--subresource={part}", "-n", "default", account, expect=1)
+    assert kubectl("auth", "can-i", "create", "pods", "-n", "default", account) == "yes\n"

@@ -1,0 +1,167 @@
+"""Faults of the cluster itself."""
+
+import json
+import time
+
+import pytest
+
+from tests.cluster.kube import cluster, get, kubectl
+from tests.launching import wait_for
+
+EVERY = 20
+CONTROLLERS = ("-n", "rerail-system", "pods", "-l", "app.kubernetes.io/name=rerail-controller")
+
+
+def spread(name):
+    rule = {"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway"}
+    return {
+        "spec": {"topologySpreadConstraints": [{**rule, "labelSelector": {"matchLabels": {"rerail.dev/job": name}}}]}
+    }
+
+
+def leader():
+    return get("-n", "rerail-system", "lease", "rerail-controller")["spec"].get("holderIdentity")
+
+
+@pytest.fixture
+def controllers_on_node1(faulty_nodes):
+    patch = {"spec": {"template": {"spec": {"nodeSelector": {"kubernetes.io/hostname": "node1"}}}}}
+    kubectl("-n", "rerail-system", "patch", "deployment", "rerail-controller", "-p", json.dumps(patch))
+    kubectl("-n", "rerail-system", "rollout", "status", "deployment/rerail-controller")
+    wait_for(
+        lambda: (
+            leader()
+            in [
+                it["metadata"]["name"] for it in get(*CONTROLLERS)["items"] if "deletionTimestamp" not in it["metadata"]
+            ]
+        ),
+        "a leader",
+    )
+
+
+def on_both_nodes(namespace, name):
+    kubectl("wait", "--for=condition=Ready", "nodes", "--all", "--timeout=120s")
+    job = namespace.start(name, template=spread(name))
+    session = job.training()
+    assert sorted(member["node"] for member in job.status()["members"]) == ["node1", "node2"]
+    return job, session
+
+
+def test_a_partitioned_node_is_replaced_while_it_counts_as_ready_and_an_eviction_loses_no_step(
+    namespace, undisturbed, controllers_on_node1
+):
+    job, session = on_both_nodes(namespace, "cut-off")
+    cluster("partition", 2)
+    try:
+        job.until(lambda it: it["restarts"] and it["phase"] == "Running", "the recovery")
+        status = job.status()
+        (ready,) = [it["status"] for it in get("node", "node2")["status"]["conditions"] if it["type"] == "Ready"]
+        assert (ready, status["lastFailure"]["reason"], status["lastFailure"]["node"]) == ("True", "NodeLost", "node2")
+        assert [member["node"] for member in status["members"]] == ["node1", "node1"]
+        session = job.training(after=session)
+    finally:
+        cluster("heal", 2)
+
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": job.pod(0)}}
+    url = f"/api/v1/namespaces/{namespace.name}/pods/{job.pod(0)}/eviction"
+    kubectl("create", "--raw", url, "-f", "-", stdin=json.dumps(eviction))
+    job.training(after=session)
+    assert job.status()["failures"] == 0
+    assert job.finish() == undisturbed
+    lost, evicted = job.redone()
+    assert 0 <= lost < 2 * EVERY
+    assert evicted == 0
+
+
+def test_a_node_that_loses_power_with_the_only_worker_is_replaced_once_it_is_not_ready(namespace, controllers_on_node1):
+    prefer = {
+        "weight": 100,
+        "preference": {"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["node2"]}]},
+    }
+    template = {"spec": {"affinity": {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [prefer]}}}}
+    kubectl("wait", "--for=condition=Ready", "nodes", "--all", "--timeout=120s")
+    job = namespace.start("alone", workers=1, template=template)
+    session = job.training()
+    assert job.status()["members"][0]["node"] == "node2"
+    cluster("node-stop", 2)
+    try:
+        job.training(after=session)  # which gives up long before Kubernetes' own 350 s
+        assert job.status()["lastFailure"]["reason"] == "NodeLost"
+    finally:
+        cluster("node-start", 2)
+    job.finish()
+    (lost,) = job.redone()
+    assert 0 <= lost < 2 * EVERY
+
+
+def test_training_outlives_the_controller_and_its_loss_of_the_agents(namespace, undisturbed, controllers_on_node1):
+    job, session = on_both_nodes(namespace, "orphaned")
+
+    # Longer than it takes to give up on an agent that a peer cannot reach either.
+    address = get("-n", "rerail-system", "pod", leader())["status"]["podIP"]
+    rules = f"add table ip t; add chain ip t f {{ type filter hook forward priority -1; }}; add rule ip t f ip saddr {address} tcp dport 8470 drop"
+    cluster("node-exec", 1, "nft", rules)
+    try:
+        start = job.steps()[-1][1]
+        wait_for(lambda: job.steps()[-1][1] > start + 200, "200 more steps")
+    finally:
+        cluster("node-exec", 1, "nft", "delete table ip t")
+    assert (job.status()["restarts"], job.steps()[-1][0]) == (0, session)
+
+    # The leader freezes, and so keeps the Lease, just as a recovery is due.
+    first = leader()
+    container = get("-n", "rerail-system", "pod", first)["status"]["containerStatuses"][0]["containerID"].partition(
+        "//"
+    )[2]
+    signal = ("node-exec", 1, "ctr", "-n", "k8s.io", "tasks", "kill", "--signal")
+    survivor, victim = job.pod(0), job.pod(1)
+    cluster(*signal, "SIGSTOP", container)
+    try:
+        namespace.kubectl("delete", "pod", victim, "--force", "--grace-period=0")
+        wait_for(lambda: leader() != first, "the other replica to lead")
+    finally:
+        cluster(*signal, "SIGCONT", container)
+    job.until(lambda it: it["restarts"], "the recovery to begin")
+    kubectl("-n", "rerail-system", "delete", "pod", leader(), "--force", "--grace-period=0")
+    job.training(after=session)
+    assert (job.status()["restarts"], job.pod(0), len(job.pods())) == (1, survivor, 2)
+    assert job.finish() == undisturbed
+    (lost,) = job.redone()
+    assert 0 <= lost < 2 * EVERY
+
+
+def test_the_controller_rides_out_the_api_server_being_away(namespace, undisturbed, controllers_on_node1):
+    job = namespace.start("unwatched", spares=1)
+    session = job.training()
+    first = leader()
+    pods = get(*CONTROLLERS)["items"]
+    addresses = ", ".join(pod["status"]["podIP"] for pod in pods)
+    rules = (
+        "add table ip t; add chain ip t f { type filter hook forward priority -1; }; "
+        f"add rule ip t f ip saddr {{ {addresses} }} ip daddr 10.200.0.1 meta l4proto tcp counter reject with tcp reset"
+    )
+    cluster("node-exec", 1, "nft", rules)
+    try:
+        started = time.monotonic()
+        wait_for(lambda: "lost the Lease" in kubectl("-n", "rerail-system", "logs", first), "the leader to step down")
+        attempts = int(cluster("node-exec", 1, "nft", "list table ip t").partition("packets ")[2].split()[0])
+        assert 0 < attempts < 10 * (time.monotonic() - started)
+        spare = {pod["metadata"]["name"] for pod in job.pods()} - {job.pod(0), job.pod(1)}
+        namespace.kubectl("delete", "pod", job.pod(1), "--force", "--grace-period=0")
+    finally:
+        cluster("node-exec", 1, "nft", "delete table ip t")
+    job.training(after=session)
+    assert {job.pod(1)} == spare
+    assert len(job.pods()) == 3
+    assert job.finish() == undisturbed
+
+
+def test_a_half_scheduled_group_gives_its_pods_back(namespace):
+    apart = {"labelSelector": {"matchLabels": {"rerail.dev/job": "half"}}, "topologyKey": "kubernetes.io/hostname"}
+    template = {"spec": {"affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}}}}
+    workers = len(get("nodes")["items"]) + 1
+    job = namespace.start("half", workers=workers, template=template)
+    first = wait_for(lambda: {pod["metadata"]["uid"] for pod in job.pods()}, "pods")
+    wait_for(lambda: "HalfScheduled" in dict(job.events()), "the event")
+    wait_for(lambda: (now := {pod["metadata"]["uid"] for pod in job.pods()}) and not now & first, "a second try")
+    assert job.status()["phase"] == "Pending"

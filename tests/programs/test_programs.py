@@ -1,0 +1,121 @@
+"""Real Keras programs match plain Keras, and end bit-identical when they are killed. `scripts/programs.py` runs them."""
+
+import ast
+import functools
+
+import pytest
+
+from tests.launching import SCRIPTS, read_lines, rerail
+
+EVERY = 4
+WORKERS = {"inputs": 3, "pipelines": 2, "losses": 3, "optimizers": 2, "hooks": 2}
+
+
+def programs(only_faithful=False):
+    for family in WORKERS:
+        for node in ast.parse((SCRIPTS / f"{family}.py").read_text()).body:
+            for decorator in getattr(node, "decorator_list", []):
+                if decorator.keywords[0].value.value or not only_faithful:
+                    yield family, node.name
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    @functools.cache
+    def launch(family, mode):
+        folder = tmp_path_factory.mktemp(f"{family}-{mode}")
+        options = [
+            "--workers",
+            WORKERS[family],
+            "--dir",
+            folder,
+            "--checkpoint-every",
+            f"{EVERY}steps",
+            "--backoff-limit",
+            2,
+        ]
+        try:
+            return folder, rerail("run", *options, SCRIPTS / "programs.py", family, mode)
+        except AssertionError as error:
+            return error
+
+    def result(family, mode):
+        if isinstance(outcome := launch(family, mode), AssertionError):
+            raise outcome
+        return outcome
+
+    return result
+
+
+def notes(run, family, mode, name, program):
+    return [
+        it
+        for it in read_lines(run(family, mode)[0] / "files" / f"{name}.jsonl")
+        if program in (it.get("program"), it.get("name"))
+    ]
+
+
+def results(run, family, mode, program):
+    """By rank, as the last session saw them."""
+    found = [notes(run, family, mode, f"results-{rank}", program)[-1] for rank in range(WORKERS[family])]
+    return [{key: it[key] for key in ("weights", "history", "after")} for it in found]
+
+
+@pytest.mark.parametrize(("family", "program"), list(programs(only_faithful=True)))
+def test_it_matches_plain_keras(run, family, program):
+    (plain,) = notes(run, family, "calm", "plain", program)
+    assert plain["difference"] < 1e-5
+    history = results(run, family, "calm", program)[0]["history"]
+    assert history == {name: pytest.approx(values, rel=1e-4) for name, values in plain["history"].items()}
+
+
+@pytest.mark.parametrize(("family", "program"), list(programs()))
+def test_it_ends_bit_identical_on_every_rank_after_a_kill(run, family, program):
+    calm = results(run, family, "calm", program)
+    assert results(run, family, "killed", program) == calm
+    assert all((it["weights"], it["history"]) == (calm[0]["weights"], calm[0]["history"]) for it in calm)
+
+    (fault,) = notes(run, family, "killed", "faults", program)
+    later = [it["step"] for it in notes(run, family, "killed", "steps", program) if it["session"] > fault["session"]]
+    assert fault["step"] - 2 * EVERY < later[0] <= fault["step"] < later[-1]
+
+
+def test_uneven_shards_drop_and_double_nothing(run):
+    counted = results(run, "inputs", "killed", "uneven_shards_and_a_worker_without_any")
+    assert [it["after"] for it in counted] == [3 * 30, 3 * 11, 0]
+
+
+def test_dropout_masks_differ_between_ranks(run):
+    first, second = results(run, "optimizers", "calm", "dropout_masks")
+    assert first["after"] != second["after"]
+
+
+def test_the_csv_log_has_each_epoch_once(run):
+    text, _ = results(run, "hooks", "killed", "files_written_once")[1]["after"]
+    assert [line.partition(",")[0] for line in text.splitlines()] == ["epoch", "0", "1", "2"]
+
+
+def test_one_rank_stops_all_and_a_tracker_gets_one_run(run):
+    assert len(results(run, "hooks", "killed", "one_rank_predicts_and_stops_all")[1]["history"]["loss"]) == 3
+    calls = read_lines(run("hooks", "killed")[0] / "files/tracker.jsonl")
+    assert len({it["session"] for it in calls}) > 1
+    assert len({(it["rank"], it["run"]) for it in calls}) == 1
+
+
+@pytest.mark.parametrize(
+    ("family", "words"),
+    [
+        ("inputs", "because it is a generator"),
+        ("inputs", "pass synchronized=True"),
+        ("pipelines", "because it draws random numbers"),
+        ("pipelines", "because each checkpoint would hold its whole cache"),
+    ],
+)
+def test_a_limit_is_announced_once(run, family, words):
+    assert run(family, "killed")[1].stderr.count(words) == 1
+
+
+@pytest.mark.parametrize("family", WORKERS)
+def test_the_only_warnings_are_the_kills(run, family):
+    warnings = [line for line in run(family, "killed")[1].stderr.splitlines() if "warning" in line]
+    assert [line for line in warnings if "killed by SIGKILL" not in line and "could not export" not in line] == []

@@ -1,0 +1,78 @@
+"""Trains slowly, so that a test can disturb it, until the file `hurry` appears. Its pace changes no bit."""
+
+import argparse
+import os
+import sys
+import time
+
+import keras
+import numpy as np
+import tensorflow as tf
+import witness
+
+import rerail
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--hurry", action="store_true")
+parser.add_argument("--epochs", type=int, default=20)
+parser.add_argument("--width", type=int, default=16)
+parser.add_argument("--rate", type=float, default=0.01)
+parser.add_argument("--batch", type=int, default=12)
+parser.add_argument("--arrays", action="store_true")
+parser.add_argument("--shards", action="store_true")
+parser.add_argument("--fault", choices=["raise", "hang", "exit", "memory", "slow", "nan"])
+parser.add_argument("--echo")
+args = parser.parse_args()
+
+rank = rerail.rank()
+(witness.FILES / f"pid-{rank}").write_text(str(os.getpid()))
+if args.echo:
+    print("echo:", args.echo, os.getcwd(), os.access(os.environ["HOME"], os.W_OK))
+if args.fault == "exit" and rank == 1:
+    sys.exit(0)
+
+STEPS = 50
+random = np.random.default_rng(0)
+x, y = random.normal(size=(12 * STEPS, 8)).astype("float32"), random.integers(3, size=12 * STEPS)
+rows = tf.data.Dataset.from_tensor_slices((x, y))
+
+
+def shard(context):
+    return rows.shard(context.num_input_pipelines, context.input_pipeline_id).batch(6)
+
+
+class Pace(keras.callbacks.Callback):
+    step = 0
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.step += 1
+        if rank == 0:
+            witness.note("steps", step=self.step, batch=batch, time=time.time(), loss=logs["loss"])
+        if rank == rerail.num_workers() - 1 and self.step >= 45:
+            misbehave(self.model)
+        if not (args.hurry or (witness.FILES / "hurry").exists()):
+            time.sleep(0.1)
+
+
+def misbehave(model):
+    if args.fault == "raise":
+        raise ValueError(f"bad row in session {witness.SESSION}")
+    if args.fault == "hang" and witness.first_time("hang"):
+        time.sleep(3600)
+    if args.fault == "memory":
+        np.ones(4 << 30, "uint8")
+    if args.fault == "slow" and not (witness.FILES / "hurry").exists():
+        time.sleep(0.4)
+    if args.fault == "nan":
+        model.weights[0].assign(model.weights[0] * np.nan)
+
+
+layers = keras.layers
+model = keras.Sequential(
+    [keras.Input((8,)), layers.Dense(args.width, activation="relu"), layers.Dropout(0.2), layers.Dense(3)]
+)
+model.compile(
+    keras.optimizers.Adam(args.rate), keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"]
+)
+data = (shard,) if args.shards else (x, y, args.batch) if args.arrays else (rows.shuffle(200).batch(args.batch),)
+rerail.fit(model, *data, epochs=args.epochs, callbacks=[Pace()], verbose=2)

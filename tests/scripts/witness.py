@@ -1,0 +1,36 @@
+"""What test scripts share: a diary for the test to read, and faults that a script brings on itself, once each."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import rerail
+
+SESSION = int(os.environ.get("RERAIL_SESSION", "0").partition("-")[0])
+FILES = rerail.directory()
+
+
+def note(name, /, **facts):
+    with (FILES / f"{name}.jsonl").open("a") as file:
+        file.write(json.dumps({"session": SESSION, "rank": rerail.rank(), **facts}) + "\n")
+
+
+def first_time(name):
+    try:
+        Path(FILES, f"once-{name}").touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
+def committed():
+    return max(
+        (int(it.parent.name[5:14]) for it in FILES.parent.glob("step-*/manifest.json") if it.stat().st_size), default=0
+    )
+
+
+def die(name, **facts):
+    if first_time(name):
+        note("faults", name=name, committed=committed(), **facts)
+        os.kill(os.getpid(), signal.SIGKILL)
