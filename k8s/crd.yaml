@@ -50,8 +50,7 @@ spec:
       priority: 1
     schema:
       openAPIV3Schema:
-        description: Keras training on several workers, which goes on from its latest checkpoint when any of them
-          dies.
+        description: Keras training on several workers that goes on from its latest checkpoint when any dies.
         type: object
         required:
         - spec
@@ -112,8 +111,8 @@ spec:
               code:
                 properties:
                   configMap:
-                    description: A ConfigMap whose keys are the script and the modules beside it. The job keeps
-                      a copy until its spec is edited.
+                    description: A ConfigMap with the script and the modules beside it. The job keeps a copy until
+                      its spec is edited.
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                     type: string
@@ -199,11 +198,11 @@ spec:
                 - message: path must not contain '..'
                   rule: '!has(self.path) || !(''/'' + self.path + ''/'').contains(''/../'')'
                 - message: 'claimName cannot change: a job keeps its run directory'
-                  rule: self.?claimName == oldSelf.?claimName
+                  rule: 'has(self.claimName) ? has(oldSelf.claimName) && self.claimName == oldSelf.claimName : !has(oldSelf.claimName)'
                 - message: 'url cannot change: a job keeps its run directory'
-                  rule: self.?url == oldSelf.?url
+                  rule: 'has(self.url) ? has(oldSelf.url) && self.url == oldSelf.url : !has(oldSelf.url)'
                 - message: 'path cannot change: a job keeps its run directory'
-                  rule: self.?path == oldSelf.?path
+                  rule: 'has(self.path) ? has(oldSelf.path) && self.path == oldSelf.path : !has(oldSelf.path)'
                 description: Where the run directory is, and what it keeps.
               template:
                 description: A pod template. Its container `trainer` is merged with rerail's.

@@ -7,3 +7,7 @@ class RerailError(Exception):
 
 class DamagedError(RerailError):
     """A stored file is missing, cut short or changed."""
+
+
+class TornError(DamagedError):
+    """A record is not whole, as after a crash in the middle of writing it."""

@@ -67,7 +67,7 @@ def caches(dataset: Any) -> list[str]:
 def has_order_of_its_own(dataset: Any) -> bool:
     """Whether iterating over it twice, or in two processes at once, can differ from doing so once."""
     kinds = " ".join(type(stage).__name__ for stage in stages(dataset))
-    random = any(map(is_random, op_types(functions(dataset))))
+    random = any(is_random(op) or op == "AssignVariableOp" for op in op_types(functions(dataset)))
     return random or any(caches(dataset)) or "Shuffle" in kinds or "Random" in kinds
 
 

@@ -15,7 +15,7 @@ import tensorflow as tf
 from tensorflow.core.framework import graph_pb2
 from tensorflow.python.data.ops import dataset_ops
 from tensorflow.python.eager import context
-from tensorflow.python.framework import op_def_registry
+from tensorflow.python.framework import config, op_def_registry
 
 from rerail.errors import RerailError
 from rerail.private import pipelines
@@ -46,6 +46,7 @@ class Reseeded:
         self._output = next(node.input[0] for node in graph.node if node.op == "_Retval")
         self._library = {function.signature.name: function for function in graph.library.function}
         self._live = {tf.compat.as_str(function.name): function for function in pipelines.functions(dataset)}
+        self._races = not config.is_op_determinism_enabled()  # or TensorFlow itself runs stateful maps in turn
         self._keyed: dict[str, bool] = {}
         self._built: dict[str, Any] = {}
 
@@ -69,6 +70,10 @@ class Reseeded:
         nodes = self._library[function].node_def if function in self._library else []
         return any(pipelines.is_random(node.op) or any(map(self._draws, _called(node))) for node in nodes)
 
+    def _has_state(self, function: str) -> bool:
+        nodes = self._library[function].node_def if function in self._library else []
+        return self._draws(function) or any(node.op == "AssignVariableOp" for node in nodes)
+
     def _build(self, name: str, key: Any) -> Any:
         node = self._nodes[_node_name(name)]
         if self._depends_on_key(name):
@@ -83,11 +88,13 @@ class Reseeded:
     def _run(self, node: Any, key: Any) -> Any:
         if node.op == "Const":
             tensor = node.attr["value"].tensor
+            if tensor.dtype == tf.resource:
+                return None  # the original's seed generator or cache, which is not shared
             return tf.io.parse_tensor(tensor.SerializeToString(), tf.as_dtype(tensor.dtype))
         if node.op == "RepeatDataset" and self._unroll_repeats and self._depends_on_key(node.name):
             return self._unrolled(node, key)
 
-        op = _SEEDED[node.op][0] if node.op in _SEEDED else "CacheDataset" if node.op == "CacheDatasetV2" else node.op
+        op = _SEEDED[node.op][0] if node.op in _SEEDED else node.op
         definition = op_def_registry.get(op)
         for control in (name for name in node.input if name.startswith("^")):
             self._build(control, key)
@@ -102,7 +109,11 @@ class Reseeded:
             arguments["seed2"] += 1 + key
         elif node.op in _SEEDED and not any(int(self._build(it, 0)) for it in node.input[_SEEDED[node.op][1] :][:2]):
             raise RerailError("a shuffle with reshuffle_each_iteration=False has no seed, so it cannot be made again")
-        if op == "CacheDataset":
+        if "num_parallel_calls" in arguments and self._races and any(map(self._has_state, _called(node))):
+            arguments["num_parallel_calls"] = 1
+        if "cache" in arguments:
+            arguments["cache"] = tf.raw_ops.DummyMemoryCache()
+        if op.startswith("CacheDataset"):
             arguments["filename"] = self._cache_file(arguments["filename"].numpy().decode())
         if "use_node_name_sharing" in arguments:
             arguments |= {"use_node_name_sharing": False, "shared_name": uuid.uuid4().hex}

@@ -48,7 +48,6 @@ def sharing(share: Any, *, seeds: Any, applied: list[Any]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for owner, name, replacement in changes:
             stack.enter_context(mock.patch.object(owner, name, replacement))
-        stack.enter_context(variables.creating_plain())
         yield
 
 

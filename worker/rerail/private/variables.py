@@ -24,14 +24,20 @@ def as_one_process() -> Iterator[None]:
         distribute_lib._pop_per_thread_mode()
 
 
-def creating_plain() -> Any:
-    """A scope whose new variables are ordinary ones, made at once even while a step is being traced."""
+def creating_plain(made: list[Any] | None = None) -> Any:
+    """A scope whose new variables are ordinary ones, made at once even while a step is being traced.
+
+    Those that are not a metric's are added to `made`.
+    """
 
     def create(_: object, **arguments: Any) -> Any:
         if tf.is_symbolic_tensor(arguments["initial_value"]):
             arguments["initial_value"] = tf.get_static_value(arguments["initial_value"])
         with tf.init_scope(), as_one_process():
-            return resource_variable_ops.default_variable_creator_v2(None, **arguments)
+            variable = resource_variable_ops.default_variable_creator_v2(None, **arguments)
+        if made is not None and arguments.get("synchronization") != tf.VariableSynchronization.ON_READ:
+            made.append(variable)
+        return variable
 
     return tf.variable_creator_scope(create)
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from rerail.errors import DamagedError, RerailError
+from rerail.errors import DamagedError, RerailError, TornError
 from rerail.protocol import CHECKPOINT_PATTERN, SESSION_PATTERN
 
 FORMAT = 1
@@ -34,7 +34,7 @@ class Record(BaseModel):
         try:
             body = json.loads(data)
         except (ValueError, RecursionError):
-            raise DamagedError(f"{path} is not JSON") from None
+            raise TornError(f"{path} is cut short, or not JSON") from None
         # The seal comes first, so that a flipped bit in the version reads as damage.
         if not isinstance(body, dict) or body.pop("sha256", None) != _seal(body):
             raise DamagedError(f"{path} does not match its checksum")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from rerail.errors import DamagedError, RerailError
+from rerail.errors import DamagedError, RerailError, TornError
 from rerail.rundir import lineage
 from rerail.rundir.directory import MANIFEST, RunDirectory
 from rerail.rundir.names import CheckpointName
@@ -34,6 +34,7 @@ def choose(
     known = [name for name in (acknowledged, directory.pointed_at()) if name]
     head, damage = directory.head(before=number, known=known)
     found = {*directory.found(), *known}
+    torn = []
     if head:
         committed = {*known, *(CheckpointName.of(it.step, it.session) for it in head.ancestors)}
         for name in reversed(lineage.line(head, found)):
@@ -42,19 +43,15 @@ def choose(
             try:
                 verify(name)
             except DamagedError as error:
-                if name in committed or not _cut_off_in_commit(directory, name):
-                    damage.append(str(error))
+                damage.append(str(error))
+                if name not in committed and isinstance(error, TornError):
+                    torn.append(name)
             else:
                 return Origin(head, name, lineage.descend(head, name, found), tuple(damage))
-    if damage:
+    # A crash can tear the very first manifest. Then nothing was ever committed, and nothing is lost by starting again.
+    if len(damage) > len(torn):
         raise RerailError(
             f"run directory {directory} has no valid checkpoint ({'; '.join(damage[:5])}): "
             "restore it from a copy, or start again with `rerail run --fresh` or another directory"
         )
-    return Origin(head, None, (), ())
-
-
-def _cut_off_in_commit(directory: RunDirectory, name: CheckpointName) -> bool:
-    """A kill between making a manifest and filling it leaves it empty."""
-    with directory.store.open(f"{name}/{MANIFEST}") as file:
-        return not file.read(1)
+    return Origin(head, None, (), tuple(damage))

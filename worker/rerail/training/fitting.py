@@ -96,6 +96,15 @@ def _split(data: Any, fraction: float, given: Any) -> tuple[Any, Any]:
     return arrays.split(data, fraction)
 
 
+def _build_ahead(model: Any) -> None:
+    """Saves tracing the step twice, where it is plain what the first trace would build."""
+    variables.global_seed()
+    usual = type(model).train_step is keras.Model.train_step and all(it.built for it in variables.layers_of(model))
+    if usual and model.optimizer and not model.optimizer.built and model.trainable_variables:
+        with keras.name_scope(model.optimizer.name):
+            model.optimizer.build(model.trainable_variables)
+
+
 class _Loop:
     def __init__(
         self,
@@ -109,6 +118,7 @@ class _Loop:
         epochs: range,
     ) -> None:
         self._run, self._model, self._feed, self._callbacks, self._validation = run, model, feed, callbacks, validation
+        _build_ahead(model)
         self._step = Step(model.train_step, run.group, seeds)
         self._traced = self._step.trace(feed.spec())  # builds whatever is not built yet
         optimizers, used = self._step.optimizers, self._step.used

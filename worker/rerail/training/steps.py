@@ -25,6 +25,7 @@ class Step:
         self._traces: list[tuple[Any, Any]] = []
         self._shapes: dict[str, list[int]] = {}
         self._unshared: list[Any] = []
+        self._made: list[Any] = []
         self.optimizers: list[Any] = []
         self.used: list[tuple[Any, bool]] = []
 
@@ -37,14 +38,19 @@ class Step:
         def step(data: Any, ballot: Any) -> Any:
             return strategy.run(variables.with_keras_globals(self._replica), (data, ballot))
 
-        function = tf.function(step, autograph=False).get_concrete_function(spec, tf.TensorSpec([VOTES + 1]))
+        # Code that builds its variables on the way, such as a loss scale, acts otherwise once they exist.
+        for _ in range(2):
+            self._made.clear()
+            function = tf.function(step, autograph=False).get_concrete_function(spec, tf.TensorSpec([VOTES + 1]))
+            if not self._made:
+                break
         self._traces.append((spec, function))
         self.used = self.used or variables.captured(function)
         return function
 
     def _replica(self, data: Any, ballot: Any) -> Any:
         share, votes = ballot[0], ballot[1:]
-        with sharing.sharing(share, seeds=self._seeds, applied=self.optimizers):
+        with sharing.sharing(share, seeds=self._seeds, applied=self.optimizers), variables.creating_plain(self._made):
             logs = self._method(data)
         if not isinstance(logs, dict):
             raise RerailError(f"{self._method.__name__} returned a {type(logs).__name__}: return a dict of metrics")

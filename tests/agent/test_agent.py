@@ -1,0 +1,92 @@
+"""A real agent, spoken to over HTTP."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import urllib.error
+import urllib.request
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from rerail.protocol import SETTINGS_VARIABLE, TOKEN_VARIABLE, Settings
+from tests.launching import SCRIPTS, wait_for
+
+
+@pytest.fixture(scope="module")
+def agent(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("agent")
+    settings = Settings(directory=str(folder), script=str(SCRIPTS / "paced.py"), every="5steps")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        process = subprocess.Popen(
+            [sys.executable, "-m", "rerail.agent", "--listener", str(listener.fileno())],
+            env=os.environ | {SETTINGS_VARIABLE: settings.model_dump_json(), TOKEN_VARIABLE: "secret"},
+            stdin=subprocess.PIPE,
+            pass_fds=[listener.fileno()],
+        )
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+
+    def request(path, body=None, token="secret"):
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        data = json.dumps(body).encode() if isinstance(body, dict) else body
+        asked = urllib.request.Request(url + path, data, headers, method="PUT" if body else "GET")
+        try:
+            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(asked) as answer:
+                return answer.status, answer.read().decode()
+        except urllib.error.HTTPError as error:
+            return error.code, error.read().decode()
+
+    yield request
+    process.stdin.close()
+    assert process.wait(30) == 0
+
+
+def state(agent):
+    return json.loads(agent("/state")[1])
+
+
+def assignment(agent, session, **more):
+    return {"session": session, "rank": 0, "peers": [f"127.0.0.1:{state(agent)['port']}"], **more}
+
+
+def metrics(agent):
+    families = text_string_to_metric_families(agent("/metrics", token=None)[1])
+    return {(it.name, *it.labels.values()): it.value for family in families for it in family.samples}
+
+
+@pytest.mark.parametrize("token", [None, "wrong", "secret2"])
+def test_state_and_assignment_need_the_token(agent, token):
+    assert agent("/state", token=token)[0] == 401
+    assert agent("/assignment", assignment(agent, "9999-aaaaaa"), token=token)[0] == 401
+    assert agent("/healthz", token=token)[0] == 200
+    assert state(agent)["session"] != "9999-aaaaaa"
+
+
+@pytest.mark.parametrize(
+    ("change", "status"),
+    [({"session": "../../x"}, 400), ({"rank": 1}, 400), ({"version": 2}, 400), ({"run_id": "x" * 300_000}, 413)],
+)
+def test_a_bad_assignment_is_refused(agent, change, status):
+    assert agent("/assignment", assignment(agent, "9999-aaaaaa") | change)[0] == status
+
+
+def test_sessions_only_grow_and_counters_outlive_a_trainer(agent):
+    assert agent("/assignment", assignment(agent, "0005-aaaaaa", a_later_field=1))[0] == 200
+    wait_for(lambda: state(agent)["commit"], "a checkpoint")
+    before, pid = metrics(agent), state(agent)["pid"]
+    assert before["rerail_step",] >= before["rerail_checkpoint_step",] >= 5
+    assert before["rerail_loss",] == before["rerail_model_metric", "loss"] > 0
+    assert 0 <= before["rerail_model_metric", "accuracy"] <= 1
+    for name in ("epoch", "samples_per_second", "checkpoint_age_seconds", "checkpoint_duration_seconds"):
+        assert before[f"rerail_{name}",] > 0
+
+    for stale in ("0004-aaaaaa", "0005-bbbbbb"):
+        assert agent("/assignment", assignment(agent, stale))[0] == 409
+    assert agent("/assignment", assignment(agent, "0005-aaaaaa"))[0] == 200
+    assert state(agent)["pid"] == pid
+
+    agent("/assignment", assignment(agent, "0006-aaaaaa"))
+    assert state(agent)["pid"] != pid
+    assert metrics(agent)["rerail_steps_total",] >= before["rerail_steps_total",] > 0

@@ -1,0 +1,68 @@
+"""Random faults against the decision function."""
+
+import random
+from datetime import timedelta
+
+import pytest
+
+from rerail.protocol import session_number
+from rerail_controller.model import Ending
+from tests.controller.world import START, STEPS, World
+
+
+def disturb(world, chance):
+    pods = [pod for pod in world.pods.values() if pod.agent and not pod.ended]
+    if not pods:
+        return
+    pod, fault = chance.choice(pods), chance.randrange(9)
+    if fault == 0:
+        del world.pods[pod.uid]
+    elif fault == 1:
+        world.change(pod, deadline=pod.deadline or world.now + timedelta(seconds=30))
+    elif fault == 2:
+        world.change(pod, ended=Ending("OOMKilled", code=137))
+    elif fault == 3:
+        world.change(pod, silent_since=pod.silent_since or world.now)
+    elif fault == 4:
+        world.change(pod, silent_since=None, ready=True)
+    elif fault == 5 and pod.agent.session and not pod.agent.exit:
+        world.end(pod, chance.choice(["killed", "raised", "peer"]))
+    elif world.status.finished:
+        return
+    elif fault == 6:
+        world.edit(workers=chance.randint(1, 4))
+    elif fault == 7:
+        world.edit(suspend=True)
+    elif fault == 8:
+        world.edit(revision=f"r{world.job.generation}")
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_the_invariants_hold_and_the_job_finishes_once_the_faults_stop(seed):
+    """`World` itself asserts that a rank has one owner in a session, and that an agent's sessions only grow."""
+    chance = random.Random(seed)
+    world = World(workers=chance.randint(1, 4), spares=chance.randint(0, 1), backoff_limit=chance.choice([2, 1000]))
+    number, ending = 0, None
+    for second in range(900):
+        stormy = second < 150
+        if stormy and chance.random() < 0.2:
+            disturb(world, chance)
+        if world.status.phase == "Suspended":
+            world.edit(suspend=False)
+        world.decide(crash_after=chance.randrange(3) if stormy and chance.random() < 0.2 else None)
+
+        status = world.status
+        assert session_number(status.session or "0") >= number
+        number = session_number(status.session or "0")
+        assert len({member.uid for member in status.members}) == len(status.members)
+        assert sum(not (pod.deadline or pod.ended or pod.silent_since) for pod in world.pods.values()) <= 4 + 1 + 4
+        assert sum(status.seconds.values()) == pytest.approx((status.update_time - START).total_seconds())
+        assert ending in (None, (status.phase, status.completion_time)), "a finished job changed"
+        ending = (status.phase, status.completion_time) if status.finished else None
+        if ending and world.now > status.completion_time + timedelta(seconds=70) and not stormy:
+            break
+        world.tick()
+
+    assert world.status.phase == "Succeeded" or world.status.failures == world.job.controls.backoff_limit == 2
+    assert world.status.phase == "Failed" or world.status.step == world.status.checkpoint.step == STEPS
+    assert all(pod.ended or (pod.deadline and pod.silent_since) for pod in world.pods.values()), "a pod leaked"

@@ -1,0 +1,130 @@
+"""A pretend cluster for the pure decision function: pods, agents and a clock, with no process behind them."""
+
+import dataclasses
+import itertools
+from datetime import UTC, datetime, timedelta
+
+from rerail.protocol import AgentState, Commit, Exit, Progress, session_number
+from rerail.rundir.names import CheckpointName
+from rerail_controller.decide import decide
+from rerail_controller.model import Ending, Job, Observed, Pod
+from rerail_controller.spec import Controls
+from rerail_controller.status import Status
+
+START = datetime(2030, 1, 1, tzinfo=UTC)
+STEPS, EVERY = 60, 10
+
+
+class World:
+    def __init__(self, **controls):
+        self.job = Job("job", "uid", Controls(**controls))
+        self.now, self.status = START, Status()
+        self.pods, self.events, self.owners = {}, [], {}
+        self.saved = self.writes = 0
+        self.obstacle = self.refusal = None
+        self.deleted = False
+        self._uids = itertools.count()
+
+    def edit(self, revision=None, **controls):
+        changed = self.job.controls.model_copy(update=controls)
+        self.job = Job("job", "uid", changed, self.job.generation + 1, revision or self.job.revision)
+
+    def pod(self, rank):
+        return self.pods[self.status.members[rank].uid]
+
+    def change(self, pod, **fields):
+        self.pods[pod.uid] = dataclasses.replace(self.pods[pod.uid], **fields)
+
+    def hear(self, pod, **fields):
+        self.change(pod, agent=self.pods[pod.uid].agent.model_copy(update=fields))
+
+    def end(self, pod, kind, message="", ago=0):
+        self.hear(pod, exit=Exit(kind=kind, message=message), exit_seconds=ago)
+
+    def decide(self, *, crash_after=None):
+        """`crash_after` is how many actions the controller lives to carry out once the status is stored."""
+        actions = decide(self.job, Observed(self.status, tuple(self.pods.values()), self.obstacle, self.refusal), self.now)
+        self.writes += actions.status != self.status
+        self.status = Status.model_validate_json(actions.status.model_dump_json(exclude_none=True))
+        self.events += actions.events
+        self.deleted |= actions.delete_job
+        todo = [(self._assign, it) for it in actions.assign] + [(self._delete, (it,)) for it in actions.delete]
+        todo += [(self._create, (it,)) for it in actions.create] + [(self._label, it) for it in actions.label]
+        for action, arguments in todo[:crash_after]:
+            action(*arguments)
+        return actions
+
+    def _create(self, name):
+        assert name not in {pod.name for pod in self.pods.values()}
+        number = next(self._uids)
+        self.pods[f"u{number}"] = Pod(name, f"u{number}", self.now, self.job.revision, f"node{number}", f"10.0.0.{number}")
+
+    def _delete(self, pod):
+        self.change(pod, deadline=self.now + timedelta(seconds=30))
+
+    def _label(self, pod, rank):
+        self.change(pod, rank_label=rank)
+
+    def _assign(self, pod, assignment):
+        agent = self.pods[pod.uid].agent
+        if pod.silent_since:
+            return
+        assert self.owners.setdefault((assignment.session, assignment.rank), pod.uid) == pod.uid, "a rank has two owners"
+        if assignment.order == "exit":
+            self.change(pod, ended=Ending("Completed", code=0))
+        elif assignment.session != agent.session:
+            assert session_number(assignment.session) > session_number(agent.session or "0")
+            self.hear(pod, progress=Progress(), exit=None, commit=None, exit_seconds=0, unreachable_ranks=())
+        self.hear(pod, **assignment.model_dump(include={"session", "rank", "order", "acknowledged"}))
+
+    def tick(self, seconds=1):
+        self.now += timedelta(seconds=seconds)
+        for pod in list(self.pods.values()):
+            if pod.silent_since:
+                self.change(pod, ready=self.now - pod.silent_since < timedelta(seconds=50))
+            elif pod.deadline and (pod.ended or not (pod.agent and pod.agent.session) or pod.agent.exit or self.now > pod.deadline):
+                del self.pods[pod.uid]
+            elif pod.agent is None and not (pod.ended or pod.unschedulable):
+                self.change(pod, agent=AgentState(warm=True, port=9000))
+            elif pod.agent and pod.agent.exit:
+                self.hear(pod, exit_seconds=pod.agent.exit_seconds + seconds)
+        self._train()
+
+    def _train(self):
+        group = [self.pods.get(member.uid) for member in self.status.members]
+        silent = tuple(rank for rank, pod in enumerate(group) if pod and pod.silent_since)
+        for pod in group:
+            if pod and not pod.silent_since:
+                self.hear(pod, unreachable_ranks=silent)
+        running = [pod and not pod.ended and pod.agent.session == self.status.session and not pod.agent.exit for pod in group]
+        if silent or not group or not all(running):
+            return
+        old = group[0].agent.progress
+        resumed = self.saved if old.resumed_step is None else old.resumed_step
+        step = min(STEPS, max(old.step, resumed) + 1)
+        pausing = any(pod.agent.order in ("pause", "resize") for pod in group)
+        for pod in group:
+            self.hear(pod, progress=Progress(activity="training", calls=1, step=step, resumed_step=resumed, steps_done=step - resumed))
+            if step == STEPS or pausing:
+                self.end(pod, "finished" if step == STEPS else "paused")
+        if step % EVERY == 0 or pausing:
+            self.saved = step
+            name = str(CheckpointName.of(step, self.status.session))
+            self.hear(group[0], commit=Commit(name=name, step=step, time=self.now.timestamp(), seconds=0, size=1))
+
+    def run(self, until, limit=600):
+        for _ in range(limit):
+            self.decide()
+            if until(self):
+                return self
+            self.tick()
+        raise AssertionError(f"stuck in {self.status!r}")
+
+    def reach(self, phase):
+        return self.run(lambda world: world.status.phase == phase)
+
+    def train_to(self, step):
+        return self.reach("Running").run(lambda world: world.pod(0).agent.progress.step >= step)
+
+    def reasons(self):
+        return [event.reason for event in self.events]
