@@ -3,13 +3,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test test-cluster verify bench generate pin
+.PHONY: demo test test-system test-cluster verify bench generate pin
 
 demo: $(READY) ## Train on handwritten digits twice, the second time under kills, and compare
 	$(BIN)/rerail drill --workers 2 --kills 3 examples/digits.py
 
-test: $(READY) ## Everything that needs no cluster
-	$(BIN)/pytest --ignore tests/cluster $(ARGS)
+test: $(READY) ## Everything that needs only Python
+	$(BIN)/pytest --ignore tests/system --ignore tests/cluster $(ARGS)
+
+test-system: $(READY) ## With the programs and the data that .ci/install lists
+	$(BIN)/pytest tests/system $(ARGS)
 
 # With RERAIL_TEST_KUBECONFIG, against that cluster, which must have the images. Without, against a local one.
 test-cluster: $(READY)

@@ -348,6 +348,8 @@ spec:
                       type: string
                     reason:
                       type: string
+                    message:
+                      type: string
                   required:
                   - id
                   - started

@@ -1,6 +1,9 @@
 import os
 
 import hypothesis
+import pytest
+
+from tests.launching import SCRIPTS, rerail
 
 # No client library may look for credentials at a cloud's metadata address.
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true")
@@ -8,3 +11,39 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def undisturbed_run(tmp_path_factory):
+    """Three epochs of scripts/paced.py on two workers. Tests that change it must copy it."""
+    folder = tmp_path_factory.mktemp("undisturbed") / "run"
+    rerail(
+        "run", "--dir", folder, "--checkpoint-every=10steps", "--keep=20", SCRIPTS / "paced.py", "--hurry", "--epochs=3"
+    )
+    return folder
+
+
+@pytest.fixture
+def restart(monkeypatch):
+    """Gives this process a new session, as under plain `python`, in a run directory if one is named."""
+    from rerail.trainer import session
+    from rerail.training import run
+
+    def forget():
+        run.current()._lock.close()
+        run.current.cache_clear()
+        monkeypatch.setattr(session, "current", session.Session())
+
+    def again(directory=None, **settings):
+        import keras
+
+        forget()
+        keras.utils.clear_session()
+        keras.utils.set_random_seed(0)
+        if directory:
+            run.current().use_directory(str(directory))
+            session.current.settings = session.current.settings.model_copy(update={"every": "2steps", **settings})
+
+    again()
+    yield again
+    forget()

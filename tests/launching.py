@@ -3,15 +3,23 @@
 import contextlib
 import json
 import os
+import re
+import socket
 import subprocess
 import sys
 import time
+import urllib.request
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
 import h5py
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
+from typer.testing import CliRunner
+
+from rerail.errors import RerailError
+from rerail_cli.main import app
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = ROOT / "tests" / "scripts"
@@ -52,6 +60,47 @@ def started(*arguments, cwd, env=None):
         print((cwd / "output").read_text()[-4000:])
 
 
+def in_process(*arguments, expect=0):
+    """A command that starts no worker, without the seconds that importing TensorFlow again would take."""
+    done = CliRunner().invoke(app, list(map(str, arguments)))
+    if not isinstance(done.exception, (RerailError, SystemExit, type(None))):
+        raise done.exception
+    error = str(done.exception) if isinstance(done.exception, RerailError) else ""
+    assert done.exit_code == expect, done.output + error
+    return Result(done.exit_code, done.stdout, done.stderr + error)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def fetch(url):
+    """Empty while nothing answers."""
+    with contextlib.suppress(OSError), urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as page:
+        return page.read().decode() or " "
+    return ""
+
+
+def metric(port, name, **labels):
+    """The largest of its samples, or 0."""
+    families = text_string_to_metric_families(fetch(f"http://127.0.0.1:{port}/metrics"))
+    samples = [it for family in families for it in family.samples if it.name == name]
+    return max([0, *(it.value for it in samples if labels.items() <= it.labels.items())])
+
+
+def steps_of(directory):
+    """(session, step) of each step that scripts/paced.py has made."""
+    return [(it["session"], it["step"]) for it in read_lines(directory / "files/steps.jsonl")]
+
+
+def wait_for_steps(directory, count, session=None):
+    def enough():
+        return len([it for it in steps_of(directory) if session in (None, it[0])]) >= count
+
+    wait_for(enough, f"{count} steps")
+
+
 def wait_for(condition, what, seconds=120):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
@@ -84,3 +133,11 @@ def exported_weights(source):
         )
     assert found
     return found
+
+
+def readme_commands(heading):
+    """The shell blocks under one heading of the README."""
+    sections = re.split(r"^#{1,2} (.*)\n\n", (ROOT / "README.md").read_text(), flags=re.MULTILINE)
+    blocks = re.findall(r"```sh\n(.*?)```", sections[sections.index(heading) + 1], re.DOTALL)
+    assert blocks
+    return "".join(blocks)

@@ -13,6 +13,8 @@ from rerail.errors import DamagedError
 from rerail.rundir import lineage
 from rerail.rundir.directory import MANIFEST, RunDirectory
 from rerail.rundir.names import CheckpointName
+from rerail_cli.cluster import steering
+from rerail_cli.cluster.connecting import Context, Kubeconfig, Namespace, on_cluster
 from rerail_cli.output import FAILED, WRONG_CALL, Json, fail, out, print_json, print_table, say, size
 
 app = typer.Typer(help="Look into a run directory.", no_args_is_help=True, rich_markup_mode=None)
@@ -135,12 +137,24 @@ def inspect(
 
 
 @app.command()
-def rollback(location: Location, step: Annotated[int, typer.Option(min=0, help="A kept checkpoint's step.")]) -> None:
+def rollback(
+    step: Annotated[int, typer.Option(min=0, help="A kept checkpoint's step.")],
+    location: Annotated[str | None, typer.Argument(metavar="[DIR]", help="A run directory or URL.")] = None,
+    job: Annotated[str | None, typer.Option(help="A job on the cluster, in place of DIR.")] = None,
+    namespace: Namespace = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+) -> None:
     """Make the next session resume from an older checkpoint. The newer ones go once it has one of its own."""
-    directory = open_run(location)
-    with directory.exclusively():
-        directory.branch(pick(directory, step))
-    say(f"{directory} will resume from step {step}", None)
+    if job and not location:
+        on_cluster(lambda cluster: steering.roll_back(cluster, job, step), namespace, context, kubeconfig)
+    elif location and not job:
+        directory = open_run(location)
+        with directory.exclusively():
+            directory.branch(pick(directory, step))
+    else:
+        fail("name either a run directory or a --job", WRONG_CALL)
+    say(f"{job or location} will resume from step {step}", None)
 
 
 @app.command()

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import os
 import random
 import signal
@@ -13,7 +14,9 @@ from typing import Annotated, Any
 import typer
 
 from rerail.rundir.directory import RunDirectory
-from rerail_cli.output import FAILED, Json, fail, out, print_json, print_table, say
+from rerail_cli.cluster import steering
+from rerail_cli.cluster.connecting import Context, Kubeconfig, Namespace, on_cluster
+from rerail_cli.output import FAILED, WRONG_CALL, Json, fail, out, print_json, print_table, say
 from rerail_cli.running import INTERRUPTED
 from rerail_cli.scripts import Command, Script, Seed, Workers
 from rerail_cli.watching import Watcher
@@ -81,7 +84,7 @@ def marks_for(steps: int, kills: int) -> tuple[list[int], str]:
     return [gap * number for number in range(1, kills + 1)], f"{max(1, gap // _CHECKPOINTS_BETWEEN_KILLS + 1)}steps"
 
 
-def problems_with(kills: list[Kill], wanted: int, steps: int) -> list[str]:
+def problems_with(kills: list[Kill], wanted: int, steps: float) -> list[str]:
     problems = []
     if len(landed := [kill for kill in kills if kill.seconds is not None and 0 < kill.step < steps]) < wanted:
         problems.append(f"only {len(landed)} of {wanted} kills landed mid-run: train for longer, or ask for fewer")
@@ -93,14 +96,41 @@ def problems_with(kills: list[Kill], wanted: int, steps: int) -> list[str]:
     return problems
 
 
+def _print_kills(kills: list[Kill]) -> None:
+    print_table(
+        ["killed", "at step", "last checkpoint", "resumed from", "training again after"],
+        [(f"rank {it.rank}", it.step, it.checkpoint, it.resumed, it.seconds and f"{it.seconds} s") for it in kills],
+    )
+
+
+def _judge_live(kills: list[Kill], wanted: int, as_json: bool) -> None:
+    problems = problems_with(kills, wanted, math.inf)
+    if as_json:
+        print_json({"passed": not problems, "kills": list(map(dataclasses.asdict, kills)), "problems": problems})
+    else:
+        _print_kills(kills)
+    if problems:
+        fail("; ".join(problems))
+
+
 def drill(
     command: Command = None,
     workers: Workers = 2,
     kills: Annotated[int, typer.Option(min=1, max=1000, help="How many times to kill a worker.")] = 3,
     seed: Seed = 0,
+    job: Annotated[str | None, typer.Option(help="Kill this live job's pods instead, and time each recovery.")] = None,
     as_json: Json = False,
+    namespace: Namespace = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
 ) -> None:
     """Train twice, the second time under SIGKILLs, and check that the two end with the same bits."""
+    if job:
+        if command:
+            fail("name either a script or a --job", WRONG_CALL)
+        made = on_cluster(lambda cluster: steering.kill_pods(cluster, job, kills), namespace, context, kubeconfig)
+        _judge_live([Kill(**it) for it in made], kills, as_json)
+        return
     script = Script.parse(command)
     controls = Controls(workers=workers)
     with tempfile.TemporaryDirectory(prefix="rerail-drill-") as folder:
@@ -128,13 +158,7 @@ def drill(
         result = {"passed": not problems, "identical": not differences, "steps": calm.step, "digests": digests}
         print_json(result | {"kills": list(map(dataclasses.asdict, killer.kills)), "problems": problems})
     else:
-        print_table(
-            ["killed", "at step", "last checkpoint", "resumed from", "training again after"],
-            [
-                (f"rank {it.rank}", it.step, it.checkpoint, it.resumed, it.seconds and f"{it.seconds} s")
-                for it in killer.kills
-            ],
-        )
+        _print_kills(killer.kills)
         out.print()
         rows = zip(("undisturbed", "killed"), (calm, rough), digests, strict=True)
         print_table(

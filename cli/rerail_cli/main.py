@@ -6,8 +6,10 @@ import sys
 import typer
 
 from rerail.errors import RerailError
-from rerail_cli import checkpoints, drilling, running
+from rerail_cli import checking, checkpoints, converting, drilling, running
+from rerail_cli.cluster import fetching, showing, submitting
 from rerail_cli.output import FAILED, say
+from rerail_cli.report import command as reporting
 from rerail_cli.scripts import ScriptCommand
 
 app = typer.Typer(
@@ -19,6 +21,10 @@ app = typer.Typer(
 )
 app.command(cls=ScriptCommand)(running.run)
 app.command(cls=ScriptCommand)(drilling.drill)
+app.command(cls=ScriptCommand)(checking.check)
+app.command(cls=ScriptCommand)(submitting.submit)
+for command in (showing.status, fetching.logs, fetching.download, reporting.report, converting.convert):
+    app.command()(command)
 app.add_typer(checkpoints.app, name="checkpoints")
 
 

@@ -40,11 +40,21 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     return result
 
 
+def wide() -> Console:
+    """Never cuts to a terminal's width when there is none."""
+    return out if out.is_terminal else Console(width=10_000)
+
+
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Never cut to a terminal's width when there is none."""
-    (out if out.is_terminal else Console(width=10_000)).print(table(columns, rows))
+    wide().print(table(columns, rows))
 
 
 def size(count: float) -> str:
     unit = min(4, (len(str(int(count))) - 1) // 3)
     return f"{count / 1000**unit:.{1 if unit else 0}f} {('B', 'kB', 'MB', 'GB', 'TB')[unit]}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.{1 if seconds < 10 else 0}f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

@@ -42,7 +42,10 @@ class Checkpoint(Model):
             ("has(self.claimName) != has(self.url)", "give either claimName or url"),
             ("!has(self.path) || !('/' + self.path + '/').contains('/../')", "path must not contain '..'"),
             *(
-                (f"has(self.{name}) ? has(oldSelf.{name}) && self.{name} == oldSelf.{name} : !has(oldSelf.{name})", f"{name} cannot change: a job keeps its run directory")
+                (
+                    f"has(self.{name}) ? has(oldSelf.{name}) && self.{name} == oldSelf.{name} : !has(oldSelf.{name})",
+                    f"{name} cannot change: a job keeps its run directory",
+                )
                 for name in ("claimName", "url", "path")
             ),
         )

@@ -45,6 +45,7 @@ class SessionSummary(Model):
     notices: int = 0
     ended: datetime | None = None
     reason: str | None = None
+    message: str | None = None
 
 
 class Condition(Model):

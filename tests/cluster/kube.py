@@ -8,7 +8,7 @@ import subprocess
 import urllib.parse
 from dataclasses import dataclass
 
-from tests.launching import SCRIPTS, exported_weights, wait_for
+from tests.launching import SCRIPTS, exported_weights, rerail, wait_for
 
 KUBECONFIG = os.environ.get("RERAIL_TEST_KUBECONFIG")
 CLUSTER = os.environ.get("RERAIL_TEST_CLUSTER")
@@ -48,6 +48,9 @@ class Namespace:
 
     def kubectl(self, *arguments, **options):
         return kubectl("-n", self.name, *arguments, **options)
+
+    def rerail(self, command, *arguments, **options):
+        return rerail(*command.split(), "-n", self.name, *arguments, env={"KUBECONFIG": KUBECONFIG}, **options)
 
     def object(self, kind, name, version="v1", **fields):
         return {"apiVersion": version, "kind": kind, "metadata": {"name": name, "namespace": self.name}, **fields}

@@ -39,11 +39,12 @@ def test_suspending_editing_and_applying_again_lose_no_step(namespace, undisturb
 
 
 def test_scaling_changes_the_workers_mid_run_and_a_deadline_stops_at_a_checkpoint(namespace):
-    job = namespace.start("scaled", workers=1)
+    job = namespace.start("scaled", "--shards", workers=1)
     session = job.training()
     namespace.kubectl("scale", "trainingjob/scaled", "--replicas=2")
     job.training(after=session)
     assert len(job.status()["members"]) == 2
+    assert max(step for number, step in job.steps() if number == session) % 100 == 0  # shards wait for an epoch's end
     job.patch(activeDeadlineSeconds=1)
     status = job.reach("Failed")
     assert status["lastFailure"]["reason"] == "DeadlineExceeded"

@@ -126,7 +126,9 @@ def test_a_script_that_keeps_raising_fails_with_its_first_traceback_and_an_edit_
     ],
 )
 def test_the_api_server_rejects_an_invalid_job(shared_namespace, change, words):
-    assert words in apply(shared_namespace.manifest(**{"name": "invalid", **change}), expect=1)
+    url = f"/apis/rerail.dev/v1alpha1/namespaces/{shared_namespace.name}/trainingjobs?fieldValidation=Strict"
+    job = json.dumps(shared_namespace.manifest(**{"name": "invalid", **change}))
+    assert words in kubectl("create", "--raw", url, "-f", "-", stdin=job, expect=1)  # past kubectl's own checks
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from tests.cluster.kube import cluster, get, kubectl
 from tests.launching import wait_for
 
 EVERY = 20
+FILTER = "add table ip t; add chain ip t f { type filter hook forward priority -1; }; add rule ip t f"
 CONTROLLERS = ("-n", "rerail-system", "pods", "-l", "app.kubernetes.io/name=rerail-controller")
 
 
@@ -99,7 +100,7 @@ def test_training_outlives_the_controller_and_its_loss_of_the_agents(namespace, 
 
     # Longer than it takes to give up on an agent that a peer cannot reach either.
     address = get("-n", "rerail-system", "pod", leader())["status"]["podIP"]
-    rules = f"add table ip t; add chain ip t f {{ type filter hook forward priority -1; }}; add rule ip t f ip saddr {address} tcp dport 8470 drop"
+    rules = f"{FILTER} ip saddr {address} tcp dport 8470 drop"
     cluster("node-exec", 1, "nft", rules)
     try:
         start = job.steps()[-1][1]
@@ -136,14 +137,16 @@ def test_the_controller_rides_out_the_api_server_being_away(namespace, undisturb
     first = leader()
     pods = get(*CONTROLLERS)["items"]
     addresses = ", ".join(pod["status"]["podIP"] for pod in pods)
-    rules = (
-        "add table ip t; add chain ip t f { type filter hook forward priority -1; }; "
-        f"add rule ip t f ip saddr {{ {addresses} }} ip daddr 10.200.0.1 meta l4proto tcp counter reject with tcp reset"
-    )
+    rules = f"{FILTER} ip saddr {{ {addresses} }} ip daddr 10.200.0.1 meta l4proto tcp counter reject with tcp reset"
+
+    def losses():
+        return kubectl("-n", "rerail-system", "logs", first).count("lost the Lease")
+
+    earlier = losses()
     cluster("node-exec", 1, "nft", rules)
     try:
         started = time.monotonic()
-        wait_for(lambda: "lost the Lease" in kubectl("-n", "rerail-system", "logs", first), "the leader to step down")
+        wait_for(lambda: losses() > earlier, "the leader to step down")
         attempts = int(cluster("node-exec", 1, "nft", "list table ip t").partition("packets ")[2].split()[0])
         assert 0 < attempts < 10 * (time.monotonic() - started)
         spare = {pod["metadata"]["name"] for pod in job.pods()} - {job.pod(0), job.pod(1)}

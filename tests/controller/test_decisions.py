@@ -25,7 +25,9 @@ def test_a_dead_trainer_gets_a_new_session_on_the_same_pods_in_the_same_turn(wor
     world.end(world.pod(1), "killed")
     actions = world.decide()
     assert (actions.create, actions.delete, uids(world)) == ((), (), before)
-    assert [(it.session[:4], it.rank, it.acknowledged[:14]) for _, it in actions.assign] == [("0002", rank, "step-000000010") for rank in range(3)]
+    assert [(it.session[:4], it.rank, it.acknowledged[:14]) for _, it in actions.assign] == [
+        ("0002", rank, "step-000000010") for rank in range(3)
+    ]
     assert (world.status.phase, world.status.restarts) == ("Recovering", 1)
 
 
@@ -149,7 +151,9 @@ def test_a_hang_is_told_from_slowness(world, activity, silent, longest, timeout,
     world.edit(hang_timeout_seconds=timeout)
     progress(world, 1, activity=activity)
     for rank in range(3):
-        world.hear(world.pod(rank), silent_seconds=silent, longest_silence=longest, waiting=rank != 1, stacks=f"stack {rank}")
+        world.hear(
+            world.pod(rank), silent_seconds=silent, longest_silence=longest, waiting=rank != 1, stacks=f"stack {rank}"
+        )
     cause = world.decide().status.last_failure
     assert (cause and (cause.reason, cause.rank, cause.message[-7:])) == (("Hung", 1, "stack 1") if hung else None)
 
@@ -171,7 +175,10 @@ def test_silence_that_another_confirms_replaces_the_pod_away_from_its_node(world
     assert (list(world.status.avoided_nodes), world.status.failures) == ([lost.node], 0)
 
 
-@pytest.mark.parametrize(("ending", "reason", "failures"), [(Ending("OOMKilled"), "OutOfMemory", 1), (Ending("Evicted", disrupted=True), "PodDeleted", 0)])
+@pytest.mark.parametrize(
+    ("ending", "reason", "failures"),
+    [(Ending("OOMKilled"), "OutOfMemory", 1), (Ending("Evicted", disrupted=True), "PodDeleted", 0)],
+)
 def test_how_a_pod_ended_decides_whether_it_counts(world, ending, reason, failures):
     world.change(world.pod(0), ended=ending)
     assert (world.decide().status.last_failure.reason, world.status.failures) == (reason, failures)
@@ -179,7 +186,9 @@ def test_how_a_pod_ended_decides_whether_it_counts(world, ending, reason, failur
 
 def test_the_rank_that_the_others_wait_for_is_named_once(world):
     for rank, wait in enumerate((0.8, 0.1, 0.8)):
-        world.hear(world.pod(rank), progress=Progress(steps_done=50, step=50, calls=1, resumed_step=0, peer_wait_share=wait))
+        world.hear(
+            world.pod(rank), progress=Progress(steps_done=50, step=50, calls=1, resumed_step=0, peer_wait_share=wait)
+        )
     world.decide()
     world.decide()
     assert (world.status.slow_rank, world.reasons().count("SlowRank")) == (1, 1)

@@ -43,7 +43,9 @@ class World:
 
     def decide(self, *, crash_after=None):
         """`crash_after` is how many actions the controller lives to carry out once the status is stored."""
-        actions = decide(self.job, Observed(self.status, tuple(self.pods.values()), self.obstacle, self.refusal), self.now)
+        actions = decide(
+            self.job, Observed(self.status, tuple(self.pods.values()), self.obstacle, self.refusal), self.now
+        )
         self.writes += actions.status != self.status
         self.status = Status.model_validate_json(actions.status.model_dump_json(exclude_none=True))
         self.events += actions.events
@@ -57,7 +59,9 @@ class World:
     def _create(self, name):
         assert name not in {pod.name for pod in self.pods.values()}
         number = next(self._uids)
-        self.pods[f"u{number}"] = Pod(name, f"u{number}", self.now, self.job.revision, f"node{number}", f"10.0.0.{number}")
+        self.pods[f"u{number}"] = Pod(
+            name, f"u{number}", self.now, self.job.revision, f"node{number}", f"10.0.0.{number}"
+        )
 
     def _delete(self, pod):
         self.change(pod, deadline=self.now + timedelta(seconds=30))
@@ -69,7 +73,9 @@ class World:
         agent = self.pods[pod.uid].agent
         if pod.silent_since:
             return
-        assert self.owners.setdefault((assignment.session, assignment.rank), pod.uid) == pod.uid, "a rank has two owners"
+        assert self.owners.setdefault((assignment.session, assignment.rank), pod.uid) == pod.uid, (
+            "a rank has two owners"
+        )
         if assignment.order == "exit":
             self.change(pod, ended=Ending("Completed", code=0))
         elif assignment.session != agent.session:
@@ -82,7 +88,9 @@ class World:
         for pod in list(self.pods.values()):
             if pod.silent_since:
                 self.change(pod, ready=self.now - pod.silent_since < timedelta(seconds=50))
-            elif pod.deadline and (pod.ended or not (pod.agent and pod.agent.session) or pod.agent.exit or self.now > pod.deadline):
+            elif pod.deadline and (
+                pod.ended or not (pod.agent and pod.agent.session) or pod.agent.exit or self.now > pod.deadline
+            ):
                 del self.pods[pod.uid]
             elif pod.agent is None and not (pod.ended or pod.unschedulable):
                 self.change(pod, agent=AgentState(warm=True, port=9000))
@@ -96,7 +104,9 @@ class World:
         for pod in group:
             if pod and not pod.silent_since:
                 self.hear(pod, unreachable_ranks=silent)
-        running = [pod and not pod.ended and pod.agent.session == self.status.session and not pod.agent.exit for pod in group]
+        running = [
+            pod and not pod.ended and pod.agent.session == self.status.session and not pod.agent.exit for pod in group
+        ]
         if silent or not group or not all(running):
             return
         old = group[0].agent.progress
@@ -104,7 +114,12 @@ class World:
         step = min(STEPS, max(old.step, resumed) + 1)
         pausing = any(pod.agent.order in ("pause", "resize") for pod in group)
         for pod in group:
-            self.hear(pod, progress=Progress(activity="training", calls=1, step=step, resumed_step=resumed, steps_done=step - resumed))
+            self.hear(
+                pod,
+                progress=Progress(
+                    activity="training", calls=1, step=step, resumed_step=resumed, steps_done=step - resumed
+                ),
+            )
             if step == STEPS or pausing:
                 self.end(pod, "finished" if step == STEPS else "paused")
         if step % EVERY == 0 or pausing:

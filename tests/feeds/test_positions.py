@@ -54,7 +54,9 @@ REPLAYED = {
     "cache": lambda _: D.range(12).cache().shuffle(12),
     "file cache": lambda folder: D.range(12).cache(str(folder / "cache")).shuffle(12),
     "tf.random": lambda _: D.range(12).map(lambda _: tf.random.uniform([]), 2),
-    "tf.random in a branch": lambda _: D.range(12).map(lambda i: tf.cond(i >= 0, lambda: tf.random.normal([]), lambda: 0.0)),
+    "tf.random in a branch": lambda _: D.range(12).map(
+        lambda i: tf.cond(i >= 0, lambda: tf.random.normal([]), lambda: 0.0)
+    ),
     "keras layer": brightened,
     "py_function": lambda _: D.range(12).shuffle(12).map(lambda i: tf.py_function(lambda j: j, [i], tf.int64)),
     "from_generator": lambda _: D.from_generator(drawn, output_signature=tf.TensorSpec([], tf.int64)),
@@ -66,7 +68,9 @@ def feed_of(dataset, steps=None, session="a"):
     def gather(value):
         return [value]
 
-    source = choosing.source_for(dataset, Place(0, 1, 7, session), gather=gather, batch_size=None, steps=steps, shuffle=True)
+    source = choosing.source_for(
+        dataset, Place(0, 1, 7, session), gather=gather, batch_size=None, steps=steps, shuffle=True
+    )
     return Feed(source, name="training data", steps=steps, gather=gather)
 
 

@@ -13,7 +13,9 @@ sizes = {"rows": st.integers(1, 200), "batch": st.integers(1, 40), "workers": st
 
 
 def feeds(rows, batch, workers, steps=None):
-    sources = [Arrays(np.arange(rows), Place(rank, workers, 5), batch_size=batch, shuffle=True) for rank in range(workers)]
+    sources = [
+        Arrays(np.arange(rows), Place(rank, workers, 5), batch_size=batch, shuffle=True) for rank in range(workers)
+    ]
     return [Feed(source, name="data", steps=steps, gather=lambda value: [value]) for source in sources]
 
 

@@ -1,4 +1,4 @@
-"""Real Keras programs match plain Keras, and end bit-identical when they are killed. `scripts/programs.py` runs them."""
+"""Real Keras programs match plain Keras, and end bit-identical when killed. `scripts/programs.py` runs them."""
 
 import ast
 import functools

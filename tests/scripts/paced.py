@@ -15,12 +15,9 @@ import rerail
 parser = argparse.ArgumentParser()
 parser.add_argument("--hurry", action="store_true")
 parser.add_argument("--epochs", type=int, default=20)
-parser.add_argument("--width", type=int, default=16)
-parser.add_argument("--rate", type=float, default=0.01)
-parser.add_argument("--batch", type=int, default=12)
 parser.add_argument("--arrays", action="store_true")
 parser.add_argument("--shards", action="store_true")
-parser.add_argument("--fault", choices=["raise", "hang", "exit", "memory", "slow", "nan"])
+parser.add_argument("--fault", choices=["raise", "kill", "exit", "memory", "disk"])
 parser.add_argument("--echo")
 args = parser.parse_args()
 
@@ -30,6 +27,9 @@ if args.echo:
     print("echo:", args.echo, os.getcwd(), os.access(os.environ["HOME"], os.W_OK))
 if args.fault == "exit" and rank == 1:
     sys.exit(0)
+
+if args.fault == "disk":
+    witness.break_disk_on_demand()
 
 STEPS = 50
 random = np.random.default_rng(0)
@@ -49,30 +49,28 @@ class Pace(keras.callbacks.Callback):
         if rank == 0:
             witness.note("steps", step=self.step, batch=batch, time=time.time(), loss=logs["loss"])
         if rank == rerail.num_workers() - 1 and self.step >= 45:
-            misbehave(self.model)
+            misbehave()
         if not (args.hurry or (witness.FILES / "hurry").exists()):
             time.sleep(0.1)
 
 
-def misbehave(model):
+def misbehave():
     if args.fault == "raise":
         raise ValueError(f"bad row in session {witness.SESSION}")
-    if args.fault == "hang" and witness.first_time("hang"):
+    if (witness.FILES / "hang").exists() and witness.first_time("hang"):
         time.sleep(3600)
+    if args.fault == "kill" and witness.committed() >= 40:
+        witness.die("kill")
     if args.fault == "memory":
         np.ones(4 << 30, "uint8")
-    if args.fault == "slow" and not (witness.FILES / "hurry").exists():
+    if (witness.FILES / "slow").exists():
         time.sleep(0.4)
-    if args.fault == "nan":
-        model.weights[0].assign(model.weights[0] * np.nan)
 
 
 layers = keras.layers
-model = keras.Sequential(
-    [keras.Input((8,)), layers.Dense(args.width, activation="relu"), layers.Dropout(0.2), layers.Dense(3)]
-)
+model = keras.Sequential([keras.Input((8,)), layers.Dense(16, activation="relu"), layers.Dropout(0.2), layers.Dense(3)])
 model.compile(
-    keras.optimizers.Adam(args.rate), keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"]
+    keras.optimizers.Adam(0.01), keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"]
 )
-data = (shard,) if args.shards else (x, y, args.batch) if args.arrays else (rows.shuffle(200).batch(args.batch),)
+data = (shard,) if args.shards else (x, y, 12) if args.arrays else (rows.shuffle(200).batch(12),)
 rerail.fit(model, *data, epochs=args.epochs, callbacks=[Pace()], verbose=2)

@@ -1,5 +1,6 @@
 """What test scripts share: a diary for the test to read, and faults that a script brings on itself, once each."""
 
+import contextlib
 import json
 import os
 import signal
@@ -34,3 +35,16 @@ def die(name, **facts):
     if first_time(name):
         note("faults", name=name, committed=committed(), **facts)
         os.kill(os.getpid(), signal.SIGKILL)
+
+
+def break_disk_on_demand():
+    """While the file `errno` exists, each sync fails with the error that it names."""
+    sync = os.fsync
+
+    def faulty(descriptor):
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            number = int((FILES / "errno").read_text())
+            raise OSError(number, os.strerror(number))
+        sync(descriptor)
+
+    os.fsync = faulty

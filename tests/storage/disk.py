@@ -42,7 +42,9 @@ class Disk:
 
     def list(self, path):
         prefix = f"{path}/" if path else ""
-        return sorted({it.removeprefix(prefix).partition("/")[0] for it in self.files if it.startswith(prefix)} - self.hidden)
+        return sorted(
+            {it.removeprefix(prefix).partition("/")[0] for it in self.files if it.startswith(prefix)} - self.hidden
+        )
 
     def remove(self, path):
         for name in [it for it in self.files if it == path or it.startswith(f"{path}/")]:

@@ -30,11 +30,17 @@ def reseal(path, **changes):
     path.write_text(json.dumps(body | {"sha256": records._seal(body)}))
 
 
-HARMS = {"flipped": flip, "cut": lambda path: path.write_bytes(path.read_bytes()[:5]), "missing": lambda path: path.unlink()}
+HARMS = {
+    "flipped": flip,
+    "cut": lambda path: path.write_bytes(path.read_bytes()[:5]),
+    "missing": lambda path: path.unlink(),
+}
 
 
 @pytest.mark.parametrize("harm", HARMS)
-@pytest.mark.parametrize("file", ["{name}/model.index", "{name}/worker-0.json", "{name}/manifest.json", "sessions/{session}.json"])
+@pytest.mark.parametrize(
+    "file", ["{name}/model.index", "{name}/worker-0.json", "{name}/manifest.json", "sessions/{session}.json"]
+)
 def test_any_damage_falls_back_to_the_older_checkpoint_and_is_named(directory, tmp_path, harm, file):
     older = Writer(directory, 1).save()
     newest = Writer(directory, 2).save()

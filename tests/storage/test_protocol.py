@@ -34,7 +34,9 @@ class Protocol(RuleBasedStateMachine):
 
     def latest(self):
         directory = RunDirectory(self.disk)
-        return resuming.choose(directory, number=self.number + 1, acknowledged=self.acknowledged, verify=directory.verify)
+        return resuming.choose(
+            directory, number=self.number + 1, acknowledged=self.acknowledged, verify=directory.verify
+        )
 
     def is_current(self, writer):
         return int(writer.session[:4]) == self.number
@@ -75,7 +77,9 @@ class Protocol(RuleBasedStateMachine):
 
     @rule(count=st.integers(0, 3))
     def let_listings_go_stale(self, count):
-        newest = list(dict.fromkeys(path.removeprefix("sessions/").partition("/")[0] for path in reversed(self.disk.files)))
+        newest = list(
+            dict.fromkeys(path.removeprefix("sessions/").partition("/")[0] for path in reversed(self.disk.files))
+        )
         self.disk.hidden = set(newest[:count])
 
     @invariant()

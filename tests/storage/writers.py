@@ -14,7 +14,9 @@ class Writer:
         self.step = self.origin.checkpoint.step if self.origin.checkpoint else 0
         self.committed = None
         root = self.origin.head.root if self.origin.head else number
-        directory.write_session(SessionRecord(session=self.session, run_id="r", created=0, root=root, ancestors=self.origin.ancestors))
+        directory.write_session(
+            SessionRecord(session=self.session, run_id="r", created=0, root=root, ancestors=self.origin.ancestors)
+        )
 
     def save(self, steps=1, **fields):
         self.step += steps

@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rerail.checks.comparing import assert_same_data
     from rerail.errors import RerailError
     from rerail.inspection.rebuilding import load_weights
     from rerail.trainer.session import directory, num_workers, rank
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "RerailError",
+    "assert_same_data",
     "batches",
     "directory",
     "evaluate",
@@ -36,6 +38,7 @@ __all__ = [
 
 _HOMES = {
     "RerailError": "errors",
+    "assert_same_data": "checks.comparing",
     "batches": "training.loops",
     "directory": "trainer.session",
     "evaluate": "training.evaluating",

@@ -11,3 +11,7 @@ class DamagedError(RerailError):
 
 class TornError(DamagedError):
     """A record is not whole, as after a crash in the middle of writing it."""
+
+
+class StorageAwayError(RerailError):
+    """The run directory's storage does not answer, which time may mend."""

@@ -4,6 +4,8 @@ Old images meet new controllers, so readers ignore fields they do not know and e
 `VERSION` changes only when that is not enough.
 """
 
+import math
+import struct
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -12,6 +14,8 @@ VERSION = 1
 AGENT_PORT = 8470
 SETTINGS_VARIABLE = "RERAIL_SETTINGS"
 TOKEN_VARIABLE = "RERAIL_TOKEN"
+LAUNCH_HEADER = struct.Struct("!I")
+"""The length of the `Launch` that follows, from an agent to its standby."""
 TRACEBACK_FOLLOWS = "rerail: the script raised an exception"
 SESSION_PATTERN = r"[0-9]{4,}-[a-z0-9]{6}"
 CHECKPOINT_PATTERN = rf"step-([0-9]{{9,}})_session-({SESSION_PATTERN})"
@@ -26,8 +30,11 @@ from which another number of workers can go on. finish: publish the export. exit
 
 Activity = Literal["script", "restoring", "training", "evaluating", "callbacks", "saving"]
 
-ExitKind = Literal["finished", "paused", "raised", "refused", "peer", "killed", "oom", "frozen"]
-"""How a trainer ended. refused: a `RerailError`, which no retry mends. peer: it only lost touch with another rank."""
+ExitKind = Literal["finished", "paused", "raised", "refused", "peer", "killed", "oom", "frozen", "stopped"]
+"""How a trainer ended.
+
+refused: a `RerailError`, which no retry mends. peer: it only lost touch with another rank. stopped: by its agent.
+"""
 
 
 class Message(BaseModel):
@@ -56,7 +63,7 @@ class Settings(Message):
     retention: Retention = Retention()
     threads: int = 1
     standby: bool = True
-    grace_seconds: float = 30
+    grace_seconds: float = math.inf
     work_in_files: bool = False
     volume: str | None = None
     """The storage's name as the user knows it, for error messages."""
@@ -75,6 +82,8 @@ class Assignment(Message):
     order: Order = "train"
     run_id: str = ""
     """For a run directory that has none yet."""
+    after: str | None = None
+    """Why the session before this one ended, for the journal."""
 
 
 class Progress(Message):
@@ -177,6 +186,8 @@ class Report(Message):
 class Launch(Message):
     settings: Settings
     assignment: Assignment
+    scratch: str
+    """A folder of the agent's. It removes the part named after a session when that is over, even after a kill."""
 
 
 def session_number(session: str) -> int:

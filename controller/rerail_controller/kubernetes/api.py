@@ -38,6 +38,7 @@ class Api:
     def __init__(self, configuration: Any) -> None:
         configuration.connection_pool_maxsize = 64
         self._client = client.ApiClient(configuration)
+        self.default_namespace = "default"
 
     @classmethod
     def in_cluster(cls) -> Self:
@@ -48,8 +49,13 @@ class Api:
     @classmethod
     async def from_kubeconfig(cls, file: str, context: str | None = None) -> Self:
         configuration = client.Configuration()
-        await config.load_kube_config(config_file=file, context=context, client_configuration=configuration)
-        return cls(configuration)
+        try:
+            loader = await config.load_kube_config(file, context, configuration)
+        except Exception as error:  # the client has no one kind for a file that it cannot use
+            raise RerailError(f"cannot use the kubeconfig {file}: {error}") from None
+        api = cls(configuration)
+        api.default_namespace = loader.current_context["context"].get("namespace", "default")
+        return api
 
     async def close(self) -> None:
         await self._client.close()
@@ -58,7 +64,8 @@ class Api:
     async def _open(
         self, method: str, url: str, body: Any, query: Object, seconds: float
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        patch = "json-patch" if isinstance(body, list) else "merge-patch"
+        kind = f"application/{patch}+json" if method == "PATCH" else "application/json"
         try:
             method, url, headers, _, _ = await self._client.param_serialize(
                 method,
@@ -121,6 +128,29 @@ class Api:
                 if event["type"] == "ERROR":
                     raise ApiError(event["object"].get("code", 500), event["object"].get("message", ""))
                 yield event["type"], event["object"]
+
+    async def execute(self, url: str, command: list[str]) -> AsyncIterator[bytes]:
+        """Runs a command in the pod at `url`, and yields its output. If it fails, its stderr is the error."""
+        _, address, headers, _, _ = await self._client.param_serialize(
+            "GET", f"{url}/exec", header_params={}, auth_settings=["BearerToken"]
+        )
+        query = [("stdout", "true"), ("stderr", "true"), *(("command", word) for word in command)]
+        rest, channels = self._client.rest_client, {2: b"", 3: b""}
+        options: Object = {"params": query, "headers": headers, "proxy": rest.proxy, "max_msg_size": 0}
+        options["server_hostname"] = rest.configuration.tls_server_name
+        try:
+            async with rest.pool_manager.ws_connect(address, protocols=["v4.channel.k8s.io"], **options) as stream:
+                async for message in stream:
+                    if message.type == aiohttp.WSMsgType.BINARY and message.data[1:]:
+                        if message.data[0] == 1:
+                            yield message.data[1:]
+                        else:
+                            channels[message.data[0]] += message.data[1:]
+        except (aiohttp.ClientError, TimeoutError, OSError) as error:
+            raise ApiError(0, f"cannot run a command in a pod, which takes the right to pods/exec: {error}") from None
+        outcome = json.loads(channels[3] or b'{"message": "the connection to the pod was cut"}')
+        if outcome.get("status") != "Success":
+            raise RerailError(channels[2].decode(errors="replace").strip()[-2000:] or outcome.get("message"))
 
 
 def _explanation(text: str) -> str:

@@ -21,7 +21,9 @@ CHECKPOINTS, CODE, CODE_VOLUME = "/checkpoints", "/code", "rerail-code"
 FOLDER_SEPARATOR = ".."
 """Stands for `/` in a ConfigMap's key, which cannot hold one."""
 
-_HOME = "/home/rerail"
+HOME = "/home/rerail"
+MOUNTS = {"rerail-tmp": "/tmp", "rerail-home": HOME, CODE_VOLUME: CODE}
+"""Volumes that a template's other containers may mount too."""
 _USER = 1000
 _DEFAULT_GRACE_SECONDS = 30
 
@@ -88,10 +90,7 @@ def pod(
     annotations = {"kubectl.kubernetes.io/default-container": CONTAINER} | metadata.get("annotations", {})
 
     spec = template.setdefault("spec", {})
-    containers = spec.setdefault("containers", [])
-    if not any(it.get("name") == CONTAINER for it in containers):
-        containers.insert(0, {"name": CONTAINER})
-    container = next(it for it in containers if it.get("name") == CONTAINER)
+    container = trainer_of(spec)
     spec["restartPolicy"] = "Never"
     spec.setdefault("automountServiceAccountToken", "serviceAccountName" in spec)
     spec.setdefault("enableServiceLinks", False)
@@ -101,6 +100,14 @@ def pod(
     _restrict(spec, container)
     _place(owner, spec, avoid, one_node)
     return {"metadata": own | {"labels": labels, "annotations": annotations}, "spec": spec}
+
+
+def trainer_of(spec: Object) -> Object:
+    """The pod's container `trainer`, which is added if it has none."""
+    containers: list[Object] = spec.setdefault("containers", [])
+    if not any(it.get("name") == CONTAINER for it in containers):
+        containers.insert(0, {"name": CONTAINER})
+    return next(it for it in containers if it.get("name") == CONTAINER)
 
 
 def _make_worker(owner: Owner, spec: Object, container: Object) -> None:
@@ -135,7 +142,7 @@ def _make_worker(owner: Owner, spec: Object, container: Object) -> None:
         *(
             []
             if any(it.get("name") == "HOME" for it in container.get("env", []))
-            else [{"name": "HOME", "value": _HOME}]
+            else [{"name": "HOME", "value": HOME}]
         ),
         *container.get("env", []),
         # Kubernetes would expand $(NAME) in the script's arguments.
@@ -150,8 +157,7 @@ def _make_worker(owner: Owner, spec: Object, container: Object) -> None:
 
 def _mount(owner: Owner, spec: Object, container: Object, code_keys: Sequence[str]) -> None:
     wanted: list[tuple[str, str, Object]] = [
-        ("rerail-tmp", "/tmp", {"emptyDir": {}}),
-        ("rerail-home", _HOME, {"emptyDir": {}}),
+        (name, where, {"emptyDir": {}}) for name, where in MOUNTS.items() if where != CODE
     ]
     if claim := owner.spec.checkpoint.claim_name:
         wanted.append(("rerail-checkpoints", CHECKPOINTS, {"persistentVolumeClaim": {"claimName": claim}}))
@@ -160,9 +166,9 @@ def _mount(owner: Owner, spec: Object, container: Object, code_keys: Sequence[st
         wanted.append((CODE_VOLUME, CODE, {"configMap": {"name": owner.code_name, "items": items}}))
     mounts = container.setdefault("volumeMounts", [])
     for name, where, source in wanted:
+        spec.setdefault("volumes", []).append({"name": name, **source})
         if not any(it.get("mountPath") == where for it in mounts):
             mounts.append({"name": name, "mountPath": where})
-            spec.setdefault("volumes", []).append({"name": name, **source})
         elif where in (CHECKPOINTS, CODE):
             raise RerailError(f"the template mounts a volume at {where}, which rerail needs: choose another path")
 

@@ -66,6 +66,7 @@ def end(turn: Turn, verdict: Verdict) -> None:
     status, cause = turn.status, verdict.cause
     status.order = None
     status.sessions[-1].ended, status.sessions[-1].reason = turn.now, cause.reason
+    status.sessions[-1].message = outcome.summary(cause)[:300]
     if verdict.kind == "planned":
         status.phase = "Pending"
         turn.events.append(Event("Paused", f"session {status.session} paused at step {status.step}"))
@@ -100,5 +101,6 @@ def assignments(turn: Turn) -> list[tuple[Pod, Assignment]]:
         acknowledged=acknowledged,
         order=status.order,
         run_id=turn.job.uid.replace("-", ""),
+        after=next((it.message for it in status.sessions[-2:-1]), None),
     )
     return [(pod, common.model_copy(update={"rank": rank})) for rank, pod in behind]

@@ -6,6 +6,8 @@ import os
 import signal
 import socket
 import sys
+import tempfile
+from pathlib import Path
 
 from aiohttp import web
 
@@ -14,8 +16,8 @@ from rerail.agent.supervisor import Supervisor
 from rerail.protocol import AGENT_PORT, SETTINGS_VARIABLE, TOKEN_VARIABLE, Settings
 
 
-async def serve(settings: Settings, token: str, listener: int | None) -> None:
-    supervisor = Supervisor(settings)
+async def serve(settings: Settings, token: str, listener: int | None, scratch: Path) -> None:
+    supervisor = Supervisor(settings, scratch)
     loop = asyncio.get_running_loop()
     leaving: list[asyncio.Task[None]] = []
     loop.add_signal_handler(signal.SIGTERM, lambda: leaving.append(loop.create_task(supervisor.leave())))
@@ -39,9 +41,9 @@ def main() -> None:
     listener = parser.parse_args().listener
     if not (os.environ.get(SETTINGS_VARIABLE) and os.environ.get(TOKEN_VARIABLE)):
         parser.error(f"{SETTINGS_VARIABLE} and {TOKEN_VARIABLE} are not set: a TrainingJob or `rerail run` starts this")
-    asyncio.run(
-        serve(Settings.model_validate_json(os.environ[SETTINGS_VARIABLE]), os.environ[TOKEN_VARIABLE], listener)
-    )
+    settings = Settings.model_validate_json(os.environ[SETTINGS_VARIABLE])
+    with tempfile.TemporaryDirectory(prefix="rerail-", ignore_cleanup_errors=True) as scratch:
+        asyncio.run(serve(settings, os.environ[TOKEN_VARIABLE], listener, Path(scratch)))
 
 
 if __name__ == "__main__":

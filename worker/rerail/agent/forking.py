@@ -6,8 +6,7 @@ import socket
 import sys
 from collections.abc import Callable
 
-from rerail.protocol import SETTINGS_VARIABLE, TOKEN_VARIABLE, Launch, Settings
-from rerail.trainer.standby import HEADER
+from rerail.protocol import LAUNCH_HEADER, SETTINGS_VARIABLE, TOKEN_VARIABLE, Launch, Settings
 
 _DEFAULTS = {
     "KERAS_BACKEND": "tensorflow",
@@ -70,7 +69,7 @@ class Standby:
     async def launch(self, launch: Launch, *, line: int, output: int) -> int:
         body = launch.model_dump_json().encode()
         try:
-            socket.send_fds(self._line, [HEADER.pack(len(body))], [line, output])
+            socket.send_fds(self._line, [LAUNCH_HEADER.pack(len(body))], [line, output])
             await asyncio.get_running_loop().sock_sendall(self._line, body)
         except OSError:
             raise StandbyLostError from None

@@ -1,19 +1,24 @@
-"""Keeping each trainer's output in the run directory, where it outlives the pod."""
+"""Keeping each trainer's output and journal in the run directory, where they outlive the pod."""
 
 import contextlib
 import threading
+import time
 
+from rerail.protocol import Assignment, Exit, Report
+from rerail.rundir.journal import Entry, log_path
 from rerail.rundir.stores import Store
 
 _LIMIT = 16 << 20
+_SAMPLE_SECONDS = 0.1
+_THINNING = 500
+"""Progress is sampled once in this fraction of the session's age, so a month's journal has some thousand lines."""
 
 
-class Log:
-    """Collects output in memory. `flush` does the I/O, so that slow storage never holds the agent up."""
+class _File:
+    """Collects text in memory. `flush` does the I/O, so that slow storage never holds the agent up."""
 
-    def __init__(self, store: Store, session: str, rank: int) -> None:
-        self._store = store
-        self._path = f"logs/session-{session}_rank-{rank}.log"
+    def __init__(self, store: Store, path: str) -> None:
+        self._store, self._path = store, path
         self._text = bytearray()
         self._flushed = 0
         self._flushing = threading.Lock()
@@ -36,3 +41,50 @@ class Log:
             else:
                 self._store.replace(self._path, bytes(self._text[:size]))
             self._flushed = size
+
+
+class Log:
+    """Rank 0 keeps the session's journal. The others add only an end that was their own doing."""
+
+    def __init__(self, store: Store, assignment: Assignment) -> None:
+        self._output, self._journal = (
+            _File(store, log_path(assignment.session, assignment.rank, suffix)) for suffix in ("log", "jsonl")
+        )
+        self._leads = assignment.rank == 0
+        self._started = time.time()
+        self._sampled = 0.0
+        self._waiting: Entry | None = None
+        if self._leads:
+            self._write(Entry(time=self._started, event="start", message=assignment.after))
+
+    def _write(self, entry: Entry) -> None:
+        self._journal.add(entry.model_dump_json(exclude_none=True).encode() + b"\n")
+
+    def add(self, chunk: bytes) -> None:
+        self._output.add(chunk)
+
+    def note(self, report: Report) -> None:
+        if not self._leads:
+            return
+        now = time.time()
+        if report.commit:
+            self._write(Entry(time=now, event="commit", step=report.commit.step))
+        if (progress := report.progress) and progress.steps_done:
+            facts = progress.model_dump(include={"step", "logs", "checkpoint_seconds"})
+            self._waiting = Entry(time=now, event="progress", **facts)
+            if now - self._sampled >= max(_SAMPLE_SECONDS, (now - self._started) / _THINNING):
+                self._sample()
+
+    def _sample(self) -> None:
+        if self._waiting:
+            self._write(self._waiting)
+            self._sampled, self._waiting = self._waiting.time, None
+
+    def end(self, how: Exit) -> None:
+        self._sample()
+        if self._leads or how.kind not in ("peer", "paused", "finished", "stopped"):
+            self._write(Entry(time=time.time(), event="end", kind=how.kind, message=how.message or None))
+
+    def flush(self) -> None:
+        self._output.flush()
+        self._journal.flush()

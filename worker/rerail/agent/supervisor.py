@@ -2,16 +2,18 @@
 
 import asyncio
 import contextlib
+import shutil
 import signal
 import socket
 import sys
 import time
 from collections import Counter
+from pathlib import Path
 
 from rerail.agent.forking import Standby, StandbyLostError
 from rerail.agent.logs import Log
 from rerail.agent.trainers import Trainer
-from rerail.errors import RerailError
+from rerail.errors import RerailError, StorageAwayError
 from rerail.protocol import AgentState, Assignment, Commit, Launch, Settings, session_number
 from rerail.rundir import exports
 from rerail.rundir.directory import RunDirectory
@@ -21,6 +23,7 @@ COUNTED = ("steps_done", "step_seconds", "input_seconds", "checkpoint_seconds", 
 
 _HANDOVER_OFFER_SECONDS = 2.0
 _PROBE_AFTER_SECONDS = 3.0
+_STORAGE_PATIENCE_SECONDS = 300.0
 
 
 class StaleSessionError(Exception):
@@ -28,8 +31,8 @@ class StaleSessionError(Exception):
 
 
 class Supervisor:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, scratch: Path) -> None:
+        self.settings, self._scratch = settings, scratch
         self.trainer: Trainer | None = None
         self.done = asyncio.Event()
         self._directory: RunDirectory | None = None
@@ -95,7 +98,7 @@ class Supervisor:
                     task.cancel()
         finally:
             if self.trainer:
-                self.trainer.kill()
+                self.trainer.stop()
             if self._log:
                 self._log.flush()
 
@@ -120,12 +123,12 @@ class Supervisor:
         await self._warm.wait()
         assert self._standby
         assert self._directory
-        if self.trainer:
-            self.trainer.kill()
-            self.trainer.note_status(-signal.SIGKILL)
-        if self._log:
-            asyncio.get_running_loop().run_in_executor(None, self._log.flush)
-        self._log = Log(self._directory.store, assignment.session, assignment.rank)
+        if self.trainer and self._log:
+            self.trainer.stop()
+            loop = asyncio.get_running_loop()
+            loop.run_in_executor(None, self._log.flush)
+            loop.run_in_executor(None, shutil.rmtree, self._scratch / self.trainer.launch.assignment.session, True)
+        self._log = Log(self._directory.store, assignment)
         self._earlier = Counter({name: self.total(name) for name in COUNTED})
         self._earlier_commit = self.last_commit()
         # Each session has a port of its own, so that a peer left over from an old one reaches nobody.
@@ -134,7 +137,8 @@ class Supervisor:
         self._ports = [self._ports[-1], _hold_port()]
         # Together, so that no state shows one session with another's trainer.
         self._assignment = assignment
-        self.trainer = Trainer(Launch(settings=self.settings, assignment=assignment), self._changed, self._log.add)
+        launch = Launch(settings=self.settings, assignment=assignment, scratch=str(self._scratch))
+        self.trainer = Trainer(launch, self._changed, self._log)
         try:
             await self.trainer.start(self._standby)
         except StandbyLostError:
@@ -164,7 +168,7 @@ class Supervisor:
 
     async def _keep_standby(self) -> None:
         try:
-            newest = await asyncio.to_thread(self._open_directory)
+            newest = await self._wait_for_directory()
         except (RerailError, OSError) as error:
             self._changed(problem=str(error))
             return
@@ -180,6 +184,18 @@ class Supervisor:
                 self.trainer.kill()
                 self.trainer.note_status(-signal.SIGKILL)
             self._changed()
+
+    async def _wait_for_directory(self) -> int:
+        """A pod that replaces another while the storage is away must not fail the job."""
+        deadline = time.monotonic() + _STORAGE_PATIENCE_SECONDS
+        while True:
+            try:
+                return await asyncio.to_thread(self._open_directory)
+            except (StorageAwayError, OSError) as error:
+                if time.monotonic() > deadline:
+                    raise
+                print(f"rerail: warning: {error}; trying again", file=sys.stderr, flush=True)
+                await asyncio.sleep(2)
 
     def _open_directory(self) -> int:
         self._directory = RunDirectory.at(self.settings.directory)

@@ -13,8 +13,9 @@ from pathlib import Path
 import psutil
 
 from rerail.agent.forking import Standby
+from rerail.agent.logs import Log
 from rerail.protocol import Commit, Exit, Launch, Notice, Progress, Report
-from rerail.trainer.standby import kill_group
+from rerail.trainer.channel import kill_group
 
 FROZEN_SECONDS = 10.0
 _MESSAGE_LIMIT = 8000
@@ -22,7 +23,7 @@ _NOTICE_LIMIT = 20
 
 
 class Trainer:
-    def __init__(self, launch: Launch, changed: Callable[[], None], log: Callable[[bytes], None]) -> None:
+    def __init__(self, launch: Launch, changed: Callable[[], None], log: Log) -> None:
         self.launch = launch
         self._changed = changed
         self._log = log
@@ -67,6 +68,12 @@ class Trainer:
         if self.pid and not self._status.done():
             kill_group(self.pid)
 
+    def stop(self) -> None:
+        """Kills it for no fault of its own."""
+        self.kill()
+        self._end(Exit(kind="stopped"))
+        self.note_status(-signal.SIGKILL)
+
     def note_status(self, status: int) -> None:
         if not self._status.done():
             self._status.set_result(status)
@@ -89,6 +96,7 @@ class Trainer:
         if not self.exit:
             self.exit = how.model_copy(update={"message": how.message[-_MESSAGE_LIMIT:]})
             self.ended = time.monotonic()
+            self._log.end(self.exit)
             self._changed()
 
     async def _read(self, reports: asyncio.StreamReader) -> None:
@@ -99,6 +107,7 @@ class Trainer:
 
     def _take(self, report: Report) -> None:
         now = self._alive = time.monotonic()
+        self._log.note(report)
         if report.waiting is not None:
             self.waiting, self.stacks = report.waiting, report.stacks or ""
         if new := report.progress:
@@ -121,7 +130,7 @@ class Trainer:
     async def _pass_on(self, lines: asyncio.StreamReader) -> None:
         while chunk := await lines.read(1 << 16):
             self._tail = (self._tail + chunk)[-2000:]
-            self._log(chunk)
+            self._log.add(chunk)
             with contextlib.suppress(BrokenPipeError):
                 sys.stdout.buffer.write(chunk)
                 sys.stdout.buffer.flush()

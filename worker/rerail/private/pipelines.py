@@ -74,3 +74,30 @@ def has_order_of_its_own(dataset: Any) -> bool:
 def embedded_bytes(dataset: Any) -> int:
     tensors = [tensor for stage in stages(dataset) for tensor in getattr(stage, "_tensors", ())]
     return sum(int(tf.size(it, tf.int64)) * it.dtype.size for it in tensors if it.dtype.is_numeric)
+
+
+def _named(dataset: Any, name: str) -> list[Any]:
+    return [stage for stage in stages(dataset) if type(stage).__name__.lstrip("_") == name]
+
+
+def zipped(dataset: Any) -> list[list[Any]]:
+    """The parts of each `zip`."""
+    return [list(stage._inputs()) for stage in _named(dataset, "ZipDataset")]
+
+
+def shuffles(dataset: Any) -> list[tuple[int, ...]]:
+    """Of each shuffle, all that decides its order."""
+    facts = ("_buffer_size", "_seed", "_seed2", "_reshuffle_each_iteration")
+    return [tuple(int(getattr(stage, it)) for it in facts) for stage in _named(dataset, "ShuffleDataset")]
+
+
+def split_after_one_shuffle(first: Any, second: Any) -> bool:
+    def reshuffled_before_a_cut(dataset: Any) -> set[int]:
+        cuts = (*_named(dataset, "TakeDataset"), *_named(dataset, "SkipDataset"))
+        return {id(it) for cut in cuts for it in _named(cut, "ShuffleDataset") if it._reshuffle_each_iteration}
+
+    return bool(reshuffled_before_a_cut(first) & reshuffled_before_a_cut(second))
+
+
+def drops_remainder(dataset: Any) -> bool:
+    return any(getattr(stage, "_drop_remainder", False) for stage in stages(dataset))

@@ -1,17 +1,20 @@
 """Reading and writing a run directory's records."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import re
+import tempfile
 import time
 import uuid
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
-from rerail.errors import DamagedError, RerailError
+from rerail.errors import DamagedError, RerailError, StorageAwayError
 from rerail.protocol import CHECKPOINT_PATTERN, SESSION_PATTERN, Retention, session_number
 from rerail.rundir import lineage, retention, stores
-from rerail.rundir.names import CheckpointName, session_id
+from rerail.rundir.names import CheckpointName, session_id, suffix
 from rerail.rundir.records import Manifest, SessionRecord
 
 MANIFEST = "manifest.json"
@@ -39,15 +42,17 @@ class RunDirectory:
             self.store.remove(probe)
         except OSError as error:
             cause = error.strerror or error
+            if isinstance(error, (ConnectionError, TimeoutError)) or error.errno in (errno.EIO, errno.ESTALE):
+                raise StorageAwayError(f"run directory {self} does not answer ({cause})") from None
+            if not self.store.local:
+                raise RerailError(f"cannot write to {self} ({cause}): check the bucket and the credentials") from None
             raise RerailError(f"run directory {self} is not writable by uid {os.getuid()} ({cause}): {mend}") from None
 
     @contextlib.contextmanager
     def exclusively(self) -> Iterator[None]:
         """Keeps a second command on this machine out. The kernel drops the lock with its holder."""
-        if not self.store.local:
-            yield
-            return
-        with (self.store.local / ".lock").open("a") as file:
+        stand_in = Path(tempfile.gettempdir(), f"rerail-{os.getuid()}-{suffix(str(self), 16)}.lock")
+        with (self.store.local / ".lock" if self.store.local else stand_in).open("a") as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:

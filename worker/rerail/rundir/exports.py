@@ -21,7 +21,7 @@ def exported(store: stores.Store, folder: str) -> list[str]:
         names: list[str] = json.loads(stores.read(store, f"{folder}/{_INDEX}"))
     except FileNotFoundError:
         return []
-    return [name for name in names if not name.startswith("/") and ".." not in name.split("/")]
+    return list(filter(stores.stays_inside, names))
 
 
 def publish(store: stores.Store, folder: str) -> None:

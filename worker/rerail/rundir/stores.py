@@ -4,9 +4,11 @@ import contextlib
 import hashlib
 import os
 import shutil
+import stat
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import IO, Protocol, cast
+from typing import IO, Protocol
 
 from rerail.errors import RerailError
 from rerail.rundir.records import FileRecord
@@ -27,7 +29,10 @@ class Store(Protocol):
     def replace(self, path: str, data: bytes) -> None:
         """Overwrites a small file, atomically where the storage can."""
 
-    def open(self, path: str) -> IO[bytes]: ...
+    def open(self, path: str) -> AbstractContextManager[IO[bytes]]: ...
+
+    def versions(self, path: str) -> dict[str, str]:
+        """Every file under a folder, with its size, a space, and whatever else changes when it does."""
 
     def list(self, path: str) -> list[str]:
         """The names in a folder, which may be stale. A missing folder is empty."""
@@ -70,6 +75,14 @@ class FolderStore:
             return (self._root / path).open("rb")
         except (NotADirectoryError, IsADirectoryError) as error:
             raise FileNotFoundError(error.errno, error.strerror, error.filename) from None
+
+    def versions(self, path: str) -> dict[str, str]:
+        found = {}
+        for file in (self._root / path).rglob("*"):
+            with contextlib.suppress(FileNotFoundError):
+                if stat.S_ISREG((facts := file.stat()).st_mode):
+                    found[file.relative_to(self._root / path).as_posix()] = f"{facts.st_size} {facts.st_mtime_ns}"
+        return found
 
     def list(self, path: str) -> list[str]:
         try:
@@ -114,7 +127,8 @@ class ObjectStore:
         except OSError:
             raise
         except Exception as error:
-            raise OSError(f"{self.location}: {error}") from error
+            away = any(word in kind.__name__ for kind in type(error).__mro__ for word in ("Connection", "Timeout"))
+            raise (ConnectionError if away else OSError)(f"{self.location}: {error}") from error
 
     def write(self, path: str, chunks: Iterable[bytes]) -> None:
         with self._faults(), self._files.open(f"{self._root}/{path}", "wb") as file:
@@ -124,9 +138,20 @@ class ObjectStore:
     def replace(self, path: str, data: bytes) -> None:
         self.write(path, [data])
 
-    def open(self, path: str) -> IO[bytes]:
+    @contextlib.contextmanager
+    def open(self, path: str) -> Iterator[IO[bytes]]:
+        with self._faults(), self._files.open(f"{self._root}/{path}".replace("//", "/"), "rb") as file:
+            yield file
+
+    def versions(self, path: str) -> dict[str, str]:
+        folder = f"{self._root}/{path}".rstrip("/") + "/"
         with self._faults():
-            return cast(IO[bytes], self._files.open(f"{self._root}/{path}", "rb"))
+            found = self._files.find(folder, detail=True)
+        return {
+            name.removeprefix(folder): f"{it['size']} {it.get('ETag') or it.get('etag') or it.get('created')}"
+            for name, it in found.items()
+            if name.startswith(folder) and not name.endswith("/")
+        }
 
     def list(self, path: str) -> list[str]:
         try:
@@ -143,6 +168,10 @@ class ObjectStore:
 
 def is_url(location: str) -> bool:
     return "://" in location
+
+
+def stays_inside(name: str) -> bool:
+    return not name.startswith("/") and ".." not in name.split("/")
 
 
 def open_store(location: str) -> Store:

@@ -1,5 +1,6 @@
 """The trainer's line to its agent."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -76,6 +77,12 @@ class Channel:
             self._pause_if_idle()
             silent = time.monotonic() - self._progressed > _STACKS_AFTER_SECONDS and self.progress.activity != "script"
             self.send(Report(waiting=self.waiting, stacks=_main_stack() if silent else ""))
+
+
+def kill_group(pid: int) -> None:
+    """A trainer, and whatever it has started."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
 
 
 def _main_stack() -> str:

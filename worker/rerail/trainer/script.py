@@ -20,17 +20,19 @@ _PACKAGE = str(Path(__file__).parent.parent)
 def run(launch: Launch, line: socket.socket) -> None:
     """Returns, for the interpreter to shut down as usual, only if the script succeeded."""
     channel = Channel(line)
-    session.begin(launch.assignment, launch.settings, channel)
+    session.begin(launch, channel)
     try:
         from rerail.training import exporting, setup
 
         setup.configure(launch)
         try:
-            _execute(launch.settings)
+            execute(launch.settings)
         except SystemExit as request:
             if request.code not in (None, 0):
                 raise
-        channel.send(Report(exit=Exit(kind="finished", export=exporting.finish())))
+        export = exporting.finish()
+        session.current.push_files()
+        channel.send(Report(exit=Exit(kind="finished", export=export)))
     except SystemExit as request:
         code = request.code if isinstance(request.code, int) else 1
         if not isinstance(request.code, int):
@@ -44,7 +46,7 @@ def run(launch: Launch, line: socket.socket) -> None:
         channel.end(Exit(kind="raised", code=1, message=text))
 
 
-def _execute(settings: Settings) -> None:
+def execute(settings: Settings) -> None:
     home = settings.module_path or os.getcwd()
     path = os.path.abspath(settings.script) if settings.script else None
     if path and not os.path.isfile(path):

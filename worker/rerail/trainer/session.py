@@ -1,14 +1,19 @@
 """Where this process stands: its rank, its peers and its settings. Asking loads no TensorFlow."""
 
+import atexit
+import contextlib
 import json
 import os
+import shutil
 import sys
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rerail.protocol import Assignment, Notice, Report, Settings
-from rerail.rundir.stores import is_url
+from rerail.protocol import Assignment, Launch, Notice, Report, Settings
+from rerail.rundir import stores
+from rerail.rundir.mirroring import Mirror
 from rerail.trainer.channel import Channel
 
 
@@ -19,6 +24,9 @@ class Session:
     assignment: Assignment | None = None
     settings: Settings | None = None
     channel: Channel = field(default_factory=Channel)
+    home: Path | None = None
+    """The agent's scratch folder."""
+    _mirror: Mirror | None = None
     _said: set[str] = field(default_factory=set)
 
     @property
@@ -28,6 +36,34 @@ class Session:
     @property
     def workers(self) -> int:
         return len(self.assignment.peers) if self.assignment else 1
+
+    @contextlib.contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """A temporary folder that does not outlive a killed trainer."""
+        parent = self.home / self.assignment.session if self.home and self.assignment else None
+        if parent:
+            parent.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix="rerail-", dir=parent) as folder:
+            yield Path(folder)
+
+    def mirror(self) -> Mirror | None:
+        """The copy of an object store's `files/`, made when it is first asked for."""
+        if not self._mirror and self.settings and stores.is_url(self.settings.directory):
+            if not self.home:
+                self.home = Path(tempfile.mkdtemp(prefix="rerail-"))
+                atexit.register(shutil.rmtree, self.home, ignore_errors=True)
+            mirror = Mirror(stores.open_store(self.settings.directory), self.home)
+            mirror.pull()
+            self._mirror = mirror
+        return self._mirror
+
+    def push_files(self) -> None:
+        if self._mirror:
+            self._mirror.push()
+
+    def pull_files(self) -> None:
+        if self._mirror:
+            self._mirror.pull()
 
     def announce(self, reason: str, message: str, *, warning: bool = True) -> None:
         """Tells the user once, through rank 0."""
@@ -40,8 +76,9 @@ class Session:
 current = Session()
 
 
-def begin(assignment: Assignment, settings: Settings, channel: Channel) -> None:
-    current.assignment, current.settings, current.channel = assignment, settings, channel
+def begin(launch: Launch, channel: Channel) -> None:
+    assignment = current.assignment = launch.assignment
+    current.settings, current.home, current.channel = launch.settings, Path(launch.scratch), channel
     cluster = {"cluster": {"worker": assignment.peers}, "task": {"type": "worker", "index": assignment.rank}}
     os.environ["TF_CONFIG"] = json.dumps(cluster)
     os.environ["RERAIL_SESSION"] = assignment.session
@@ -61,7 +98,8 @@ def directory() -> Path:
     """The folder for the script's own files: `files/` in the run directory, or the working directory without one."""
     if not current.settings:
         return Path.cwd()
-    location = current.settings.directory
-    files = Path(tempfile.gettempdir() if is_url(location) else location).absolute() / "files"
+    if mirror := current.mirror():
+        return mirror.folder
+    files = Path(current.settings.directory).absolute() / "files"
     files.mkdir(exist_ok=True)
     return files

@@ -11,12 +11,10 @@ import os
 import select
 import signal
 import socket
-import struct
 import sys
 
-from rerail.protocol import Launch
-
-HEADER = struct.Struct("!I")
+from rerail.protocol import LAUNCH_HEADER, Launch
+from rerail.trainer.channel import kill_group
 
 
 def main() -> None:
@@ -56,10 +54,10 @@ def _serve(agent: socket.socket) -> tuple[Launch, socket.socket]:
                 _reap(agent, trainers)
             if agent not in readable:
                 continue
-            header, descriptors, _, _ = socket.recv_fds(agent, HEADER.size, 2)
+            header, descriptors, _, _ = socket.recv_fds(agent, LAUNCH_HEADER.size, 2)
             if not header:
                 break
-            launch = Launch.model_validate_json(agent.recv(HEADER.unpack(header)[0], socket.MSG_WAITALL))
+            launch = Launch.model_validate_json(agent.recv(LAUNCH_HEADER.unpack(header)[0], socket.MSG_WAITALL))
             line, output = descriptors
             if (pid := os.fork()) == 0:
                 os.setpgid(0, 0)
@@ -90,11 +88,6 @@ def _reap(agent: socket.socket, trainers: set[int]) -> None:
             trainers.remove(pid)
             kill_group(pid)  # whatever the script left running
             agent.sendall(f"ended {pid} {os.waitstatus_to_exitcode(status)}\n".encode())
-
-
-def kill_group(pid: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(pid, signal.SIGKILL)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import keras
 import numpy as np
 
 from rerail.errors import RerailError
+from rerail.rundir import stores
 from rerail.training.memories import Memory
 from rerail.training.run import Run
 
@@ -33,6 +34,15 @@ def on_rank_zero(callback: T) -> T:
     return callback
 
 
+def acts_once(callback: Any) -> bool:
+    """Whether a callback reaches outside the process, so that only rank 0 runs it."""
+    return isinstance(callback, _WRITERS) or id(callback) in _rank_zero_only
+
+
+def listed(given: Any) -> list[Any]:
+    return list(given.callbacks if isinstance(given, keras.callbacks.CallbackList) else keras.tree.flatten(given or []))
+
+
 class Callbacks:
     """Those of the script's callbacks that this rank runs."""
 
@@ -40,9 +50,7 @@ class Callbacks:
         self, given: Any, run: Run, model: Any, *, verbose: Any, epochs: int, steps: int | None, fit: bool
     ) -> None:
         self._run = run
-        every = list(
-            given.callbacks if isinstance(given, keras.callbacks.CallbackList) else keras.tree.flatten(given or [])
-        )
+        every = listed(given)
         for callback in every:
             if not isinstance(callback, keras.callbacks.Callback):
                 raise RerailError(f"callbacks holds a {type(callback).__name__}, which is no Keras 3 callback")
@@ -62,7 +70,7 @@ class Callbacks:
 
         self._named: dict[str, Any] = {}
         for index, callback in enumerate(every):
-            if run.group.rank == 0 or not (isinstance(callback, _WRITERS) or id(callback) in _rank_zero_only):
+            if run.group.rank == 0 or not acts_once(callback):
                 callback.set_model(model)
                 callback.set_params({"verbose": verbose, "epochs": epochs, "steps": steps})
                 kind = type(callback)
@@ -111,8 +119,8 @@ class Callbacks:
         if not (logger.append and self._run.directory):
             return None
         store, mark = self._run.directory.store, f"marks/{self._run.run_id}-{self._run.stage}-{name.replace('/', '-')}"
-        with contextlib.suppress(FileNotFoundError, ValueError), store.open(mark) as file:
-            return int(file.read())
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            return int(stores.read(store, mark))
         store.write(mark, [str(_size(logger.filename)).encode()])
         return None
 

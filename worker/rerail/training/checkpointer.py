@@ -4,6 +4,7 @@ snapshot ─► each rank writes its files ─► all vote "written" ─► rece
 """
 
 import contextlib
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -34,7 +35,7 @@ class Checkpointer:
         self._writing: tuple[Manifest, Future[dict[str, Any]]] | None = None
         self._committing: Future[None] | None = None
         self._started = self._cost = 0.0
-        self._asked = False
+        self._asked = self._warned = self._failing = False
         self._saved_step = run.step
         self.blocked_seconds = 0.0
         self.failures = 0
@@ -54,7 +55,9 @@ class Checkpointer:
             self._timed(self._collect)
 
     def due(self) -> bool:
-        return self.behind() and (self._asked or self._pace.due_by_count(self._run.step))
+        """A count waits for a slow write, so that it bounds the steps at risk, but not for storage that is failing."""
+        counted = self._pace.due_by_count(self._run.step) and not (self._failing and self._writing)
+        return self.behind() and (self._asked or counted)
 
     def behind(self) -> bool:
         return self._run.step > self._saved_step
@@ -96,6 +99,17 @@ class Checkpointer:
         action()
         self.charge(time.monotonic() - started)
 
+    def _check_grace(self, seconds: float) -> None:
+        """A pod that is deleted keeps half of its grace period for its last checkpoint."""
+        grace = self._run.settings.grace_seconds
+        if seconds > grace / 2 and not self._warned:
+            self._warned = True
+            self._run.session.announce(
+                "GraceTooShort",
+                f"a checkpoint took {seconds:.1f} s and a deleted pod has {grace:g} s, so an eviction may lose steps: "
+                f"set the template's terminationGracePeriodSeconds to {math.ceil(3 * seconds) + 5} or more",
+            )
+
     def _write(self, snapshot: writing.Snapshot) -> dict[str, Any]:
         try:
             return writing.write(self._directory, snapshot, self._group.rank)
@@ -106,6 +120,7 @@ class Checkpointer:
         assert self._writing
         (manifest, written), self._writing = self._writing, None
         receipts = self._group.gather(written.result())
+        self._failing = any("error" in receipt for receipt in receipts)
         files = [it for receipt in receipts for it in receipt.get("files", {}).items()]
         self.iterator_bytes = max((it["size"] for name, it in files if name.endswith(".iterator")), default=0)
         cost, self._cost = self._cost + max(receipt.get("cost", 0) for receipt in receipts), 0
@@ -133,6 +148,7 @@ class Checkpointer:
         size = sum(file.size for file in manifest.files.values())
         done = Commit(name=str(name), step=name.step, time=time.time(), seconds=time.monotonic() - started, size=size)
         self._run.channel.send(Report(commit=done))
+        self._check_grace(done.seconds)
         if not self._run.session.assignment:  # no controller will acknowledge it, and the lock keeps rivals out
             with contextlib.suppress(OSError):
                 self._directory.prune(name, self._run.settings.retention)

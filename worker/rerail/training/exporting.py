@@ -3,7 +3,6 @@
 import contextlib
 import io
 import re
-import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
@@ -30,15 +29,15 @@ def _export(model: Any, name: str, *, strict: bool) -> str:
     supervised = run.session.assignment is not None
     folder = export_name(run.identity) if run.identity else "export"
     if run.group.rank == 0:
-        with tempfile.TemporaryDirectory(prefix="rerail-") as scratch:
+        with run.session.scratch() as scratch:
             for write in (_write_keras, _write_saved_model):
                 try:
-                    write(model, Path(scratch, name))
+                    write(model, scratch / name)
                 except Exception as error:
                     if strict:
                         raise
                     run.session.announce("ExportFailed", f"could not export the model: {str(error).strip()[:500]}")
-            exports.store_export(store, folder, Path(scratch))
+            exports.store_export(store, folder, scratch)
         if run.identity and not supervised:
             exports.publish(store, folder)
     run.exported = True
@@ -57,7 +56,7 @@ def _write_saved_model(model: Any, path: Path) -> None:
 def finish() -> str | None:
     """After the script's last line: exports the last model unless the script has. Returns the export's folder."""
     run = runs.current()
-    if not run.channel.progress.calls:
+    if not run.directory:
         run.session.announce("NothingTrained", "the script never called rerail.fit, so nothing was checkpointed")
     if not run.exported and run.last_model is not None:
         _export(run.last_model, "model", strict=False)

@@ -58,7 +58,7 @@ def fit(
         run.use_directory(os.fspath(directory))
     with prepared(model, "fit"), run.call(), contextlib.ExitStack() as stack:
         randomness.reseed(randomness.derive(run.seed, run.stage))
-        data, held_out = _split(choosing.pack(x, y, sample_weight), validation_split, validation_data)
+        data, held_out = split(choosing.pack(x, y, sample_weight), validation_split, validation_data)
         options = {"shuffle": shuffle, "class_weight": class_weight}
         feed = make_feed(run, data, "training data", batch_size=batch_size, steps=steps_per_epoch, **options)
         stack.callback(feed.source.close)
@@ -86,7 +86,8 @@ def fit(
     return hooks.history
 
 
-def _split(data: Any, fraction: float, given: Any) -> tuple[Any, Any]:
+def split(data: Any, fraction: float, given: Any) -> tuple[Any, Any]:
+    """(training data, validation data or None)"""
     if given is not None:
         return data, choosing.pack(*keras.utils.unpack_x_y_sample_weight(given))
     if not fraction:

@@ -90,7 +90,9 @@ def _lead(session: Session, identity: str, settings: Settings, directory: RunDir
     directory.write_session(record)
 
     for damage in origin.damage:
-        session.announce("CheckpointDamaged", f"{damage}: falling back to step {origin.checkpoint.step if origin.checkpoint else 0}")
+        session.announce(
+            "CheckpointDamaged", f"{damage}: falling back to step {origin.checkpoint.step if origin.checkpoint else 0}"
+        )
     if head and origin.checkpoint:
         for field, words in _EDITS.items():
             old, new = getattr(head, field), getattr(record, field)

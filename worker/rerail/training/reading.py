@@ -1,8 +1,7 @@
 """Reading one rank's view of a checkpoint."""
 
+import contextlib
 import json
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from rerail.rundir import stores
 from rerail.rundir.directory import RunDirectory
 from rerail.rundir.names import CheckpointName
 from rerail.rundir.records import Manifest
+from rerail.trainer import session
 from rerail.training import tensors, values
 from rerail.training.group import Group
 from rerail.training.state import State
@@ -26,12 +26,13 @@ class Saved:
         self.resized = manifest.workers != group.workers
         self._worker = f"worker-{0 if self.resized else group.rank}"
         needed = [file for file in manifest.files if self.resized or file.startswith(("model.", f"{self._worker}."))]
-        self._scratch = tempfile.TemporaryDirectory(prefix="rerail-")
-        self._folder = stores.fetch(directory.store, str(name), needed, Path(self._scratch.name))
+        self._stack = contextlib.ExitStack()
+        scratch = self._stack.enter_context(session.current.scratch())
+        self._folder = stores.fetch(directory.store, str(name), needed, scratch)
         self.record: dict[str, Any] = json.loads((self._folder / f"{self._worker}.json").read_bytes())
 
     def close(self) -> None:
-        self._scratch.cleanup()
+        self._stack.close()
 
     def iterator(self) -> bytes | None:
         file = f"{self._worker}.iterator"

@@ -141,6 +141,8 @@ def rank_zero_first() -> Iterator[None]:
     run.channel.update(calls=run.channel.progress.calls + 1)
     if run.group.rank > 0:
         run.group.barrier()
+        run.session.pull_files()
     yield
     if run.group.rank == 0:
+        run.session.push_files()
         run.group.barrier()

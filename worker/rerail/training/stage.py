@@ -194,6 +194,7 @@ class Stage:
             self.reporter.send(activity="saving")
             self._checkpointer.begin(lambda: self._snapshot(self.feed.position(), None, finished=True))
             self.run.finals.append(self._checkpointer.confirm())
+            self.run.session.pull_files()
         self.state.spread_seeds(-1)
         self.state.align("seed")
         self.reporter.send(stage=self.run.stage, epoch=self.epoch, epochs=self.epochs, total_steps=self.run.step)

@@ -2,11 +2,9 @@
 
 import base64
 import json
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar
 
 import tensorflow as tf
@@ -16,6 +14,7 @@ from rerail.rundir import stores
 from rerail.rundir.directory import RunDirectory
 from rerail.rundir.names import CheckpointName, shard_name
 from rerail.rundir.records import FileRecord, Manifest
+from rerail.trainer import session
 from rerail.training import tensors
 
 _RETRY_DELAYS = (0.1, 0.5, 2.0)
@@ -53,8 +52,7 @@ def write(directory: RunDirectory, snapshot: Snapshot, rank: int) -> dict[str, A
     TensorFlow writes to local scratch: it renames its files and never syncs them, and it knows few kinds of storage.
     """
     started, worker = time.monotonic(), f"worker-{rank}"
-    with tempfile.TemporaryDirectory(prefix="rerail-") as folder:
-        scratch = Path(folder)
+    with session.current.scratch() as scratch:
         # No part may be empty, or the merged index would number the shards differently.
         tensors.save(scratch / "part", {**snapshot.part, f"rerail/rank-{rank}": rank})
         tensors.save(scratch / worker, {**snapshot.own, "rerail/rank": rank})
@@ -73,6 +71,7 @@ def write(directory: RunDirectory, snapshot: Snapshot, rank: int) -> dict[str, A
 
         busy, cpu = time.monotonic() - started, time.thread_time()
         files = _retrying(upload)
+        _retrying(session.current.push_files)
         return {
             "files": {name: record.model_dump() for name, record in files.items()},
             "index": base64.b64encode((scratch / "part.index").read_bytes()).decode(),
@@ -84,9 +83,9 @@ def write(directory: RunDirectory, snapshot: Snapshot, rank: int) -> dict[str, A
 def commit(directory: RunDirectory, manifest: Manifest, receipts: list[dict[str, Any]]) -> Manifest:
     name = CheckpointName.of(manifest.step, manifest.session)
     files = {file: FileRecord(**record) for receipt in receipts for file, record in receipt["files"].items()}
-    with tempfile.TemporaryDirectory(prefix="rerail-") as folder:
-        index = Path(folder, "model.index")
-        index.write_bytes(tensors.merge_indexes([base64.b64decode(it["index"]) for it in receipts], Path(folder)))
+    with session.current.scratch() as scratch:
+        index = scratch / "model.index"
+        index.write_bytes(tensors.merge_indexes([base64.b64decode(it["index"]) for it in receipts], scratch))
         files[index.name] = _retrying(lambda: stores.upload(directory.store, index, f"{name}/{index.name}"))
     whole = manifest.model_copy(update={"files": files, "finite": all(receipt["finite"] for receipt in receipts)})
     _retrying(lambda: directory.commit(whole))

@@ -1,0 +1,37 @@
+{{- $role := ternary "ClusterRole" "Role" (empty .Values.watchNamespace) }}
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: rerail-controller, namespace: {{ .Release.Namespace | quote }} }
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $role }}
+metadata: {name: rerail-controller{{ with .Values.watchNamespace }}, namespace: {{ quote . }} {{ end }}}
+rules:
+  - {apiGroups: [rerail.dev], resources: [trainingjobs], verbs: [list, watch, delete]} # delete: ttlSecondsAfterFinished
+  - {apiGroups: [rerail.dev], resources: [trainingjobs/status], verbs: [update]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch, create, patch, delete]}
+  - {apiGroups: [""], resources: [configmaps], verbs: [get, create]} # a job's own copy of its code
+  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get]} # for the access mode
+  - {apiGroups: [""], resources: [secrets, events], verbs: [create]} # it writes a job's token and never reads one
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [create]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $role }}Binding
+metadata: {name: rerail-controller{{ with .Values.watchNamespace }}, namespace: {{ quote . }} {{ end }}}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $role }}, name: rerail-controller}
+subjects: [{kind: ServiceAccount, name: rerail-controller, namespace: {{ .Release.Namespace | quote }} }]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: rerail-controller-own, namespace: {{ .Release.Namespace | quote }} }
+rules:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [rerail-controller], verbs: [get, update]}
+  - {apiGroups: [""], resources: [secrets], verbs: [create]}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [rerail-controller-key], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: rerail-controller-own, namespace: {{ .Release.Namespace | quote }} }
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: rerail-controller-own}
+subjects: [{kind: ServiceAccount, name: rerail-controller, namespace: {{ .Release.Namespace | quote }} }]

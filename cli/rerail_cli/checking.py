@@ -1,0 +1,86 @@
+"""`rerail check`: three short runs in a temporary folder. `rerail.checks` is the part inside the workers."""
+
+import dataclasses
+import json
+import tempfile
+from pathlib import Path
+
+import typer
+
+from rerail.checks.findings import FILE, Finding
+from rerail.rundir.directory import RunDirectory
+from rerail_cli.output import FAILED, Json, fail, out, print_json, say
+from rerail_cli.running import INTERRUPTED
+from rerail_cli.scripts import Command, Script, Seed
+from rerail_cli.watching import Watcher
+from rerail_controller.spec import Controls
+from rerail_controller.status import Status
+
+_WORKERS = 2
+
+
+def check(command: Command = None, seed: Seed = 0, as_json: Json = False) -> None:
+    """Look for mistakes in the data, the update and the resume of a script's first rerail.fit."""
+    script = Script.parse(command)
+    with tempfile.TemporaryDirectory(prefix="rerail-check-") as folder:
+        say("1/2: reading the data, and comparing one worker's update with two workers'")
+        _probe(script, "examine", folder, seed)
+        if not (file := Path(folder, "examine", "files", FILE)).exists():
+            fail("the script never calls rerail.fit or rerail.batches, so there is nothing to check")
+        result = json.loads(file.read_bytes())
+        findings, notes = [Finding(**it) for it in result["findings"]], result["notes"]
+        if result["trainable"]:
+            say("2/2: training a few steps twice, the second time with a kill")
+            _check_resume(script, folder, seed, findings, notes)
+        else:
+            notes.append("the resume was not checked, because the script cannot train as it is")
+
+    if as_json:
+        print_json({"passed": not findings, "findings": list(map(dataclasses.asdict, findings)), "notes": notes})
+    else:
+        for finding in findings:
+            out.print(f"{finding.kind}: {finding.evidence}", style="red")
+            out.print(f"  mend: {finding.mend}")
+        for note in notes:
+            say(note)
+        out.print(
+            f"{len(findings) or 'no'} finding{'' if len(findings) == 1 else 's'}", style=None if findings else "green"
+        )
+    if findings:
+        raise typer.Exit(FAILED)
+
+
+def _probe(script: Script, mode: str, folder: str, seed: int) -> tuple[Status, list[str]]:
+    """Returns how the run ended, and its warnings that a resume would not be exact."""
+    settings = script.settings(f"{folder}/{mode}", _WORKERS, seed=seed, every="1steps")
+    wrapper = {"script": None, "module": "rerail.checks.probing", "args": (mode, settings.model_dump_json())}
+    watcher = Watcher(mode, quiet=True)
+    controls = Controls(workers=_WORKERS, backoff_limit=2 if mode == "killed" else 1)
+    status = watcher.run(script.name, controls, settings.model_copy(update=wrapper))
+    if watcher.interrupted:
+        raise typer.Exit(INTERRUPTED)
+    if status.phase != "Succeeded":
+        fail(f"the script failed: {status.last_failure.message if status.last_failure else status.message}")
+    return status, list(dict.fromkeys(it.message for it in watcher.events if it.reason == "Inexact"))
+
+
+def _check_resume(script: Script, folder: str, seed: int, findings: list[Finding], notes: list[str]) -> None:
+    _probe(script, "calm", folder, seed)
+    killed, warnings = _probe(script, "killed", folder, seed)
+    if not (killed.restarts and killed.sessions[-1].resumed_step):
+        notes.append("the resume was not checked, because training stops within its first few steps")
+        return
+    from rerail.inspection import comparing
+
+    runs = [comparing.final_state(RunDirectory.at(f"{folder}/{mode}")) for mode in ("calm", "killed")]
+    if differing := comparing.differences(*runs):
+        evidence = (
+            f"a run that resumed from step {killed.sessions[-1].resumed_step} ended with {len(differing)} of "
+            f"{len(runs[0])} values unlike an undisturbed run's, first {differing[0]}"
+        )
+        general = (
+            "seed every generator that the script makes, and give state that lives outside the model to rerail.track"
+        )
+        findings.append(Finding("inexact-resume", evidence, "; ".join(warnings) or general))
+    else:
+        findings += [Finding("inexact-resume", *it.rpartition(": ")[::2]) for it in warnings]

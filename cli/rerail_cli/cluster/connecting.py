@@ -1,0 +1,81 @@
+"""Reaching the user's cluster, as kubectl would."""
+
+import asyncio
+import os
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Annotated, TypeVar
+
+import typer
+
+from rerail.errors import RerailError
+from rerail_controller.kubernetes.api import Api, ApiError, Object, path
+from rerail_controller.kubernetes.manifests import Owner
+from rerail_controller.spec import PLURAL, JobSpec
+from rerail_controller.status import Status
+
+T = TypeVar("T")
+
+JobName = Annotated[str, typer.Argument(metavar="JOB", help="A TrainingJob's name.", show_default=False)]
+Namespace = Annotated[str | None, typer.Option("--namespace", "-n", show_default="the context's")]
+Context = Annotated[str | None, typer.Option(help="A context of the kubeconfig.", show_default="the current one")]
+Kubeconfig = Annotated[str | None, typer.Option(metavar="FILE", show_default="$KUBECONFIG, or ~/.kube/config")]
+
+
+@dataclass(frozen=True)
+class StoredJob:
+    owner: Owner
+    status: Status
+    item: Object
+
+    @property
+    def settled(self) -> bool:
+        """Whether it has ended, and no edit is about to reopen it."""
+        edited = self.item["metadata"]["generation"] != self.status.observed_generation
+        return self.status.phase == "Succeeded" or (self.status.phase == "Failed" and not edited)
+
+
+@dataclass(frozen=True)
+class Cluster:
+    api: Api
+    namespace: str
+
+    def path(self, resource: str, name: str | None = None) -> str:
+        return path(resource, self.namespace, name)
+
+    async def job_names(self) -> list[str]:
+        try:
+            return [it["metadata"]["name"] for it in (await self.api.call("GET", self.path(PLURAL)))["items"]]
+        except ApiError as error:
+            if error.status == 404:
+                raise RerailError(
+                    "this cluster has no TrainingJobs: install rerail, as by `kubectl apply -k k8s`"
+                ) from None
+            raise
+
+    async def job(self, name: str) -> StoredJob:
+        item = await self.api.find(self.path(PLURAL, name))
+        if not item or "spec" not in item:
+            others = ", ".join((await self.job_names())[:20]) or "none"
+            raise RerailError(f"there is no job {name} in the namespace {self.namespace}; it has {others}")
+        owner = Owner(self.namespace, name, item["metadata"]["uid"], JobSpec.model_validate(item["spec"]))
+        return StoredJob(owner, Status.model_validate(item.get("status", {})), item)
+
+    async def until(self, name: str, condition: Callable[[StoredJob], object], interval: float = 0.25) -> StoredJob:
+        while not condition(job := await self.job(name)):
+            await asyncio.sleep(interval)
+        return job
+
+
+def on_cluster(
+    work: Callable[[Cluster], Awaitable[T]], namespace: str | None, context: str | None, kubeconfig: str | None
+) -> T:
+    async def main() -> T:
+        file = kubeconfig or os.environ.get("KUBECONFIG") or os.path.expanduser("~/.kube/config")
+        api = await Api.from_kubeconfig(file, context)
+        try:
+            return await work(Cluster(api, namespace or api.default_namespace))
+        finally:
+            await api.close()
+
+    return asyncio.run(main())

@@ -1,0 +1,128 @@
+"""`rerail status`."""
+
+import asyncio
+import json
+from datetime import UTC, datetime
+from typing import Annotated, Any
+
+import typer
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.text import Text
+
+from rerail_cli.cluster.connecting import Cluster, Context, JobName, Kubeconfig, Namespace, StoredJob, on_cluster
+from rerail_cli.output import FAILED, Json, duration, out, print_json, table, wide
+from rerail_controller.status import Status
+
+_COLOURS = {"Running": "green", "Succeeded": "green", "Failed": "red", "Recovering": "yellow"}
+
+
+def status(
+    name: JobName,
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Go on until the job ends.")] = False,
+    as_json: Json = False,
+    namespace: Namespace = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+) -> None:
+    """A job's progress, its ranks, its sessions and why each ended, and its goodput."""
+
+    async def work(cluster: Cluster) -> None:
+        job = await cluster.job(name)
+        if watch:
+            job = await _watch(cluster, job, as_json)
+        if not as_json:
+            wide().print(screen(job))
+        elif not watch:
+            print_json(facts(job))
+        if watch and job.status.phase == "Failed":
+            raise typer.Exit(FAILED)
+
+    on_cluster(work, namespace, context, kubeconfig)
+
+
+async def _watch(cluster: Cluster, job: StoredJob, as_json: bool) -> StoredJob:
+    """A live screen on a terminal. Elsewhere, a line for each change."""
+    live, last = Live(console=out, transient=True), ""
+    if out.is_terminal and not as_json:
+        live.start()
+    try:
+        while True:
+            if live.is_started:
+                live.update(screen(job))
+            elif (line := json.dumps(facts(job)) if as_json else _headline(job).plain) != last:
+                out.print(last := line)
+            if job.settled:
+                return job
+            await asyncio.sleep(1)
+            job = await cluster.job(job.owner.name)
+    finally:
+        live.stop()
+
+
+def goodput(status: Status) -> float | None:
+    active = sum(seconds for use, seconds in status.seconds.items() if use != "suspended")
+    return status.seconds.get("training", 0) / active if active else None
+
+
+def seconds_left(status: Status) -> float | None:
+    """Of the current stage, at the pace of the sessions so far."""
+    trained = [it for it in status.sessions if it.last_step and it.resumed_step is not None]
+    steps = sum((it.last_step or 0) - (it.resumed_step or 0) for it in trained)
+    if status.finished or not status.total_steps or not steps:
+        return None
+    return max(0, status.total_steps - status.step) * sum(it.training_seconds for it in trained) / steps
+
+
+def facts(job: StoredJob) -> dict[str, Any]:
+    derived = {"goodput": goodput(job.status), "secondsLeft": seconds_left(job.status)}
+    return {"name": job.owner.name, "namespace": job.owner.namespace, **derived, **job.item.get("status", {})}
+
+
+def _headline(job: StoredJob) -> Text:
+    status, left = job.status, seconds_left(job.status)
+    parts = [
+        f"step {status.progress or 0}",
+        status.loss and f"loss {status.loss}",
+        left is not None and f"about {duration(left)} left",
+        status.message if status.update_time else "no controller has seen this job yet",
+    ]
+    phase = (status.phase, f"bold {_COLOURS.get(status.phase, '')}")
+    return Text.assemble(f"{job.owner.name}: ", phase, *(f", {it}" for it in parts if it))
+
+
+def screen(job: StoredJob) -> RenderableType:
+    status, now = job.status, datetime.now(UTC)
+    parts: list[RenderableType] = [_headline(job)]
+    if saved := status.checkpoint:
+        parts.append(Text(f"checkpoint: step {saved.step}, {duration((now - saved.time).total_seconds())} ago"))
+    for condition in status.conditions:
+        if condition.type == "CheckpointFailing" and condition.status == "True":
+            parts.append(Text(f"checkpoints are failing: {condition.message}", "red"))
+    if (share := goodput(status)) is not None:
+        uses = ", ".join(f"{use} {duration(it)}" for use, it in sorted(status.seconds.items(), key=lambda it: -it[1]))
+        parts.append(
+            Text(f"goodput: {share:.0%} ({uses}); {status.restarts} restarts, {status.steps_lost} steps redone")
+        )
+    if status.members:
+        ranks = [
+            (f"{rank} (slow)" if rank == status.slow_rank else rank, it.pod, it.node)
+            for rank, it in enumerate(status.members)
+        ]
+        parts += ["", table(["rank", "pod", "node"], ranks)]
+    if status.sessions:
+        sessions = [
+            (
+                it.id,
+                f"{it.resumed_step} to {it.last_step}" if it.last_step is not None else None,
+                duration(((it.ended or now) - it.started).total_seconds()),
+                it.recovery_seconds and f"{it.recovery_seconds:.1f} s",
+                ": ".join(filter(None, (it.reason, it.message))) or None,
+            )
+            for it in status.sessions
+        ]
+        parts += ["", table(["session", "steps", "lasted", "recovered in", "ended by"], sessions)]
+    if (cause := status.last_failure) and status.phase in ("Failed", "Recovering"):
+        where = "" if cause.rank is None else f" on rank {cause.rank}, pod {cause.pod}, node {cause.node}"
+        parts += ["", Text(f"{cause.reason}{where}:", "red"), Text(cause.message)]
+    return Group(*parts)

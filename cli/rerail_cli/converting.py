@@ -1,0 +1,176 @@
+"""`rerail convert`: a Kubeflow TFJob as a TrainingJob."""
+
+import re
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from rerail.errors import RerailError
+from rerail_cli import documents
+from rerail_cli.output import Json, print_json, say
+from rerail_controller.kubernetes.manifests import CHECKPOINTS, CONTAINER, Object
+
+_ROLES = ("chief", "master", "worker")
+_CARRIED = ("backoffLimit", "activeDeadlineSeconds", "ttlSecondsAfterFinished", "suspend")
+_STAMPED = ("kubectl.kubernetes.io/last-applied-configuration",)
+_UNNAMED_CLAIM = "training"
+
+
+def convert(
+    file: Annotated[Path, typer.Argument(metavar="TFJOB.yaml", help="A file, or - for stdin.", allow_dash=True)],
+    claim: Annotated[str | None, typer.Option(help="The checkpoints' claim.", show_default="the TFJob's")] = None,
+    as_json: Json = False,
+) -> None:
+    """Print a TFJob of Chief and Worker replicas as a TrainingJob, and name what cannot be carried over."""
+    objects, notes = documents.read(file), []
+    if not any(it.get("kind") == "TFJob" for it in objects):
+        raise RerailError(f"{file} holds no TFJob")
+    for index, item in enumerate(objects):
+        if item.get("kind") == "TFJob":
+            conversion = _Conversion(item, claim)
+            try:
+                objects[index] = conversion.run()
+            except RerailError as error:
+                raise RerailError(f"cannot convert {conversion.name}: {error}") from None
+            except (AttributeError, TypeError, LookupError, ValueError) as error:
+                raise RerailError(f"{conversion.name} in {file} is not shaped like a TFJob ({error!r})") from None
+            notes += [f"{conversion.name}: {note}" for note in conversion.notes]
+    if as_json:
+        print_json({"apiVersion": "v1", "kind": "List", "items": objects})
+    else:
+        documents.write(objects)
+    for note in notes:
+        say(f"warning: {note}", "yellow")
+    say("in the script, change `model.fit(` to `rerail.fit(model, `, and use an image that has rerail installed")
+
+
+class _Conversion:
+    def __init__(self, tfjob: Object, claim: str | None) -> None:
+        self._tfjob, self._claim = tfjob, claim
+        self.name = "a TFJob"
+        self.notes: list[str] = []
+
+    def run(self) -> Object:
+        metadata = self._metadata()
+        old = dict(self._tfjob["spec"])
+        workers, template = self._replicas(old.pop("tfReplicaSpecs"))
+        pod = template["spec"]
+        container = next((it for it in pod["containers"] if it.get("name") == "tensorflow"), pod["containers"][0])
+        spec = {"workers": workers, "image": container.pop("image"), **self._entry(container)}
+        spec["checkpoint"] = {"claimName": self._claim_name(pod, container)}
+        spec |= self._policies({**old.pop("runPolicy", {}), **old})
+        self._tidy(pod, container)
+        return documents.training_job(metadata, spec | {"template": template})
+
+    def _metadata(self) -> Object:
+        old = self._tfjob["metadata"]
+        self.name = str(old.get("name") or old["generateName"].rstrip("-"))
+        if "name" not in old:
+            self.notes.append("generateName became the name, because a job's name picks the run that it resumes")
+        if len(self.name) > 63:
+            raise RerailError("a job's name can have at most 63 characters")
+        annotations = {key: it for key, it in (old.get("annotations") or {}).items() if key not in _STAMPED}
+        kept = {"namespace": old.get("namespace"), "labels": old.get("labels"), "annotations": annotations}
+        return {"name": self.name, **{key: it for key, it in kept.items() if it}}
+
+    def _replicas(self, specs: Object) -> tuple[int, Object]:
+        counts = {role: int(1 if it.get("replicas") is None else it["replicas"]) for role, it in specs.items()}
+        for role in (role for role in specs if role.lower() not in _ROLES and counts[role]):
+            if role.lower() == "ps":
+                raise RerailError("it has parameter servers, and rerail trains by all-reduce: remove the PS replicas")
+            self.notes.append(f"the {role} replicas are left out: pass validation_data to rerail.fit instead")
+        training = [role for role in specs if role.lower() in _ROLES and counts[role]]
+        if not training:
+            raise RerailError("it has no Chief or Worker replicas")
+        used = max(training, key=lambda role: role.lower() == "worker")
+        for role in training:
+            if differing := _differences(specs[role]["template"], specs[used]["template"]):
+                self.notes.append(
+                    f"all ranks use the {used}'s template, so the {role}'s {', '.join(differing)} is lost"
+                )
+        if policies := sorted({specs[role].get("restartPolicy") for role in training} - {None, "OnFailure"}):
+            self.notes.append(
+                f"restartPolicy {', '.join(policies)} is left out: every failure is retried, to backoffLimit"
+            )
+        return sum(counts[role] for role in training), specs[used]["template"]
+
+    def _entry(self, container: Object) -> Object:
+        command, args = (container.pop(key, None) or [] for key in ("command", "args"))
+        if not (isinstance(command, list) and isinstance(args, list)):
+            raise RerailError("`command` and `args` must be lists")
+        words = [str(it).lower() if isinstance(it, bool) else str(it) for it in (*command, *args)]
+        if len(words) == 3 and re.fullmatch(r"(.*/)?(ba)?sh -l?c", " ".join(words[:2])):
+            if re.search(r"[;&|<>$`*\n]", line := words[2].replace("\\\n", " ").strip()):
+                raise RerailError("its command needs a shell, which rerail never uses: move that part into the script")
+            words = shlex.split(line.removeprefix("exec "))
+        if re.fullmatch(r"(.*/)?python[0-9.]*", words[0] if words else ""):
+            words = words[1:]
+            while words and words[0].startswith("-") and words[0] not in ("-m", "-c"):
+                flag = " ".join(words[: (count := 2 if words[0] in ("-W", "-X") else 1)])
+                self.notes += [] if flag == "-u" else [f"python's {flag} is left out"]
+                words = words[count:]
+        elif not (words and words[0].endswith(".py")):
+            given = f"runs {words[0]}" if command else "leaves the command to its image"
+            raise RerailError(f"it {given}: give the container `command: [python, SCRIPT]`")
+        if not words or words[0] == "-c":
+            raise RerailError("its command names no script or module")
+        self.notes += [f"{word} is passed as it is: variables are not expanded" for word in words if "$(" in word]
+        entry, rest = ({"module": words[1]}, words[2:]) if words[0] == "-m" else ({"script": words[0]}, words[1:])
+        return {**entry, **({"args": rest} if rest else {})}
+
+    def _claim_name(self, pod: Object, container: Object) -> str:
+        volumes = {it["name"]: it.get("persistentVolumeClaim") for it in pod.get("volumes") or []}
+        mounts = container.get("volumeMounts") or []
+        if taken := next((it for it in mounts if it["mountPath"].rstrip("/") == CHECKPOINTS), None):
+            mounts.remove(taken)
+            self.notes.append(f"{CHECKPOINTS} is now the checkpoints' claim, mounted by rerail")
+            if not any(
+                it["name"] == taken["name"] for each in pod["containers"] for it in each.get("volumeMounts") or []
+            ):
+                pod["volumes"] = [it for it in pod["volumes"] if it["name"] != taken["name"]]
+        claims = [volumes.get(it["name"]) for it in (*filter(None, [taken]), *mounts) if not it.get("readOnly")]
+        writable = [it["claimName"] for it in claims if it and not it.get("readOnly")]
+        if not self._claim:
+            chosen = f"the claim {writable[0]}" if writable else f"a claim named {_UNNAMED_CLAIM}, which you must make"
+            self.notes.append(f"checkpoints go to {chosen}; --claim chooses another")
+        return str(self._claim or next(iter(writable), _UNNAMED_CLAIM))
+
+    def _policies(self, old: Object) -> Object:
+        self.notes += [f"{key} is left out: rerail has no such setting" for key in old if key not in _CARRIED]
+        new = {key: old[key] for key in _CARRIED if old.get(key) is not None}
+        if "backoffLimit" in new:  # Kubeflow counts retries, rerail failures
+            new["backoffLimit"] = min(1000, new["backoffLimit"] + 1)
+        return new
+
+    def _tidy(self, pod: Object, container: Object) -> None:
+        container["name"] = CONTAINER
+        pod.pop("restartPolicy", None)
+        for key, unwanted in (("ports", "tfjob-port"), ("env", "TF_CONFIG"), ("volumeMounts", None)):
+            container[key] = [it for it in container.get(key) or [] if not unwanted or it.get("name") != unwanted]
+            if not container[key]:
+                del container[key]
+        resources = container.get("resources") or {}
+        for name, count in {**(resources.get("requests") or {}), **(resources.get("limits") or {})}.items():
+            if name.endswith("/gpu") and int(count) > 1:
+                self.notes.append(f"a worker takes one GPU, not {count}: raise `workers` to use as many as before")
+                for amounts in filter(None, (resources.get("requests"), resources.get("limits"))):
+                    amounts.update({name: 1} if name in amounts else {})
+        if "securityContext" not in pod and "securityContext" not in container:
+            self.notes.append(
+                "pods run as uid 1000 with a read-only root, unless the template's securityContext differs"
+            )
+
+
+def _differences(first: Any, second: Any, where: str = "") -> list[str]:
+    if isinstance(first, dict) and isinstance(second, dict):
+        keys = {**first, **second}
+        return [
+            it for key in keys for it in _differences(first.get(key), second.get(key), f"{where}.{key}".lstrip("."))
+        ]
+    if where.endswith("containers") and first and second and len(first) == len(second):
+        return [
+            it for n, pair in enumerate(zip(first, second, strict=True)) for it in _differences(*pair, f"{where}[{n}]")
+        ]
+    return [] if first == second else [where]

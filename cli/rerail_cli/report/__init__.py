@@ -1,0 +1,1 @@
+"""`rerail report`: a run as one page."""

@@ -1,0 +1,30 @@
+"""The command itself."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rerail_cli.checkpoints import Location, open_run
+from rerail_cli.output import Json, print_json, say
+from rerail_cli.report import page, story
+
+
+def report(
+    location: Location,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", show_default="DIR/report.html")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Write one self-contained page: loss and metrics, failures, checkpoints, sessions, and where the time went."""
+    directory = open_run(location)
+    told = story.read(directory)
+    target = output or (directory.store.local or Path()) / "report.html"
+    target.write_text(page.render(str(directory).rpartition("/")[2], told), "utf-8", errors="replace")
+    if as_json:
+        sessions = [
+            {"id": it.id, "resumed": it.resumed, "step": it.last_step, "cause": it.cause} for it in told.sessions
+        ]
+        print_json({"path": str(target), "goodput": told.goodput, "seconds": told.seconds, "sessions": sessions})
+    say(f"wrote {target}", None)

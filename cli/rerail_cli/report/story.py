@@ -1,0 +1,138 @@
+"""What a run directory tells of its run."""
+
+import contextlib
+import math
+from dataclasses import dataclass, field
+
+from rerail.errors import DamagedError
+from rerail.protocol import session_number
+from rerail.rundir import journal
+from rerail.rundir.directory import RunDirectory
+from rerail.rundir.journal import Entry
+
+USES = ("training", "checkpointing", "redone", "recovery", "startup", "stopped")
+_GOOD_ENDS = ("finished", "paused")
+
+
+@dataclass
+class Session:
+    id: str
+    started: float
+    ended: float
+    resumed: int | None
+    samples: list[Entry]
+    commits: list[int]
+    failed: bool
+    cause: str
+    detail: str
+    follows_on: bool
+    """Whether a controller began it after ending the one before, and not a person."""
+    kept: float = math.inf
+    """The last of its steps that was not made again."""
+
+    @property
+    def last_step(self) -> int | None:
+        return self.samples[-1].step if self.samples else self.resumed
+
+
+@dataclass
+class Story:
+    sessions: list[Session]
+    curves: dict[str, list[tuple[int, float]]] = field(default_factory=dict)
+    checkpoints: list[int] = field(default_factory=list)
+    spans: list[tuple[str, str, float, float]] = field(default_factory=list)
+    """(session, use, from, to), without a gap or an overlap."""
+    seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(USES, 0.0))
+
+    @property
+    def goodput(self) -> float | None:
+        active = sum(self.seconds.values()) - self.seconds["stopped"]
+        return self.seconds["training"] / active if active else None
+
+
+def read(directory: RunDirectory) -> Story:
+    head, _ = directory.head()
+    journals = [it for it in journal.read(directory.store).items() if not head or session_number(it[0]) >= head.root]
+    following = [*(entries for _, entries in journals[1:]), []]
+    story = Story([_session(directory, *it, after) for it, after in zip(journals, following, strict=False)])
+    lowest = math.inf
+    for session in reversed(story.sessions):
+        session.kept, lowest = lowest, min(lowest, math.inf if session.resumed is None else session.resumed)
+
+    stored = directory.checkpoints()
+    story.checkpoints = sorted(
+        {*(name.step for name in stored), *(step for it in story.sessions for step in it.commits if step <= it.kept)}
+    )
+    points = [
+        (it.step or 0, it.logs or {}) for each in story.sessions for it in each.samples if (it.step or 0) <= each.kept
+    ]
+    # Plain `python` keeps no journal.
+    for step, logs in points or [(name.step, manifest.logs) for name, manifest in stored.items()]:
+        for name, value in logs.items():
+            curve = story.curves.setdefault(name, [])
+            if not (name.startswith("val_") and curve and curve[-1][1] == value):
+                curve.append((step, value))
+    _account(story)
+    return story
+
+
+def _session(
+    directory: RunDirectory, name: str, entries: list[tuple[int, Entry]], following: list[tuple[int, Entry]]
+) -> Session:
+    resumed = None
+    with contextlib.suppress(DamagedError):
+        resumed = next((it.step for it in directory.session(name).ancestors), 0)
+    ends = sorted(
+        ((rank, it) for rank, it in entries if it.event == "end"),
+        key=lambda it: (it[1].kind in (*_GOOD_ENDS, "peer", "stopped"), it[1].time),
+    )
+    rank, end = ends[0] if ends else (0, None)
+    verdict = next((it.message for _, it in following if it.event == "start"), None)
+    detail = (end and end.message) or ""
+    if end and end.kind in _GOOD_ENDS:
+        failed, cause = False, verdict or str(end.kind)
+    elif end and end.kind not in ("peer", "stopped"):
+        failed, cause = True, verdict or f"rank {rank}: {(detail.splitlines() or [str(end.kind)])[-1]}"
+    else:
+        failed, detail = bool(verdict or (end and end.kind == "peer")), ""
+        cause = verdict or ("lost a peer" if failed else "stopped" if end or following else "running, or cut off")
+    times = [it.time for _, it in entries]
+    return Session(
+        id=name,
+        started=min(times),
+        ended=max(times),
+        resumed=resumed,
+        samples=[it for _, it in entries if it.event == "progress"],
+        commits=[it.step or 0 for _, it in entries if it.event == "commit"],
+        failed=failed,
+        cause=cause,
+        detail=detail if "\n" in detail else "",
+        follows_on=any(it.event == "start" and it.message for _, it in entries),
+    )
+
+
+def _account(story: Story) -> None:
+    clock = story.sessions[0].started if story.sessions else 0.0
+
+    def spend(session: Session, use: str, until: float) -> None:
+        nonlocal clock
+        if until > clock:  # the ranks' clocks may disagree
+            story.spans.append((session.id, use, clock, until))
+            story.seconds[use] += until - clock
+            clock = until
+
+    for before, session in zip([None, *story.sessions], story.sessions, strict=False):
+        recovering = bool(before and before.failed and session.follows_on)
+        spend(session, "recovery" if recovering else "stopped", session.started)
+        times = [it.time for it in session.samples]
+        spend(session, "recovery" if recovering else "startup", times[0] if times else session.ended)
+        if not times:
+            continue
+        kept = [it for it in session.samples if (it.step or 0) <= session.kept]
+        trained = story.seconds["training"]
+        spend(session, "training", kept[-1].time if kept else 0)
+        blocked = min(story.seconds["training"] - trained, (kept and kept[-1].checkpoint_seconds) or 0)
+        story.seconds["training"] -= blocked
+        story.seconds["checkpointing"] += blocked
+        spend(session, "redone", times[-1])
+        spend(session, "recovery" if session.failed else "training", session.ended)

@@ -1,0 +1,98 @@
+"""`rerail checkpoints`, and what plain TensorFlow can do with a run directory."""
+
+import shutil
+import subprocess
+import sys
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import rerail
+from tests.launching import in_process
+
+KERNEL = "model/sequential/dense/kernel"
+ROWS = np.random.default_rng(0).normal(size=(5, 8)).astype("float32")
+
+
+@pytest.fixture
+def trained(undisturbed_run):
+    return keras.saving.load_model(undisturbed_run / "export/model.keras")
+
+
+@pytest.fixture
+def saver_files(tmp_path):
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        tf.compat.v1.get_variable("head/kernel", initializer=np.arange(6, dtype="float32").reshape(2, 3))
+        tf.compat.v1.get_variable("head/biases", initializer=np.ones(3, "float32"))
+        session.run(tf.compat.v1.global_variables_initializer())
+        return tf.compat.v1.train.Saver().save(session, str(tmp_path / "old.ckpt"))
+
+
+def test_tensorflow_reads_a_moved_run_directory_without_rerail(undisturbed_run, trained, tmp_path):
+    shutil.copytree(undisturbed_run, tmp_path / "moved")
+    program = (
+        "import sys; sys.modules['rerail'] = None; import tensorflow as tf; print(tf.train.latest_checkpoint('moved'));"
+        f"print(tf.train.load_checkpoint('moved').get_tensor({KERNEL!r}).tobytes().hex())"
+    )
+    path, kernel = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True).split()
+    assert path.startswith("moved/step-000000150_session-0001-")
+    assert kernel == trained.weights[0].numpy().tobytes().hex()
+
+
+def test_inspect_shows_tensors_values_and_the_position(undisturbed_run, trained):
+    shown = in_process("checkpoints", "inspect", undisturbed_run, "--step=60", "--json").json()
+    assert {"name": KERNEL, "dtype": "float32", "shape": [8, 16]} in shown["tensors"]
+    assert (shown["position"]["number"], shown["position"]["index"]) == (1, 10)
+    values = in_process("checkpoints", "inspect", undisturbed_run, "--tensor", KERNEL, "--json").json()
+    assert values == trained.weights[0].numpy().tolist()
+    assert "it has 10, 20" in in_process("checkpoints", "inspect", undisturbed_run, "--step=7", expect=2).stderr
+
+
+def test_inspect_reads_any_tensorflow_checkpoint(saver_files, tmp_path):
+    assert "head/kernel" in in_process("checkpoints", "inspect", saver_files).stdout
+    path = tf.train.Checkpoint(net=tf.train.Checkpoint(scale=tf.Variable([1, 2]))).save(str(tmp_path / "new/ckpt"))
+    assert in_process("checkpoints", "inspect", path, "--tensor=net/scale", "--json").json() == [1, 2]
+
+
+def test_verify_names_the_damage(undisturbed_run, tmp_path):
+    in_process("checkpoints", "verify", undisturbed_run)
+    folder = shutil.copytree(undisturbed_run, tmp_path / "run")
+    next(folder.glob("step-000000020_*/worker-1.json")).write_text("{}")
+    results = in_process("checkpoints", "verify", folder, "--json", expect=1).json()
+    assert [(it["step"], "worker-1.json has 2 bytes" in it["problem"]) for it in results if it["problem"]] == [
+        (20, True)
+    ]
+
+
+def test_export_needs_no_script(undisturbed_run, trained, tmp_path):
+    for form, name in (("keras", "m.keras"), ("saved-model", "saved"), ("saver", "m.ckpt")):
+        in_process("checkpoints", "export", undisturbed_run, "--format", form, "-o", tmp_path / name)
+    wanted = trained(ROWS).numpy()
+    assert np.array_equal(keras.saving.load_model(tmp_path / "m.keras")(ROWS), wanted)
+    saved = tf.saved_model.load(tmp_path / "saved")
+    np.testing.assert_allclose(saved.serve(ROWS), wanted, atol=1e-6)
+    with tf.Graph().as_default() as graph, tf.compat.v1.Session() as session:
+        tf.compat.v1.train.import_meta_graph(str(tmp_path / "m.ckpt.meta")).restore(session, str(tmp_path / "m.ckpt"))
+        (given,), (result,) = graph.get_collection("inputs"), graph.get_collection("outputs")
+        np.testing.assert_allclose(session.run(result, {given: ROWS}), wanted, atol=1e-6)
+
+    in_process("checkpoints", "export", undisturbed_run, "--step=10", "-o", tmp_path / "early.keras")
+    assert not np.allclose(keras.saving.load_model(tmp_path / "early.keras")(ROWS), wanted)
+    assert (
+        "exists already"
+        in in_process("checkpoints", "export", undisturbed_run, "-o", tmp_path / "m.keras", expect=2).stderr
+    )
+
+
+def test_a_model_starts_from_another_runs_weights_or_a_savers(undisturbed_run, trained, saver_files):
+    fresh = keras.models.clone_model(trained)
+    rerail.load_weights(fresh, undisturbed_run)
+    assert np.array_equal(fresh(ROWS), trained(ROWS))
+
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(3, name="head")], name="net")
+    with pytest.raises(rerail.RerailError, match="net/head/bias is not there"):
+        rerail.load_weights(model, saver_files)
+    rerail.load_weights(model, saver_files, names={"net/head/bias": "head/biases"})
+    assert model(np.ones((1, 2))).numpy().tolist() == [[4, 6, 8]]

@@ -1,0 +1,45 @@
+"""A script runs as under Python, and a hand-written loop has the promises of `fit`."""
+
+import json
+
+from tests.launching import EXAMPLES, rerail
+
+MODULE = """
+import json, os, sys, time
+from absl import app, flags
+import tensorflow as tf
+import rerail
+import sibling
+
+NAME = flags.DEFINE_string("name", None, "")
+
+def main(rest):
+    tf.config.set_visible_devices([], "GPU")
+    download = rerail.directory() / "download"
+    with rerail.rank_zero_first():
+        found = download.exists()
+        if not found:
+            download.write_text("whole")
+    if rerail.rank() == 1:
+        print(json.dumps([__name__, __package__, sibling.VALUE, NAME.value, rest[1:], found, download.read_text()]))
+    return 0  # absl calls sys.exit
+
+app.run(main)
+"""
+
+
+def test_a_module_with_siblings_absl_and_a_download(tmp_path):
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/train.py").write_text(MODULE)
+    (tmp_path / "sibling.py").write_text("VALUE = 7")
+    result = rerail("run", "-m", "project.train", "--name=--workers", "a b", cwd=tmp_path)
+    (line,) = [it.removeprefix("[rank 1] ") for it in result.stdout.splitlines() if "__main__" in it]
+    assert json.loads(line) == ["__main__", "project", 7, "--workers", ["a b"], True, "whole"]
+    assert "never called rerail.fit" in result.stderr
+
+
+def test_a_drill_of_the_hand_written_loop():
+    result = rerail("drill", "--kills=2", "--json", EXAMPLES / "custom_loop.py").json()
+    assert result["identical"]
+    assert result["digests"][0] == result["digests"][1]
+    assert [0 < it["checkpoint"] <= it["resumed"] < result["steps"] for it in result["kills"]] == [True, True]

@@ -1,0 +1,85 @@
+"""What `rerail submit` packs. tests/cluster/ applies it."""
+
+import base64
+
+import pytest
+import yaml
+
+from tests.launching import in_process
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    files = {
+        "My_Train.py": b"import helper\nfrom nets.small import build\nopen('labels.txt'), open('.env')\n",
+        "helper.py": b"\xef\xbb\xbfTABLE = 'data/table.npy'\r\n",
+        "nets/small.py": b"",
+        "labels.txt": "é\n".encode(),
+        "data/table.npy": b"\x93NUMPY",
+        "unused.py": b"",
+        ".env": b"KEY=secret",
+        "venv/pyvenv.cfg": b"",
+        "runs/old/.lock": b"",
+        "runs/old/checkpoint": b"",
+    }
+    for name, data in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(data)
+    monkeypatch.chdir(tmp_path)
+    return files
+
+
+def dry_run(*arguments):
+    return {it["kind"]: it for it in yaml.safe_load_all(in_process("submit", "--dry-run", *arguments).stdout)}
+
+
+def packed(objects):
+    code = objects["ConfigMap"]
+    text = {key: it.encode() for key, it in code["data"].items()}
+    return {
+        key.replace("..", "/"): it
+        for key, it in (text | {k: base64.b64decode(v) for k, v in code["binaryData"].items()}).items()
+    }
+
+
+def test_a_script_brings_what_it_imports_and_names(project):
+    objects = dry_run("--secret=keys", "My_Train.py", "--rate", "1e-3")
+    wanted = ("My_Train.py", "helper.py", "nets/small.py", "labels.txt", "data/table.npy")
+    assert packed(objects) == {name: project[name] for name in wanted}
+    job = objects["TrainingJob"]
+    assert (job["metadata"]["name"], job["spec"]["args"]) == ("my-train", ["--rate", "1e-3"])
+    assert job["spec"]["checkpoint"]["claimName"] == objects["PersistentVolumeClaim"]["metadata"]["name"]
+    assert job["spec"]["template"]["spec"]["containers"] == [
+        {"name": "trainer", "envFrom": [{"secretRef": {"name": "keys"}}]}
+    ]
+
+
+def test_a_folder_leaves_out_hidden_files_environments_and_runs(project):
+    objects = dry_run("--folder=.", "--claim=mine", "-m", "nets.small")
+    assert packed(objects).keys() == {it for it in project if not it.startswith((".", "venv", "runs"))}
+    assert objects.keys() == {"ConfigMap", "TrainingJob"}
+    assert dry_run("--folder=.", "My_Train.py")["TrainingJob"]["spec"]["script"] == "My_Train.py"
+
+
+def test_an_edit_of_the_code_is_an_edit_of_the_job(project, tmp_path):
+    before = dry_run("My_Train.py")["TrainingJob"]["spec"]["code"]
+    (tmp_path / "nets/small.py").write_text("# edited")
+    assert dry_run("My_Train.py")["TrainingJob"]["spec"]["code"] != before
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "arguments", "words"),
+    [
+        ("labels.txt", "x" * 2_000_000, ["My_Train.py"], "labels.txt 2.0 MB"),
+        ("helper.py", "def (", ["My_Train.py"], "helper.py is not valid Python"),
+        ("a b.txt", "", ["--folder=.", "My_Train.py"], "cannot hold a file named 'a b.txt'"),
+        ("pod.yaml", "containers: []", ["--template=pod.yaml", "My_Train.py"], "is not one pod template"),
+        ("other.py", "", ["."], "name the script"),
+        ("other.py", "", ["--name=Big", "other.py"], "cannot name a job"),
+        ("other.py", "", ["--url=http://bucket", "other.py"], "checkpoint.url is not valid"),
+    ],
+    ids=lambda it: str(it)[:20],
+)
+def test_what_cannot_be_submitted_says_why(project, tmp_path, name, content, arguments, words):
+    (tmp_path / name).write_text(content)
+    assert words in in_process("submit", "--dry-run", *arguments, expect=2).stderr

@@ -1,0 +1,51 @@
+"""Trainers that stall, lag or leave, and a node that is drained."""
+
+from tests.cluster.kube import kubectl, prometheus
+from tests.launching import wait_for
+
+EVERY = 20
+
+
+def test_a_slow_a_frozen_and_a_hung_rank_are_each_named_and_a_drain_loses_no_step(namespace, undisturbed, faulty_nodes):
+    job = namespace.start("stalling", hangTimeoutSeconds=15)
+    session = job.training()
+    namespace.shell(f"touch {job.directory}/files/slow")
+    job.until(lambda it: it.get("slowRank") == 1, "the slow rank")
+    wait_for(lambda: prometheus('rerail_job_slow_rank{training_job="stalling",rank="1"}'), "its metric")
+    assert "waiting for rank 1" in dict(job.events())["SlowRank"]
+    namespace.shell(f"rm {job.directory}/files/slow")
+
+    job.signal_trainer(0, "STOP")
+    session = job.training(after=session)
+    cause = job.status()["lastFailure"]
+    assert (cause["reason"], cause["rank"]) == ("Frozen", 0)
+
+    namespace.shell(f"touch {job.directory}/files/hang")
+    session = job.training(after=session)
+    cause = job.status()["lastFailure"]
+    assert (cause["reason"], cause["rank"]) == ("Hung", 1)
+    assert "in misbehave\n    time.sleep(3600)" in cause["message"]
+
+    node = job.status()["members"][1]["node"]
+    try:
+        kubectl("drain", node, "--pod-selector=rerail.dev/job=stalling", "--delete-emptydir-data")
+        job.training(after=session)
+    finally:
+        kubectl("uncordon", node)
+    assert node not in [member["node"] for member in job.status()["members"]]
+    assert job.finish() == undisturbed
+    frozen, hung, drained = job.redone()
+    assert (0 <= frozen < 2 * EVERY, 0 <= hung < 2 * EVERY, drained) == (True, True, 0)
+
+
+def test_a_rank_that_exits_0_while_another_is_in_fit_is_no_success(namespace):
+    cause = namespace.start("deserted", "--fault=exit", backoffLimit=1).reach("Failed")["lastFailure"]
+    assert (cause["reason"], cause["rank"], cause["exitCode"]) == ("ExitedEarly", 1, 0)
+
+
+def test_a_grace_period_that_a_checkpoint_would_not_fit_in_gets_a_warning(namespace):
+    job = namespace.start(
+        "hasty", "--hurry", "--epochs=1", workers=1, template={"spec": {"terminationGracePeriodSeconds": 0}}
+    )
+    job.reach("Succeeded")
+    assert "terminationGracePeriodSeconds" in dict(job.events())["GraceTooShort"]

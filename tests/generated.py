@@ -1,0 +1,89 @@
+"""The files, and the parts of pages, that follow from the code. `make generate` rewrites them."""
+
+import re
+
+import typer
+import yaml
+
+from rerail.agent import metrics as worker
+from rerail_cli.main import app
+from rerail_controller import metrics as controller
+from rerail_controller.kubernetes import crd
+from rerail_controller.spec import JobSpec
+from rerail_controller.status import Status
+from tests.launching import ROOT
+
+
+def table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join(
+        "| " + " | ".join(" ".join(it.split()).replace("|", "\\|") for it in line) + " |\n" for line in lines
+    )
+
+
+def spec_rows(schema, prefix=""):
+    for name, field in schema["properties"].items():
+        default = "required" if name in schema.get("required", []) else str(field.get("default", "")).lower()
+        limits = [
+            f"{words.format(int(field[key]))}"
+            for key, words in (
+                ("minimum", "from {}"),
+                ("maximum", "to {}"),
+                ("maxLength", "up to {} characters"),
+                ("maxItems", "up to {} items"),
+            )
+            if key in field
+        ]
+        yield [f"`{prefix}{name}`", field["description"], default, " ".join(limits)]
+        if "properties" in field:
+            yield from spec_rows(field, f"{prefix}{name}.")
+
+
+def metric_tables():
+    workers = [[f"`{name}`", text] for name, text in (*worker.GAUGES.items(), worker.MODEL_METRIC)]
+    workers += [[f"`{name}`", text] for name, (_, text) in worker.COUNTERS.items()]
+    jobs = [
+        [f"`{name}`", ", ".join(f"`{it}`" for it in labels), text]
+        for name, (_, labels, text) in controller.JOB_METRICS.items()
+    ]
+    jobs += [[f"`{name}`", "", text] for name, text in controller.CONTROLLER_METRICS.items()]
+    rules = yaml.safe_load((ROOT / "k8s/prometheus/alerts.yml").read_text())["groups"][0]["rules"]
+    alerts = [[f"`{it['alert']}`", it["labels"]["severity"], it["annotations"]["action"]] for it in rules]
+    return {
+        "worker metrics": table(["Metric", "Meaning"], workers),
+        "controller metrics": table(["Metric", "Labels", "Meaning"], jobs),
+        "alerts": table(["Alert", "Severity", "What to do"], alerts),
+    }
+
+
+def command_rows(group, prefix=""):
+    for name, command in group.commands.items():
+        if hasattr(command, "commands"):
+            yield from command_rows(command, f"{name} ")
+        else:
+            flags = [it.opts[0] for it in command.params if it.opts[0].startswith("--")]
+            shown = [f"`{it}`" for it in flags if it not in ("--namespace", "--context", "--kubeconfig")]
+            yield [f"`{prefix}{name}`", command.help, " ".join(shown)]
+
+
+def files():
+    status = crd.schema(Status, defaults=False)["properties"]
+    parts = {
+        "spec": table(["Field", "Meaning", "Default", "Limits"], spec_rows(crd.schema(JobSpec, defaults=True))),
+        "status": table(
+            ["Field", "Meaning"], [[f"`{n}`", it["description"]] for n, it in status.items() if "description" in it]
+        ),
+        "commands": table(["Command", "What it does", "Options"], command_rows(typer.main.get_command(app))),
+        **metric_tables(),
+    }
+    found = {ROOT / "k8s/crd.yaml": crd.text(), ROOT / "charts/rerail/crds/crd.yaml": crd.text()}
+    for page in sorted((ROOT / "docs").glob("*.md")):
+        marked = r"(<!-- generated: (.+?) -->\n).*?(<!-- end -->)"
+        found[page] = re.sub(marked, lambda it: it[1] + parts.pop(it[2]) + it[3], page.read_text(), flags=re.DOTALL)
+    assert not parts, f"no page has a place for {list(parts)}"
+    return found
+
+
+if __name__ == "__main__":
+    for path, text in files().items():
+        path.write_text(text)

@@ -1,0 +1,93 @@
+"""Private names stay in one place, and a new version that moves one fails here, by name."""
+
+import ast
+import functools
+import importlib
+import re
+import subprocess
+import sys
+
+import keras
+import pytest
+import tensorflow as tf
+
+from tests.launching import ROOT
+
+PRIVATE = ROOT / "worker/rerail/private"
+DATASET = functools.cache(lambda: tf.data.Dataset.from_tensor_slices([1]))
+
+
+@functools.cache
+def optimizer():
+    made = keras.optimizers.SGD()
+    made.build([keras.Variable(1.0)])
+    return made
+
+
+def module(name):
+    return lambda: importlib.import_module(name)
+
+
+HOLDERS = [
+    (DATASET, "_inputs _functions _tensors _as_serialized_graph _variant_tensor"),
+    (lambda: iter(DATASET()), "_iterator_resource"),
+    (lambda: DATASET().cache(), "_filename"),
+    (lambda: DATASET().batch(1), "_drop_remainder"),
+    (lambda: DATASET().shuffle(1), "_buffer_size _seed _seed2 _reshuffle_each_iteration"),
+    (keras.Sequential, "_flatten_layers _distribute_strategy _flatten_metrics_in_order"),
+    (lambda: keras.Variable(1.0), "_value"),
+    (optimizer, "_var_key _trainable_variables _trainable_variables_indices _distribution_strategy _learning_rate"),
+    (lambda: tf.Graph(), "_functions"),
+    (lambda: tf.distribute.MultiWorkerMirroredStrategy, "_collective_key_base"),
+    (
+        lambda: module("tensorflow.python.distribute.collective_all_reduce_strategy")().CollectiveAllReduceExtended,
+        "_enable_check_health",
+    ),
+    (module("tensorflow.python.data.ops.dataset_ops"), "_VariantDataset"),
+    (
+        module("tensorflow.python.distribute.distribute_lib"),
+        "_push_per_thread_mode _pop_per_thread_mode _get_default_replica_mode",
+    ),
+    (module("keras.src.backend.tensorflow.ops.nn"), "_compute_moments_sync"),
+    (
+        module("keras.src.losses.loss"),
+        "reduce_weighted_values scale_loss_for_distribution unscale_loss_for_distribution",
+    ),
+    (
+        lambda: module("tensorflow.python.eager.context")().context(),
+        "enable_collective_ops configure_coordination_service",
+    ),
+]
+
+
+def foreign_names(path):
+    """Underscored attributes of anything but `self`, and imports from the insides."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Attribute) and re.match("_[^_]", node.attr):
+            if getattr(node.value, "id", None) not in ("self", "os", "sys") and node.attr != "_replace":
+                yield node.attr
+        elif isinstance(node, ast.ImportFrom) and re.match(r"keras\.src|tensorflow\.(python|core)", node.module or ""):
+            yield node.module
+
+
+@pytest.mark.parametrize(("holder", "name"), [(holder, it) for holder, names in HOLDERS for it in names.split()])
+def test_the_name_is_still_there(holder, name):
+    assert hasattr(holder(), name)
+
+
+def test_every_private_name_is_listed_and_none_is_used_elsewhere():
+    listed = {it for _, names in HOLDERS for it in names.split()}
+    for path in (it for part in ("worker", "controller", "cli") for it in (ROOT / part).rglob("*.py")):
+        used = set(foreign_names(path))
+        if path.parent == PRIVATE:
+            importlib.import_module(f"rerail.private.{path.stem}")
+            used = {it for it in used if it.startswith("_")} - listed
+        assert not used, path
+
+
+def test_the_package_the_agent_the_controller_and_the_command_load_no_tensorflow():
+    program = (
+        "import sys, rerail, rerail.agent.__main__, rerail_controller.__main__, rerail_cli.main; rerail.rank();"
+        "print([it for it in ('tensorflow', 'keras') if it in sys.modules])"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"

@@ -1,0 +1,95 @@
+"""Faults of the storage, under real workers."""
+
+import errno
+import os
+import shutil
+import signal
+
+from tests.launching import (
+    SCRIPTS,
+    committed_steps,
+    exported_weights,
+    free_port,
+    in_process,
+    metric,
+    rerail,
+    resumed_steps,
+    started,
+    steps_of,
+    wait_for,
+    wait_for_steps,
+)
+
+OPTIONS = ("--checkpoint-every=10steps", "--keep=2")
+PACED = (SCRIPTS / "paced.py", "--epochs=3")
+
+
+def test_a_copy_that_is_rolled_back_and_damaged_falls_back_and_ends_with_the_same_bits(undisturbed_run, tmp_path):
+    folder, port = shutil.copytree(undisturbed_run, tmp_path / "run"), free_port()
+    in_process("checkpoints", "rollback", folder, "--step=70")
+    part = next(folder.glob("step-000000070_*/model.data-00001-of-00002"))
+    part.write_bytes(bytes([part.read_bytes()[0] ^ 1]) + part.read_bytes()[1:])
+
+    with started("run", "--dir", folder, "--metrics-port", port, *OPTIONS, *PACED, cwd=tmp_path) as command:
+        wait_for(lambda: metric(port, "rerail_job_checkpoint_fallbacks_total") == 1, "the metric")
+        (folder / "files/hurry").touch()
+        assert command.wait(120) == 0
+    assert f"{part.name} does not match its checksum: falling back to step 60" in (tmp_path / "output").read_text()
+    assert resumed_steps(folder) == [0, 70, 60]
+    assert [step for session, step in steps_of(folder) if session == 3] == list(range(61, 151))
+    assert exported_weights(folder / "export/model.keras") == exported_weights(undisturbed_run / "export/model.keras")
+
+
+def test_training_goes_on_while_writes_fail_but_the_job_does_not_succeed_without_its_last(tmp_path):
+    folder, port = tmp_path / "run", free_port()
+    script = (SCRIPTS / "paced.py", "--fault=disk", "--epochs=10")
+    with started(
+        "run", "--dir", folder, "--metrics-port", port, "--backoff-limit=1", *OPTIONS, *script, cwd=tmp_path
+    ) as command:
+        wait_for_steps(folder, 25)
+        for failures, number in enumerate((errno.EIO, errno.ESTALE), 1):
+            (folder / "files/errno").write_text(str(number))
+            wait_for(lambda count=failures: metric(port, "rerail_checkpoint_failures_total") >= count, "a failed write")
+        good = committed_steps(folder)
+        assert metric(port, "rerail_checkpoint_failing") == 1
+        assert len(good) >= 2
+        assert steps_of(folder)[-1] > (1, good[-1] + 10)
+
+        (folder / "files/errno").unlink()
+        wait_for(lambda: metric(port, "rerail_checkpoint_failing") == 0, "a write to succeed again")
+        (folder / "files/errno").write_text(str(errno.ENOSPC))
+        (folder / "files/hurry").touch()
+        assert command.wait(120) == 1
+    said = (tmp_path / "output").read_text()
+    assert "are failing; training goes on" in said
+    assert f"could not save step 500 to {folder}: rank 0: [Errno 28] No space left on device" in said
+    assert steps_of(folder) == [(1, step) for step in range(1, 501)]
+    in_process("checkpoints", "verify", folder)
+
+
+def test_a_run_whose_directory_is_removed_does_not_start_again_in_silence(tmp_path):
+    folder, port = tmp_path / "run", free_port()
+    with started(
+        "run", "--workers=1", "--dir", folder, "--metrics-port", port, *OPTIONS, *PACED, cwd=tmp_path
+    ) as command:
+        wait_for(lambda: metric(port, "rerail_job_step") > 20, "a checkpoint")
+        trainer = int((folder / "files/pid-0").read_text())
+        os.kill(trainer, signal.SIGSTOP)
+        shutil.rmtree(folder.rename(tmp_path / "gone"))
+        os.kill(trainer, signal.SIGCONT)
+        assert command.wait(120) == 1
+    assert f"run directory {folder} is gone" in (tmp_path / "output").read_text()
+
+
+def test_workers_that_do_not_see_the_same_directory_fail_at_the_start(tmp_path):
+    (tmp_path / "apart.py").write_text(
+        "import keras, numpy, rerail\n"
+        "from rerail.trainer.session import current\n"
+        "if rerail.rank():\n"
+        "    current.settings = type(current.settings)(directory='.', volume='the claim training')\n"
+        "model = keras.Sequential([keras.layers.Dense(1)])\n"
+        "model.compile('sgd', 'mse')\n"
+        "rerail.fit(model, numpy.ones((4, 1)), numpy.ones(4))\n"
+    )
+    said = rerail("run", "apart.py", cwd=tmp_path, expect=1).stderr
+    assert "rank 1 does not see the files that rank 0 wrote to the claim training" in said

@@ -1,0 +1,29 @@
+"""Mistakes that only a second worker or a kill would show."""
+
+import keras
+import kit
+import numpy as np
+import tensorflow as tf
+
+import rerail
+
+outside = np.random.default_rng(0)
+
+
+def shard(context):
+    mixed = kit.rows().shuffle(kit.ROWS, seed=context.input_pipeline_id)
+    return mixed.shard(context.num_input_pipelines, context.input_pipeline_id).batch(4)
+
+
+def summed(labels, logits):
+    return tf.reduce_sum(keras.losses.sparse_categorical_crossentropy(labels, logits, from_logits=True))
+
+
+def jitter(batch, logs):
+    model.optimizer.learning_rate.assign(outside.uniform(0, 0.01))
+
+
+model = kit.classifier(kit.layers.Dropout(0.5), loss=summed, optimizer=keras.optimizers.Adam())
+callbacks = [keras.callbacks.LambdaCallback(on_train_batch_end=jitter), keras.callbacks.CSVLogger("log.csv")]
+rerail.fit(model, shard, epochs=100, callbacks=callbacks)
+model.save("model.keras")

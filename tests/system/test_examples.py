@@ -1,0 +1,34 @@
+"""The examples, on their real data."""
+
+import re
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.launching import EXAMPLES, free_port, metric, rerail, resumed_steps, started, wait_for
+
+
+@pytest.fixture(autouse=True)
+def data():
+    assert Path("/usr/share/datasets/fashion-mnist").is_dir(), "install Debian's dataset-fashion-mnist"
+
+
+def test_fashion_mnist_passes_88_percent_while_it_is_killed(tmp_path):
+    port, saved = free_port(), []
+    with started("run", "--metrics-port", port, EXAMPLES / "fashion_mnist.py", cwd=tmp_path) as command:
+        for rank, mark in enumerate((300, 800)):
+            wait_for(lambda mark=mark: metric(port, "rerail_step") > mark, f"step {mark}")
+            saved.append(metric(port, "rerail_checkpoint_step"))
+            trainers = [it for it in command.children(recursive=True) if not psutil.Process(it.pid).children()]
+            trainers[rank].send_signal(signal.SIGKILL)
+        assert command.wait(300) == 0
+    assert float(re.search(r"test accuracy: ([\d.]+)", (tmp_path / "output").read_text())[1]) > 0.88
+    resumed = resumed_steps(tmp_path / "runs/fashion_mnist")[1:]
+    assert [0 < before <= step < 3 * 469 for before, step in zip(saved, resumed, strict=True)] == [True, True]
+
+
+@pytest.mark.parametrize("name", ["custom_loop.py", "fashion_mnist.py"])
+def test_check_finds_nothing(name):
+    assert rerail("check", "--json", EXAMPLES / name).json()["findings"] == []

@@ -1,0 +1,119 @@
+"""A whole job on a real S3 server, with kills and with the server going away."""
+
+import io
+import os
+import signal
+import subprocess
+
+import fsspec
+import pytest
+
+from tests.launching import SCRIPTS, exported_weights, fetch, free_port, metric, rerail, started, wait_for
+
+SCRIPT = """
+import os, sys, time, keras, numpy as np, rerail
+from pathlib import Path
+signals, files = Path(sys.argv[1]), rerail.directory()
+(signals / f"pid-{rerail.rank()}").write_text(str(os.getpid()))
+x = np.random.default_rng(0).normal(size=(400, 4)).astype("float32")
+model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(8), keras.layers.Dropout(0.2), keras.layers.Dense(1)])
+model.compile("adam", "mse")
+pace = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: (signals / "hurry").exists() or time.sleep(0.1))
+writers = [keras.callbacks.CSVLogger(files / "log.csv"), keras.callbacks.ModelCheckpoint(files / "deep/best.keras")]
+rerail.fit(model, x, x.sum(1), batch_size=20, epochs=40, verbose=0, callbacks=[pace, *writers])
+keras.saving.load_model(files / "deep/best.keras")
+(files / f"loaded-by-{rerail.rank()}").write_text("yes")
+"""
+KEY, SECRET = "rerail-test", "not-a-secret"
+
+
+class Server:
+    def __init__(self, binary, folder):
+        self.address, self.process = f"127.0.0.1:{free_port()}", None
+        self.command = [
+            binary,
+            "server",
+            "--quiet",
+            "--address",
+            self.address,
+            "--certs-dir",
+            folder / "certs",
+            folder / "data",
+        ]
+        self.env = {
+            "AWS_ACCESS_KEY_ID": KEY,
+            "AWS_SECRET_ACCESS_KEY": SECRET,
+            "AWS_ENDPOINT_URL": f"http://{self.address}",
+        }
+        self.env |= {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
+        self.files = fsspec.filesystem(
+            "s3", key=KEY, secret=SECRET, endpoint_url=f"http://{self.address}", use_listings_cache=False
+        )
+
+    def start(self):
+        quiet = {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "MINIO_CALLHOME_ENABLE": "off"}
+        self.process = subprocess.Popen(
+            self.command, env=os.environ | quiet | {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET}
+        )
+        wait_for(lambda: fetch(f"http://{self.address}/minio/health/cluster"), "the server")
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+
+@pytest.fixture(scope="module")
+def server(program, tmp_path_factory):
+    server = Server(program("minio"), tmp_path_factory.mktemp("minio"))
+    server.start()
+    server.files.mkdir("bucket")
+    yield server
+    server.stop()
+
+
+def test_a_job_lives_on_s3_through_a_kill_and_an_outage(server, tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    (tmp_path / "calm").mkdir()
+    (tmp_path / "calm/hurry").touch()
+    rerail("run", "--dir=local", "train.py", "calm", cwd=tmp_path)
+
+    port, url = free_port(), "s3://bucket/team/run"
+    command = ("run", "--dir", url, "--checkpoint-every=2s", "--metrics-port", port, "train.py", tmp_path)
+    with started(*command, cwd=tmp_path, env=server.env) as run:
+        saved = wait_for(lambda: (step := metric(port, "rerail_checkpoint_step")) > 25 and step, "a checkpoint")
+        assert "in use by another run" in rerail(*command, cwd=tmp_path, env=server.env, expect=1).stderr
+        os.kill(int((tmp_path / "pid-0").read_text()), signal.SIGKILL)
+        wait_for(lambda: metric(port, "rerail_job_recovery_seconds"), "the recovery")
+        assert metric(port, "rerail_step") > saved
+
+        server.stop()
+        before = metric(port, "rerail_step")
+        wait_for(lambda: metric(port, "rerail_checkpoint_failing"), "checkpoints to fail")
+        assert metric(port, "rerail_step") > before
+        server.start()
+        wait_for(lambda: not metric(port, "rerail_checkpoint_failing"), "checkpoints to work again")
+        assert metric(port, "rerail_step") < 800
+        (tmp_path / "hurry").touch()
+        assert run.wait(120) == 0
+
+    def stored(name):
+        return server.files.cat(f"{url}/{name}")
+
+    assert "after 1 restarts" in (tmp_path / "output").read_text()
+    assert exported_weights(io.BytesIO(stored("export/model.keras"))) == exported_weights(
+        tmp_path / "local/export/model.keras"
+    )
+    assert stored("files/log.csv") == (tmp_path / "local/files/log.csv").read_bytes()
+    assert stored("files/loaded-by-1") == b"yes"
+    assert [it["problem"] for it in rerail("checkpoints", "verify", url, "--json", env=server.env).json()] == [None] * 3
+    sessions = rerail("report", url, "--json", cwd=tmp_path, env=server.env).json()["sessions"]
+    assert sessions[1]["resumed"] >= saved
+
+
+@pytest.mark.parametrize(
+    ("url", "change"), [("s3://absent/run", {}), ("s3://bucket/run", {"AWS_SECRET_ACCESS_KEY": "wrong"})]
+)
+def test_a_missing_bucket_and_a_wrong_key_get_one_message(server, url, change):
+    said = rerail("run", "--dir", url, SCRIPTS / "paced.py", env=server.env | change, expect=1).stderr
+    assert said.startswith(f"rerail: error: cannot write to {url}")
+    assert "Traceback" not in said

@@ -1,0 +1,1 @@
+"""`rerail check` inside the workers, and `rerail.assert_same_data`."""

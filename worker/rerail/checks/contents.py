@@ -1,0 +1,111 @@
+"""Values that no model should get, and shapes and types that this one cannot take."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from rerail.checks.findings import Finding
+from rerail.checks.samples import Column, Sample
+
+_UNSCALED = 100
+_RESHAPING = (keras.layers.InputLayer, keras.layers.Flatten, keras.layers.Reshape, keras.layers.Dropout)
+
+
+def plain_faults(sample: Sample, *, training: bool) -> Iterator[Finding]:
+    for column in (*sample.features, *sample.labels):
+        if column.bad_row is not None:
+            evidence = (
+                f"the {sample.name}'s {column.name} hold NaN or an infinity, first in row {column.bad_row} as read"
+            )
+            yield Finding("not-finite", evidence, "drop or fill those rows, and look for a division by zero")
+    if not training or len(sample.keys) < 8:
+        return
+    if len(set(sample.keys)) == 1:
+        evidence = f"all {len(sample.keys)} rows of the {sample.name} have the same features"
+        yield Finding(
+            "constant", evidence, "look for a cast to integers after scaling, or a value fixed when `map` was traced"
+        )
+    for column in sample.labels:
+        if column.low == column.high:
+            evidence = f"the {sample.name}'s {column.name} are {column.low:g} in all {len(sample.keys)} rows read"
+            yield Finding(
+                "constant", evidence, "check how the labels are made, and shuffle data that is sorted by class"
+            )
+
+
+def _fits(shape: tuple[int | None, ...], wanted: tuple[int | None, ...]) -> bool:
+    """Keras adds or drops a last axis of one."""
+    shape, wanted = ((*it, 1) if len(it) < len(other) else it for it, other in ((shape, wanted), (wanted, shape)))
+    return len(shape) == len(wanted) and all(
+        None in pair or pair[0] == pair[1] for pair in zip(shape, wanted, strict=True)
+    )
+
+
+def feature_faults(sample: Sample, model: Any) -> Iterator[Finding]:
+    inputs = getattr(model, "inputs", None) or []
+    if len(inputs) != 1 or len(sample.features) != 1:
+        return
+    column, wanted = sample.features[0], inputs[0]
+    what = f"the {sample.name}'s features"
+    if not _fits(column.shape, wanted.shape):
+        evidence = f"{what} have the shape {column.shape} and the model takes {wanted.shape}"
+        yield Finding("shape", evidence, "batch a Dataset exactly once, and reshape its rows to the model's input")
+    if (column.dtype.kind == "O") != (wanted.dtype == "string") or ("int" in wanted.dtype and not column.whole):
+        evidence = (
+            f"{what} are {'text' if column.dtype.kind == 'O' else column.dtype} and the model takes {wanted.dtype}"
+        )
+        yield Finding("type", evidence, "convert them, or give the model's Input their dtype")
+    layers = [it for it in model.layers if not isinstance(it, _RESHAPING)]
+    if not layers or not any(
+        layers[0].input is it for it in [wanted, *(it.output for it in model.layers if isinstance(it, _RESHAPING))]
+    ):
+        return
+    span = f"{what} go from {column.low:g} to {column.high:g}"
+    if isinstance(layers[0], keras.layers.Embedding) and (column.low < 0 or column.high >= layers[0].input_dim):
+        mend = "raise the Embedding's input_dim, or map unknown ids to one of its rows"
+        yield Finding("out-of-range", f"{span} and {layers[0].name} has {layers[0].input_dim} rows", mend)
+    normalized = any("Normalization" in type(it).__name__ for it in layers[:3])
+    if hasattr(layers[0], "kernel") and not normalized and max(-column.low, column.high) > _UNSCALED:
+        yield Finding(
+            "unscaled", f"{span} and reach {layers[0].name} as they are", "add a Rescaling or Normalization layer"
+        )
+
+
+def label_faults(sample: Sample, model: Any, outputs: list[Any]) -> Iterator[Finding]:
+    """For a model that Keras's own `train_step` compares with one built-in loss."""
+    loss = model.loss if isinstance(model.loss, str) else getattr(model.loss, "__name__", type(model.loss).__name__)
+    built_in = isinstance(model.loss, str) or getattr(model.loss, "__module__", "").startswith("keras.")
+    usual = all(getattr(type(model), it) is getattr(keras.Model, it) for it in ("train_step", "compute_loss"))
+    if built_in and usual and len(outputs) == len(sample.labels) == 1:
+        kind = loss.lower().replace("_", "")
+        yield from _against_loss(
+            f"the {sample.name}'s labels", sample.labels[0], (None, *outputs[0].shape[1:]), kind, model.loss
+        )
+
+
+def _against_loss(what: str, labels: Column, output: tuple[Any, ...], kind: str, loss: Any) -> Iterator[Finding]:
+    sparse = kind.startswith("sparse")
+    if not (
+        sparse
+        or kind.startswith(("binary", "categorical", "mean", "huber", "logcosh"))
+        or kind in ("mse", "mae", "bce")
+    ):
+        return
+    if labels.dtype.kind == "O" or (sparse and not labels.whole):
+        given = "text" if labels.dtype.kind == "O" else "fractions"
+        yield Finding(
+            "type", f"{what} are {given}, which this loss cannot take", "map each class to a whole number from 0"
+        )
+    elif not _fits(labels.shape, wanted := output[:-1] if sparse else output):
+        mend = "use the sparse loss for class numbers and the plain one for one-hot rows, or reshape the labels"
+        yield Finding("shape", f"{what} have the shape {labels.shape} and the loss needs {wanted}", mend)
+    elif sparse or "crossentropy" in kind or kind == "bce":
+        high = (output[-1] or np.inf) - 1 if sparse else 1
+        ignored = loss.get_config().get("ignore_class") if hasattr(loss, "get_config") else None
+        if any(not 0 <= it <= high and it != ignored for it in (labels.low, labels.high) if np.isfinite(it)):
+            evidence = f"{what} go from {labels.low:g} to {labels.high:g} and the loss takes 0 to {high:g}"
+            yield Finding(
+                "out-of-range", evidence, "number the classes from 0, and give the last layer a unit for each"
+            )

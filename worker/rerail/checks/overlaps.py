@@ -1,0 +1,47 @@
+"""Rows that are where they should not be: in validation and in training, in two shards, or in none."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from rerail.checks.findings import Finding
+from rerail.checks.samples import Sample
+from rerail.feeds import rows
+from rerail.private import pipelines
+
+_SPLIT_FIRST = (
+    "split before you shuffle, or pass reshuffle_each_iteration=False and a seed to the shuffle before the split"
+)
+
+
+def _beyond_chance(keys: list[str], others: set[str], chance: float) -> int:
+    """How many of the keys are among the others, or 0 if the data's own duplicates explain that."""
+    shared = sum(key in others for key in keys)
+    expected = chance * len(keys)
+    return shared if shared > expected + 0.02 * len(keys) + 4 * math.sqrt(expected * (1 - chance)) + 1 else 0
+
+
+def leak(training: Sample, validation: Sample, data: tuple[Any, Any]) -> Iterator[Finding]:
+    if shared := _beyond_chance(validation.keys, set(training.keys), training.repeated_share):
+        evidence = f"{shared} of {len(validation.keys)} validation rows also occur in one epoch of training"
+        yield Finding("leak", evidence, _SPLIT_FIRST if isinstance(data[0], tf.data.Dataset) else "keep the two apart")
+    elif all(isinstance(it, tf.data.Dataset) for it in data) and pipelines.split_after_one_shuffle(*data):
+        # Augmentation hides the rows, but not the cause.
+        evidence = "the training and the validation data are cut by take and skip from a shuffle that reshuffles"
+        yield Finding("leak", evidence, _SPLIT_FIRST)
+
+
+def shards(own: Sample, keys: list[list[str]], whole: Sample, complete: bool, dataset: Any) -> Iterator[Finding]:
+    """`keys` are each rank's rows, and `whole` is the sample of `dataset`, which a single worker would get."""
+    mend = "call dataset.shard(context.num_input_pipelines, context.input_pipeline_id) before any shuffle or interleave"
+    if shared := _beyond_chance(keys[1], set(keys[0]), own.repeated_share):
+        yield Finding("shards-overlap", f"{shared} of rank 1's {len(keys[1])} rows are in rank 0's shard too", mend)
+    seen, wanted = {key for each in keys for key in each}, set(whole.keys)
+    if complete and whole.complete and whole.first is not None:
+        # Augmented rows cannot be recognized, only counted.
+        missed = len(wanted - seen) if seen <= wanted else len(whole.keys) - sum(map(len, keys))
+        remainders = pipelines.drops_remainder(dataset) * len(keys) * rows.count(whole.first)
+        if missed > remainders:
+            yield Finding("shards-miss-rows", f"{missed} of the {len(whole.keys)} rows are in no worker's shard", mend)

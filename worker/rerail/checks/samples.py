@@ -1,0 +1,127 @@
+"""The first rows of an input, in the order of training, reduced to what the checks need."""
+
+import hashlib
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from rerail.feeds import rows
+from rerail.feeds.source import Source
+
+_SECONDS = 8.0
+_ROWS = 500_000
+
+
+def dense(leaf: Any) -> np.ndarray:
+    if isinstance(leaf, tf.RaggedTensor):
+        leaf = leaf.to_tensor()
+    return np.asarray(tf.sparse.to_dense(leaf) if isinstance(leaf, tf.SparseTensor) else leaf)
+
+
+def row_keys(data: Any) -> list[str]:
+    """A short hash of each row."""
+    columns = [leaf.to_list() if isinstance(leaf, tf.RaggedTensor) else dense(leaf) for leaf in rows.leaves(data)]
+
+    columns = [it + 0 if isinstance(it, np.ndarray) and it.dtype.kind == "f" else it for it in columns]  # -0.0 is 0.0
+
+    def encode(cell: Any) -> bytes:
+        numeric = isinstance(cell, (np.ndarray, np.generic)) and cell.dtype.kind not in "OSU"
+        return bytes(cell.tobytes()) if numeric else repr(np.asarray(cell, object).tolist()).encode()
+
+    return [
+        hashlib.blake2b(b"".join(map(encode, row)), digest_size=8).hexdigest() for row in zip(*columns, strict=True)
+    ]
+
+
+@dataclass
+class Column:
+    """One leaf of the features or the labels."""
+
+    name: str
+    shape: tuple[int | None, ...]
+    dtype: np.dtype[Any]
+    low: float = np.inf
+    high: float = -np.inf
+    whole: bool = True
+    """Whether every value is a whole number."""
+    bad_row: int | None = None
+    """The first with NaN or an infinity."""
+
+    def add(self, values: np.ndarray, offset: int) -> None:
+        if values.dtype.kind not in "biuf" or not values.size:
+            return
+        finite = np.isfinite(values)
+        if self.bad_row is None and not finite.all():
+            self.bad_row = offset + int(np.argwhere(~finite)[0][0])
+        if (good := values if finite.all() else values[finite]).size:
+            self.low, self.high = min(self.low, float(good.min())), max(self.high, float(good.max()))
+            self.whole = self.whole and bool((good == np.floor(good)).all())
+
+
+@dataclass
+class Sample:
+    name: str
+    first: Any = None
+    """The first batch."""
+    complete: bool = False
+    keys: list[str] = field(default_factory=list)
+    """Of each row's features."""
+    features: list[Column] = field(default_factory=list)
+    labels: list[Column] = field(default_factory=list)
+    classes: list[np.ndarray] = field(default_factory=list)
+    """For each batch, one number for each row's label, where there is such a thing."""
+
+    @property
+    def repeated_share(self) -> float:
+        """The rows that have a twin. It estimates how often a row from elsewhere equals one of these by nature."""
+        return sum(count for count in Counter(self.keys).values() if count > 1) / max(1, len(self.keys))
+
+    def add(self, batch: Any) -> None:
+        x, y, _ = keras.utils.unpack_x_y_sample_weight(batch)
+        if self.first is None:
+            self.first, self.features, self.labels = batch, _columns("features", x), _columns("labels", y)
+        for column, leaf in zip((*self.features, *self.labels), rows.leaves((x, y)), strict=True):
+            column.add(dense(leaf), len(self.keys))
+        if len(self.labels) == 1 and self.labels[0].whole and self.labels[0].dtype.kind in "biuf":
+            labels = dense(rows.leaves(y)[0])
+            if labels.size == len(labels):
+                self.classes.append(labels.ravel())
+            elif labels.ndim == 2 and (labels.sum(1) == 1).all():
+                self.classes.append(labels.argmax(1))
+        self.keys += row_keys(x)
+
+
+def _columns(name: str, data: Any) -> list[Column]:
+    found = [(path, leaf) for path, leaf in keras.tree.flatten_with_path(data) if leaf is not None]
+    return [
+        Column(name + "".join(f"[{it!r}]" for it in path), (None, *leaf.shape[1:]), dense(leaf).dtype)
+        for path, leaf in found
+    ]
+
+
+def _batches(source: Source) -> Iterator[Any]:
+    source.open(0)
+    while batch := source.read():
+        yield batch.data
+
+
+def take(name: str, source: Source, steps: int | None) -> Sample:
+    """One epoch, or as much of it as some seconds allow."""
+    sample, deadline = Sample(name), time.monotonic() + _SECONDS
+    limit = steps if source.length is None else None
+    for count, batch in enumerate(_batches(source), 1):
+        sample.add(batch)
+        if (
+            count == (limit or (20 if source.endless else None))
+            or len(sample.keys) > _ROWS
+            or time.monotonic() > deadline
+        ):
+            return sample
+    sample.complete = True
+    return sample

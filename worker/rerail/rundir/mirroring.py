@@ -1,0 +1,58 @@
+"""The script's `files/` when the run directory is in an object store: a local folder, synced both ways."""
+
+import contextlib
+import json
+import threading
+from pathlib import Path
+
+from rerail.rundir import stores
+
+
+class Mirror:
+    """The last writer of a file wins. What was synced is noted on disk, so that the next trainer moves only changes."""
+
+    def __init__(self, store: stores.Store, home: Path) -> None:
+        self._store, self._notes = store, home / "synced.json"
+        self.folder = home / "files"
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self._lock = threading.Lock()
+        self._synced: dict[str, list[str]] = {}
+        """Each file's local and remote version."""
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            self._synced = json.loads(self._notes.read_bytes())
+
+    def _local(self) -> dict[str, str]:
+        return stores.FolderStore(str(self.folder)).versions("")
+
+    def push(self) -> None:
+        with self._lock:
+            local = self._local()
+            changed = [name for name, version in local.items() if version != self._synced.get(name, [None])[0]]
+            for name in changed:
+                with contextlib.suppress(FileNotFoundError):  # the script has removed it since
+                    stores.upload(self._store, self.folder / name, f"files/{name}")
+            for name in self._synced.keys() - local.keys():
+                self._store.remove(f"files/{name}")
+                del self._synced[name]
+            remote = self._store.versions("files") if changed else {}
+            self._synced |= {name: [local[name], remote[name]] for name in changed if name in remote}
+            self._notes.write_text(json.dumps(self._synced))
+
+    def pull(self) -> None:
+        """Leaves alone what has changed here since the last sync."""
+        with self._lock:
+            local, remote = self._local(), self._store.versions("files")
+            fetched = []
+            for name in filter(stores.stays_inside, remote.keys() | self._synced.keys()):
+                own, theirs = self._synced.get(name, [None, None])
+                if local.get(name) != own or remote.get(name) == theirs:
+                    continue
+                if name in remote:
+                    stores.fetch(self._store, "files", [name], self.folder)
+                    fetched.append(name)
+                else:
+                    (self.folder / name).unlink()
+                    del self._synced[name]
+            local = self._local()
+            self._synced |= {name: [local[name], remote[name]] for name in fetched}
+            self._notes.write_text(json.dumps(self._synced))

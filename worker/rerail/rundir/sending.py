@@ -1,0 +1,74 @@
+"""`python -m rerail.rundir.sending`: a run directory's files on stdout, for a command that cannot reach its storage.
+
+New commands meet old images, so these arguments and their output stay as they are.
+"""
+
+import argparse
+import json
+import sys
+import tarfile
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from rerail.errors import RerailError
+from rerail.rundir import journal, stores
+
+_FOLLOW_SECONDS = 0.5
+
+
+def send_tar(store: stores.Store, folders: list[str]) -> None:
+    with tarfile.open(fileobj=sys.stdout.buffer, mode="w|", dereference=True) as archive:
+        for folder in folders or [""]:
+            for name in filter(stores.stays_inside, sorted(store.versions(folder))):
+                with tempfile.TemporaryDirectory() as scratch:
+                    path = f"{folder}/{name}".lstrip("/")
+                    try:
+                        archive.add(stores.fetch(store, folder, [name], Path(scratch)) / name, path)
+                    except FileNotFoundError:
+                        continue  # a running job has pruned it
+
+
+def lines(store: stores.Store, offsets: dict[str, int], rank: int | None) -> Iterator[dict[str, object]]:
+    """The whole lines that the logs have gained since `offsets`, which move on."""
+    versions = store.versions("logs")
+    for session, own in journal.log_files(store, "log"):
+        path = journal.log_path(session, own, "log")
+        size = int(versions.get(path.removeprefix("logs/"), "0").partition(" ")[0])
+        if rank in (None, own) and size > offsets.get(path, 0):
+            with store.open(path) as file:
+                file.seek(offsets.get(path, 0))
+                *whole, _ = file.read().split(b"\n")
+            offsets[path] = offsets.get(path, 0) + sum(len(line) + 1 for line in whole)
+            for line in whole:
+                text = line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace")
+                yield {"session": session, "rank": own, "line": text}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m rerail.rundir.sending")
+    parser.add_argument("what", choices=["tar", "logs"])
+    parser.add_argument("location")
+    parser.add_argument("folders", nargs="*")
+    parser.add_argument("--rank", type=int)
+    parser.add_argument("--follow", action="store_true")
+    options = parser.parse_args()
+    store = stores.open_store(options.location)
+    if options.what == "tar":
+        send_tar(store, options.folders)
+        return
+    offsets: dict[str, int] = {}
+    while True:
+        sys.stdout.writelines(json.dumps(line) + "\n" for line in lines(store, offsets, options.rank))
+        sys.stdout.flush()
+        if not options.follow:
+            return
+        time.sleep(_FOLLOW_SECONDS)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (OSError, RerailError) as error:
+        sys.exit(str(error))
