@@ -68,8 +68,8 @@ def run(
             fail(str(error))
         if fresh and directory.newest_number():
             directory.branch(None)
-        elif latest := list(directory.checkpoints())[-1:]:
-            say(f"resuming {directory} from step {latest[0].step}; --fresh would start again")
+        elif latest := directory.latest():
+            say(f"resuming {directory} from step {latest.step}; --fresh would start again")
         say("TensorFlow's ports have no authentication and listen on every interface: use a network that you trust")
         settings = script.settings(
             str(directory),

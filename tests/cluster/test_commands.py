@@ -69,7 +69,8 @@ def test_a_folder_with_requirements_a_secret_and_a_template_and_then_an_edit(nam
     assert "ValueError: first try" in namespace.rerail("status", "--watch", "project", expect=1).stdout
     (folder.parent / "train.py").write_text(
         "import os, extra, parts.words, tensorflow as tf\n"
-        "print(parts.words.FIRST, extra.WORD, os.environ['PASSWORD'], tf.config.threading.get_intra_op_parallelism_threads())"
+        "threads = tf.config.threading.get_intra_op_parallelism_threads()\n"
+        "print(parts.words.FIRST, extra.WORD, os.environ['PASSWORD'], threads)"
     )
     assert "updated project" in namespace.rerail("submit", *options, cwd=tmp_path).stderr
     namespace.rerail("status", "--watch", "project")

@@ -35,6 +35,7 @@ class GlobalDataset(Source):
         self._seeds = [(variable, variable.numpy()) for variable in seeds.values()]
         self._reseeded = self._reseed() if pipelines.has_order_of_its_own(dataset) else None
         self._iterator: Any = None
+        self._ahead: Any = None
 
     def _reseed(self) -> Reseeded:
         if (size := pipelines.embedded_bytes(self._dataset)) > _GRAPH_LIMIT:
@@ -88,7 +89,7 @@ class GlobalDataset(Source):
     def capture(self) -> Any:
         if self.replay_reason is None:
             try:
-                return iterators.capture(self._iterator)
+                return iterators.capture(self._iterator, self._ahead)
             except tf.errors.OpError as error:
                 self.replay_reason = f"TensorFlow cannot save it ({error.message.splitlines()[0][-200:]})"
         return None
@@ -110,7 +111,10 @@ class GlobalDataset(Source):
 
 
 class WorkerDataset(GlobalDataset):
-    """Each worker reads a shard of its own. One that runs out first keeps in step with stand-in rows."""
+    """Each worker reads a shard of its own. One that runs out first keeps in step with stand-in rows.
+
+    It reads one batch ahead, so that the count of the next batch's rows can travel with this step's votes.
+    """
 
     same_on_all_ranks = False
 
@@ -121,6 +125,8 @@ class WorkerDataset(GlobalDataset):
         super().__init__(dataset, place)
         self._gather = gather
         self._stand_in: Any = None
+        self._primed = False
+        self._total: int | None = None
         lengths, endless = zip(*gather([self.length, self.endless]), strict=True)
         self.size = self.length = None if None in lengths else max(lengths)
         self.endless = any(endless)
@@ -131,10 +137,19 @@ class WorkerDataset(GlobalDataset):
     def _own_rows(self, size: int) -> int:
         return size
 
+    def open(self, number: int) -> None:
+        super().open(number)
+        self._ahead, self._primed, self._total = None, False, None
+
+    def _advance(self) -> Any:
+        data = self._ahead if self._primed else self._next()
+        self._ahead, self._primed = None if data is None else self._next(), True
+        return data
+
     def read(self) -> rows.Batch | None:
-        data = self._next()
+        data = self._advance()
         own = 0 if data is None else rows.count(data)
-        total = sum(self._gather(own))
+        total, self._total = sum(self._gather(own)) if self._total is None else self._total, None
         if not total:
             return None
         if data is not None:
@@ -143,17 +158,23 @@ class WorkerDataset(GlobalDataset):
             self._stand_in = self._zeros()
         return rows.Batch(self._stand_in, own, total, data)
 
+    def rows_ahead(self) -> int:
+        return 0 if self._ahead is None else rows.count(self._ahead)
+
+    def expect(self, total: int) -> None:
+        self._total = total
+
     def resume(self, number: int, index: int, state: bytes | None) -> rows.Batch | None:
         """Alone, unlike `read`: one rank may replay while another restores."""
         self.open(number)
         if state is not None:
-            with contextlib.suppress(tf.errors.OpError):
-                iterators.restore(self._iterator, state)
+            with contextlib.suppress(tf.errors.OpError, ValueError):
+                self._ahead, self._primed = iterators.restore(self._iterator, state), True
                 return None
             self.open(number)
         data = None
         for _ in range(index):
-            data = self._next()
+            data = self._advance()
         return None if data is None else rows.Batch(data, 0, 0, data)
 
     def _zeros(self) -> Any:

@@ -77,10 +77,6 @@ class Feed:
             self.source.open(self._number)
             self._opened = True
 
-    @property
-    def at_start(self) -> bool:
-        return self._index == 0
-
     def rewind(self) -> None:
         """Makes the next batch the first of an epoch, and of a pass."""
         self.batch = 0

@@ -48,6 +48,13 @@ class Source(ABC):
     def read(self) -> rows.Batch | None:
         """None at the end of the pass."""
 
+    def rows_ahead(self) -> int:
+        """This worker's rows in the next batch, where the others cannot know them. Their sum goes to `expect`."""
+        return 0
+
+    def expect(self, total: int) -> None:  # noqa: B027
+        pass
+
     def capture(self) -> Any:
         """The state of a tf.data iterator, where there is one that can be saved."""
         return None

@@ -7,17 +7,28 @@ import tensorflow as tf
 _IGNORE_EXTERNAL_STATE = 1
 
 
-def capture(iterator: Any) -> Any:
-    """Exact only for a pipeline that has no hidden state; `pipelines.hidden_state` tells."""
-    return tf.raw_ops.SerializeIterator(
+def capture(iterator: Any, ahead: Any = None) -> list[Any]:
+    """Exact only for a pipeline that has no hidden state; `pipelines.hidden_state` tells.
+
+    `ahead` is an element that has been read and not used yet.
+    """
+    state = tf.raw_ops.SerializeIterator(
         resource_handle=iterator._iterator_resource, external_state_policy=_IGNORE_EXTERNAL_STATE
     )
+    return [state, *(it for it in tf.nest.flatten(ahead, expand_composites=True) if it is not None)]
 
 
-def encode(state: Any) -> bytes:
-    return bytes(tf.io.serialize_tensor(state).numpy())
+def encode(state: list[Any]) -> bytes:
+    return bytes(tf.io.serialize_tensor([tf.io.serialize_tensor(it) for it in state]).numpy())
 
 
-def restore(iterator: Any, encoded: bytes) -> None:
-    state = tf.io.parse_tensor(encoded, tf.variant)
-    tf.raw_ops.DeserializeIterator(resource_handle=iterator._iterator_resource, serialized=state)
+def restore(iterator: Any, encoded: bytes) -> Any:
+    """Returns the element that had been read ahead, if any."""
+    state, *ahead = tf.unstack(tf.io.parse_tensor(encoded, tf.string))
+    serialized = tf.io.parse_tensor(state, tf.variant)
+    tf.raw_ops.DeserializeIterator(resource_handle=iterator._iterator_resource, serialized=serialized)
+    if not ahead:
+        return None
+    specs = tf.nest.flatten(iterator.element_spec, expand_composites=True)
+    parts = [tf.io.parse_tensor(part, spec.dtype) for part, spec in zip(ahead, specs, strict=True)]
+    return tf.nest.pack_sequence_as(iterator.element_spec, parts, expand_composites=True)

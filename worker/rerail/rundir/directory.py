@@ -141,6 +141,11 @@ class RunDirectory:
         names = lineage.line(head, self.found()) if head else []
         return {name: manifest for name in names if (manifest := self.sound_manifest(name))}
 
+    def latest(self) -> CheckpointName | None:
+        """The last of `checkpoints`, without reading the others."""
+        head, _ = self.head()
+        return next(filter(self.sound_manifest, reversed(lineage.line(head, self.found()) if head else [])), None)
+
     def branch(self, parent: CheckpointName | None) -> SessionRecord:
         """Makes the next session resume from `parent`, or from nothing."""
         head, _ = self.head()

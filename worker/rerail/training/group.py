@@ -3,7 +3,9 @@
 import contextlib
 import itertools
 import json
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -72,6 +74,33 @@ class Group:
             flat = self._collective(tf.raw_ops.CollectiveReduceV2, input=flat, merge_op="Add", final_op="Id")
         parts = np.split(flat, np.cumsum([1, *(array.size for array in arrays)]))[1:-1]
         return [part.reshape(array.shape) for part, array in zip(parts, arrays, strict=True)]
+
+    def count_meanwhile(self, votes: Sequence[int]) -> Future[list[int]]:
+        """Sums over all ranks in another thread, so that it need not hold a step up."""
+        future: Future[list[int]] = Future()
+        key = next(self._keys)
+
+        def count() -> None:
+            try:
+                with tf.device("CPU:0"):
+                    group = {
+                        "group_size": self.workers,
+                        "group_key": _GROUP_KEY,
+                        "instance_key": key,
+                        "ordering_token": [],
+                    }
+                    sums = tf.raw_ops.CollectiveReduceV2(
+                        input=np.array(votes, "int32"), merge_op="Add", final_op="Id", **group
+                    )
+                future.set_result(sums.numpy().tolist())
+            except Exception as error:
+                future.set_exception(error)
+
+        if self.workers == 1:
+            future.set_result(list(votes))
+        else:
+            threading.Thread(target=count, name="rerail-votes", daemon=True).start()
+        return future
 
     def broadcast(self, array: np.ndarray) -> np.ndarray:
         """Rank 0's array, bit for bit."""

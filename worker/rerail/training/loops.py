@@ -58,8 +58,12 @@ def _epochs(stage: Stage) -> Iterator[Any]:
         stage.begin_epoch(epoch)
         while batch := stage.next_batch():
             started = clocks()
+            counting = group.count_meanwhile([*stage.votes(), stage.feed.source.rows_ahead()])
             with group.together():
                 yield batch.data if batch.rows else rows.take(batch.data, range(0))
+            with group.together():
+                *votes, ahead = counting.result()
             stage.note_step(batch, started, {})
-            stage.count([sum(votes) for votes in zip(*group.gather(stage.votes()), strict=True)])
+            stage.feed.source.expect(ahead)
+            stage.count(votes)
         stage.epoch = epoch + 1

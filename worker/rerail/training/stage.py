@@ -99,11 +99,14 @@ class Stage:
         if self.done and self.feed.source.rewinds:
             return
         if saved.resized and position.index and not self.feed.source.same_on_all_ranks:
-            raise RerailError(
-                f"checkpoint {saved.name} is in the middle of an epoch over {saved.manifest.workers} workers' shards: "
-                f"go on with {saved.manifest.workers} workers, and change their number at an epoch's end"
-            )
-        if self.changed & {"batch_size", "data_size", "steps_per_epoch"}:
+            if position.batch:
+                raise RerailError(
+                    f"checkpoint {saved.name} is within an epoch over {saved.manifest.workers} workers' shards: "
+                    f"go on with {saved.manifest.workers} workers, and change their number at an epoch's end"
+                )
+            self.run.session.announce("Edited", "the shards have changed, so a new pass over them begins")
+            self.feed.resume(Position(position.number + 1), None)
+        elif self.changed & {"batch_size", "data_size", "steps_per_epoch"}:
             self.run.session.announce("Edited", f"the input has changed, so epoch {self.epoch + 1} starts again")
             self.feed.resume(Position(position.number), None)
         elif not self.feed.resume(position, saved.iterator() if position.index else None):
@@ -138,7 +141,7 @@ class Stage:
         the same step, and so the same name, as the one that ends the stage.
         """
         saver, started = self._checkpointer, time.monotonic()
-        pausing = self._pausing or (self._resizing and (self.feed.source.same_on_all_ranks or self.feed.at_start))
+        pausing = self._pausing or (self._resizing and (self.feed.source.same_on_all_ranks or not self.feed.batch))
         mark = None
         if saver and (saver.due() or (pausing and saver.behind())):
             if saver.iterator_bytes > _ITERATOR_LIMIT and not self.feed.source.replay_reason:

@@ -14,7 +14,8 @@ from rerail.training import tensors
 from rerail.training.group import Group
 
 Logs = dict[str, Any]
-VOTES = 5
+VOTES = 6
+"""Whether to stop, the four of `Stage.votes`, and the rows of the next batch."""
 
 
 class Step:

@@ -1,0 +1,99 @@
+"""What a checkpoint costs, beside a synchronous `tf.train.Checkpoint.save`, and what a long history costs a resume."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.trials import CONTESTANTS, TRIALS, record
+from rerail.rundir import resuming
+from rerail.rundir.directory import RunDirectory
+from rerail.rundir.names import CheckpointName
+from rerail.rundir.records import Manifest, SessionRecord
+from tests.launching import RERAIL, rerail
+
+
+def train(megabytes, every, steps):
+    with tempfile.TemporaryDirectory(dir=os.environ.get("DISK")) as folder:
+        command = [
+            RERAIL,
+            "run",
+            "--dir",
+            folder,
+            "--checkpoint-every",
+            every,
+            CONTESTANTS / "large_state.py",
+            megabytes,
+            steps,
+        ]
+        subprocess.run(list(map(str, command)), check=True, capture_output=True)
+        return json.loads(Path(folder, "files/result.json").read_text())
+
+
+def costs(megabytes, every):
+    steps = every * (TRIALS + 1)
+    plain, saving = train(megabytes, "1h", steps), train(megabytes, f"{every}steps", steps)
+    name = f"{megabytes} MB"
+    record(f"{name}, synchronous save", [1000 * it for it in saving["synchronous"]], "ms")
+    record(
+        f"{name}, the training thread is held",
+        [1000 * saving["between"][n * every - 1] for n in range(1, TRIALS + 1)],
+        "ms",
+    )
+    # Against the steps of the same interval's second half, which the write does not reach.
+    gaps = saving["gaps"]
+    whole = [
+        sum(gaps[n * every - 1 : n * every - 1 + every // 2])
+        - sum(gaps[(n + 1) * every - 1 - every // 2 : (n + 1) * every - 1])
+        for n in range(1, TRIALS + 1)
+    ]
+    record(
+        f"{name}, the whole cost", [1000 * it for it in whole], "ms", step_ms=1000 * statistics.median(plain["gaps"])
+    )
+    record(f"{name}, growth of peak memory", [(saving["peak"] - plain["peak"]) / 1e6], "MB")
+
+
+def auto():
+    """Checkpoints of a 60,000-row shuffle buffer, which takes most of a second to save."""
+    with tempfile.TemporaryDirectory() as folder:
+        rerail("run", "--dir", folder, CONTESTANTS / "large_buffer.py")
+        told = rerail("report", folder, "--json").json()["seconds"]
+    record(
+        "every: auto with a large shuffle buffer, time held",
+        [told["checkpointing"] / (told["training"] + told["checkpointing"])],
+        "share",
+    )
+
+
+def long_history(count):
+    session = "0001-aaaaaa"
+    with tempfile.TemporaryDirectory() as folder:
+        directory = RunDirectory.at(folder)
+        directory.write_session(SessionRecord(session=session, run_id="", created=0, root=1))
+        for step in range(1, count + 1):
+            manifest = Manifest(
+                session=session, step=step, stage=0, epoch=0, batch=0, finished=False, workers=1, created=0
+            )
+            (place := Path(folder, str(CheckpointName.of(step, session)))).mkdir()
+            (place / "manifest.json").write_bytes(manifest.encode())
+        seconds = []
+        for _ in range(TRIALS):
+            started, fresh = time.monotonic(), RunDirectory.at(folder)
+            fresh.newest_number(), fresh.latest(), fresh.head()  # the agent, the command and the trainer's set-up
+            resuming.choose(fresh, number=2, acknowledged=None, verify=fresh.verify)
+            seconds.append(time.monotonic() - started)
+    record(f"choosing among {count} checkpoints", seconds, "s")
+
+
+if __name__ == "__main__":
+    parts = {
+        "costs": lambda: (costs(30, 100), costs(300, 20)),
+        "auto": auto,
+        "history": lambda: (long_history(5), long_history(5000)),
+    }
+    for part in sys.argv[1:] or parts:
+        parts[part]()

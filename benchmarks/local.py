@@ -1,0 +1,176 @@
+"""On one machine: `steady`, `kills`, `ray`, `goodput`, `growth` and `soak`."""
+
+import contextlib
+import json
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from benchmarks.trials import CONTESTANTS, DATA, PEERS, TRIALS, Trial, record, record_recoveries
+from tests.launching import RERAIL, free_port, wait_for
+
+
+@contextlib.contextmanager
+def running(commands, **variables):
+    """`commands` gives, for the trial's folder, each process's command and its own variables."""
+    with tempfile.TemporaryDirectory() as folder:
+        trial = Trial(Path(folder))
+        common = os.environ | {"OUT": folder, "DATA": DATA, "TF_NUM_INTRAOP_THREADS": "1", "TF_CPP_MIN_LOG_LEVEL": "3"}
+        common |= {name: str(value) for name, value in variables.items()}
+        with open(f"{folder}/output", "w") as output:
+            trial.processes = [
+                psutil.Popen(list(map(str, command)), env=common | own, stdout=output, stderr=subprocess.STDOUT)
+                for command, own in commands(folder)
+            ]
+        try:
+            yield trial
+        except BaseException:
+            print(Path(folder, "output").read_text()[-3000:], file=sys.stderr)
+            raise
+        finally:
+            family = [
+                it for process in trial.processes if process.poll() is None for it in (process, *process.children(True))
+            ]
+            for process in family:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+            for process in trial.processes:
+                process.wait()
+
+
+def with_rerail(workers=2, **variables):
+    options = ["--workers", workers, "--metrics-port", free_port()]
+    script = CONTESTANTS / "with_rerail.py"
+    return running(lambda folder: [([RERAIL, "run", *options, "--dir", f"{folder}/run", script], {})], **variables)
+
+
+def bare(**variables):
+    cluster = {"worker": [f"127.0.0.1:{free_port()}" for _ in range(2)]}
+    configs = [json.dumps({"cluster": cluster, "task": {"type": "worker", "index": rank}}) for rank in range(2)]
+    return running(
+        lambda _: [([sys.executable, CONTESTANTS / "bare.py"], {"TF_CONFIG": it}) for it in configs], **variables
+    )
+
+
+def kill(trial):
+    pid = trial.victim()[-1].pid
+    return trial.recover(lambda: os.kill(pid, signal.SIGKILL))
+
+
+def kills_in(trial, count=TRIALS, between=120):
+    recoveries = []
+    for _ in range(count):
+        trial.train(between)
+        recoveries.append(kill(trial))
+    return recoveries
+
+
+def reference(steps, **options):
+    with with_rerail(STEPS=steps, **options) as trial:
+        return trial.digest()
+
+
+def steady():
+    rates = {"rerail": [], "bare loop": []}
+    for _ in range(TRIALS):
+        for name, contestant in zip(rates, (with_rerail, bare), strict=True):
+            with contestant(STEPS=900) as trial:
+                trial.train(650)
+                rates[name].append(trial.rate())
+    for name, values in rates.items():
+        record(f"steady, {name}", values, "steps/s")
+
+
+def kills():
+    with with_rerail(STEPS=900) as trial:
+        recoveries, digest = kills_in(trial), trial.digest()
+    record_recoveries("trainer killed, rerail", recoveries, identical=digest == reference(900))
+
+
+def ray():
+    with running(lambda _: [([PEERS / "bin/python", CONTESTANTS / "ray_train.py"], {})], STEPS=2000) as trial:
+        trial.train(250)
+        record("steady, Ray Train", [trial.rate()], "steps/s")
+        record_recoveries("trainer killed, Ray Train", kills_in(trial))
+
+
+def goodput():
+    """The new steps of five minutes, over what the same run's undisturbed pace would have made."""
+    with with_rerail(STEPS=30000) as trial:
+        trial.train(650)
+        first = trial.steps()[-1]
+        for number in range(20):
+            time.sleep(max(0, first.time + 15 * number + 7.5 - time.time()))
+            kill(trial)
+        time.sleep(first.time + 300 - time.time())
+        steps = [it for it in trial.steps() if it.time >= first.time]
+    gaps = [b.time - a.time for a, b in zip(steps, steps[1:], strict=False) if a.birth == b.birth]  # noqa: RUF007
+    record(
+        "goodput, a kill every 15 s",
+        [(steps[-1].what - first.what) * statistics.mean(gaps) / (steps[-1].time - first.time)],
+        "share",
+    )
+
+
+def growth():
+    for name, options in (
+        ("4 workers", {"workers": 4}),
+        ("8 workers", {"workers": 8}),
+        ("ten times the model", {"WIDTH": 640}),
+    ):
+        with with_rerail(STEPS=900, **options) as trial:
+            record_recoveries(f"trainer killed, {name}", kills_in(trial, between=40))
+
+
+def footprint(command):
+    agents = command.children()
+    standbys = [child for it in agents for child in it.children()]
+    groups = {
+        "command": [command],
+        "agent": agents,
+        "standby": standbys,
+        "trainer": [c for it in standbys for c in it.children()],
+    }
+    return {
+        name: {
+            "processes": len(group),
+            "rss_mb": max(it.memory_info().rss for it in group) >> 20,
+            "own_mb": max(it.memory_full_info().uss for it in group) >> 20,
+            "threads": max(it.num_threads() for it in group),
+            "files": max(it.num_fds() for it in group),
+        }
+        for name, group in groups.items()
+    }
+
+
+def soak():
+    """Each session commits a checkpoint before its kill, or the job would rightly give up."""
+    options = ["--checkpoint-every=3steps", "--backoff-limit=1000", CONTESTANTS / "with_rerail.py"]
+    with running(lambda folder: [([RERAIL, "run", "--dir", f"{folder}/run", *options], {})], STEPS=2500) as trial:
+        recoveries, footprints = [], {}
+        for count in (10, 190):
+            recoveries += kills_in(trial, count, between=8)
+            trial.train(20)
+            footprints[f"after {len(recoveries)}"] = footprint(trial.processes[0])
+        digest = trial.digest()
+        wait_for(lambda: trial.processes[0].poll() == 0, "success")
+    seconds = [it["seconds"] for it in recoveries]
+    record(
+        "200 kills",
+        [statistics.median(seconds)],
+        "s",
+        slowest=max(seconds),
+        identical=digest == reference(2500),
+        **footprints,
+    )
+
+
+if __name__ == "__main__":
+    {it.__name__: it for it in (steady, kills, ray, goodput, growth, soak)}[sys.argv[1]]()

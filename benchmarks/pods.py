@@ -1,0 +1,131 @@
+"""On the cluster: rerail beside an Indexed Job, whose pods are deleted."""
+
+import contextlib
+import itertools
+import sys
+from pathlib import Path
+
+from benchmarks.trials import CONTESTANTS, DATA, PEERS, TRIALS, Trial, record, record_recoveries
+from tests.cluster.kube import IMAGE, Job, Namespace, apply, get, kubectl
+from tests.launching import ROOT, wait_for
+
+SPACE = Namespace("default")
+STEPS = 2500
+NUMBERS = itertools.count()
+FORCE = ("--force", "--grace-period=0")
+
+
+def template(name, label, container, folders=(), **spec):
+    variables = {
+        "NAME": name,
+        "OUT": f"/shared/{name}",
+        "DATA": "/data",
+        "STEPS": str(STEPS),
+        "TF_NUM_INTRAOP_THREADS": "1",
+    }
+    folders = {"src": CONTESTANTS, "data": DATA, **dict(folders)}
+    container["env"] = [*container.get("env", []), *({"name": key, "value": it} for key, it in variables.items())]
+    container["volumeMounts"] = [{"name": it, "mountPath": f"/{it}"} for it in (*folders, "shared")]
+    volumes = [{"name": key, "hostPath": {"path": str(it)}} for key, it in folders.items()]
+    volumes.append({"name": "shared", "persistentVolumeClaim": {"claimName": "benchmark-logs"}})
+    spread = {"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway"}
+    spec["topologySpreadConstraints"] = [{**spread, "labelSelector": {"matchLabels": {label: name}}}]
+    return {"metadata": {"labels": {label: name}}, "spec": {"containers": [container], "volumes": volumes, **spec}}
+
+
+def indexed_job(name):
+    """A grace period of 1 s, since it saves nothing on SIGTERM, and containers that restart in place."""
+    container = {"name": "main", "image": "python:3.11-slim", "command": ["python", "/src/indexed_job.py"]}
+    container["env"] = [{"name": "PYTHONPATH", "value": "/packages"}]
+    packages = {"packages": next(PEERS.glob("lib/*/site-packages"))}
+    pod = template(
+        name, "run", container, packages, subdomain=name, restartPolicy="OnFailure", terminationGracePeriodSeconds=1
+    )
+    job = {"completionMode": "Indexed", "completions": 2, "parallelism": 2, "backoffLimit": 100, "template": pod}
+    service = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {"run": name}}
+    return [SPACE.object("Service", name, spec=service), SPACE.object("Job", name, "batch/v1", spec=job)]
+
+
+def training_job(name, spares=0):
+    spec = {
+        "image": IMAGE,
+        "script": "/src/with_rerail.py",
+        "spares": spares,
+        "checkpoint": {"claimName": "benchmark-runs"},
+    }
+    spec["template"] = template(name, "run", {"name": "trainer"})
+    return [SPACE.object("TrainingJob", name, "rerail.dev/v1alpha1", spec=spec)]
+
+
+def pods_of(name):
+    return get("-n", SPACE.name, "pods", "-l", f"run={name}")["items"]
+
+
+@contextlib.contextmanager
+def applied(contestant, **options):
+    volume = wait_for(lambda: get("-n", SPACE.name, "pvc/benchmark-logs")["spec"].get("volumeName"), "the claim")
+    name = f"trial{next(NUMBERS)}"
+    objects = contestant(name, **options)
+    trial = Trial(Path(get("pv", volume)["spec"]["hostPath"]["path"], name))
+    trial.name = name
+    apply(*objects)
+    try:
+        yield trial
+    finally:
+        SPACE.kubectl("delete", *(f"{it['kind']}/{name}" for it in objects))
+        wait_for(lambda: not pods_of(name), "the pods to go")
+
+
+def delete(trial, pod, *flags):
+    return trial.recover(lambda: SPACE.kubectl("delete", "pod", pod, "--wait=false", *flags))
+
+
+def peer():
+    """A new Job for each fault, because its controller backs off longer after each."""
+    starts, rates = [], []
+    for measure, flags, key in (("force-deleted", FORCE, "seconds"), ("deleted", (), "pause")):
+        recoveries = []
+        for _ in range(TRIALS):
+            with applied(indexed_job) as trial:
+                starts.append(trial.start_seconds())
+                victim = next(
+                    it["metadata"]["name"] for it in pods_of(trial.name) if it["spec"]["hostname"].endswith("-1")
+                )
+                trial.train(150)
+                rates.append(trial.rate())
+                recoveries.append(delete(trial, victim, *flags))
+        record_recoveries(f"pod {measure}, Indexed Job", recoveries, key)
+    record("apply to first step, Indexed Job", starts, "s")
+    record("steady, Indexed Job", rates, "steps/s")
+
+
+def ours():
+    starts = []
+    for number in range(TRIALS):
+        with applied(training_job) as trial:
+            starts.append(trial.start_seconds())
+            reference = trial.digest() if number == TRIALS - 1 else None
+    record("apply to first step, rerail", starts, "s")
+    for measure, spares, flags, key in (
+        ("force-deleted, one spare", 1, FORCE, "seconds"),
+        ("force-deleted, no spare", 0, FORCE, "seconds"),
+        ("deleted, no spare", 0, (), "pause"),
+    ):
+        with applied(training_job, spares=spares) as trial:
+            recoveries = []
+            for _ in range(TRIALS):
+                trial.train(300 if spares else 100)  # by which time the spare is replaced and warm
+                recoveries.append(delete(trial, Job(SPACE, trial.name).pod(1), *flags))
+            record_recoveries(f"pod {measure}, rerail", recoveries, key, identical=trial.digest() == reference)
+
+
+if __name__ == "__main__":
+    kubectl("apply", "-k", ROOT / "k8s")
+    kubectl("-n", "rerail-system", "rollout", "status", "deployment/rerail-controller")
+    claims = ("benchmark-logs", "benchmark-runs")
+    apply(*(SPACE.claim(name, "ReadWriteMany") for name in claims))
+    try:
+        for part in sys.argv[1:]:
+            {"indexed-job": peer, "pods": ours}[part]()
+    finally:
+        SPACE.kubectl("delete", "pvc", *claims)
