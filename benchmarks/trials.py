@@ -1,5 +1,6 @@
 """What the benchmarks share: a trial's step log, and the results."""
 
+import itertools
 import json
 import os
 import statistics
@@ -90,7 +91,7 @@ class Trial:
         edges = [faulted, *times, steps[first].time]
         return {
             "seconds": steps[first].time - faulted,
-            "pause": max(b.time - a.time for a, b in zip(steps[:first], steps[1:], strict=False)),
+            "pause": max(b.time - a.time for a, b in itertools.pairwise(steps[: first + 1])),
             "redone": steps[first - 1].what - steps[first].what + 1,
             **({} if None in times else {name: edges[n + 1] - edges[n] for n, name in enumerate((*PHASES, "step"))}),
         }

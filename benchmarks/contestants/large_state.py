@@ -1,4 +1,4 @@
-"""`large_state.py MEGABYTES STEPS`: dense layers under Adam, with that much state. It times the steps and their gaps."""
+"""`large_state.py MEGABYTES STEPS`: dense layers under Adam, with that much state. It times each step."""
 
 import json
 import math
