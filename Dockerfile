@@ -22,6 +22,8 @@ COPY constraints.txt /opt/rerail/
 COPY --from=lists /base.txt /opt/rerail/
 RUN pip install --no-cache-dir -c /opt/rerail/constraints.txt -r /opt/rerail/base.txt \
  && useradd --uid 1000 --create-home rerail
+# A pod's HOME is an empty volume, which would hide what a derived image had installed there.
+ENV PIP_USER=0
 
 FROM base AS controller
 COPY --from=wheel /wheel /opt/rerail/

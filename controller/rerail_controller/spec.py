@@ -26,7 +26,7 @@ class Model(BaseModel):
 
 class Code(Model):
     config_map: str = Field(pattern=_OBJECT_NAME, max_length=253)
-    """A ConfigMap with the script and the modules beside it. The job keeps a copy until its spec is edited."""
+    """A ConfigMap with the script and the modules beside it. The job keeps a copy until an edit gives it new pods."""
 
 
 class Best(Model):

@@ -42,23 +42,22 @@ def test_submit_drill_roll_back_and_fetch_after_the_pods_are_gone(namespace, und
     assert exported_weights(tmp_path / "runs/paced/export/model.keras") == undisturbed
     assert (tmp_path / "runs/paced/files/steps.jsonl").exists()
     assert "was deleted" in rerail("report", "runs/paced", "--json", cwd=tmp_path).json()["sessions"][0]["cause"]
-    wait_for(
-        lambda: [it["metadata"]["name"] for it in get("-n", namespace.name, "pods")["items"]] == ["reader"], "no pod"
-    )
+    wait_for(lambda: "paced-" not in namespace.kubectl("get", "pods"), "the visiting pods to go")
     assert "has succeeded" in namespace.rerail("submit", "--claim=training", SCRIPTS / "paced.py", expect=1).stderr
     assert "there is no job pace in" in namespace.rerail("status", "pace", expect=1).stderr
 
 
 def test_a_folder_with_requirements_a_secret_and_a_template_and_then_an_edit(namespace, tmp_path):
     (folder := tmp_path / "project/parts").mkdir(parents=True)
-    (folder / "words.py").write_text("FIRST = 'packed'")
+    (folder / "words.py").write_text("FIRST = open('parts/first.txt').read()")
+    (folder / "first.txt").write_text("packed")
     (folder.parent / "train.py").write_text("raise ValueError('first try')")
     with zipfile.ZipFile(folder.parent / "extra-1-py3-none-any.whl", "w") as wheel:
         wheel.writestr("extra.py", "WORD = 'installed'")
         wheel.writestr("extra-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: extra\nVersion: 1\n")
         wheel.writestr("extra-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
         wheel.writestr("extra-1.dist-info/RECORD", "")
-    (tmp_path / "requirements.txt").write_text("--no-index\n./extra-1-py3-none-any.whl\n")
+    (tmp_path / "requirements.txt").write_text("--no-index\ntensorflow\nnumpy\n./extra-1-py3-none-any.whl\n")
     (tmp_path / "pod.yaml").write_text(
         "spec: {containers: [{name: trainer, resources: {limits: {cpu: 3}, requests: {cpu: 1m}}}]}"
     )

@@ -218,3 +218,36 @@ def test_time_suspended_does_not_count_toward_the_deadline_and_the_ttl_deletes()
     assert not world.decide().delete_job
     world.tick()
     assert world.decide().delete_job
+
+
+def test_pods_that_die_while_they_import_tensorflow_fail_the_job_and_name_the_limit():
+    world = World(workers=1, backoff_limit=2)
+    for _ in range(10):
+        world.decide()
+        for pod in list(world.pods.values()):
+            world.change(pod, agent=AgentState(), ended=Ending("OOMKilled", code=137), memory_limit="100Mi")
+        world.tick()
+    assert (world.status.phase, "100Mi" in world.status.message) == ("Failed", True)
+
+
+def test_a_pod_that_a_kubelet_turns_away_is_not_made_again_at_once():
+    world = World(workers=1)
+    world.decide()
+    world.change(*world.pods.values(), ended=Ending("OutOfcpu", disrupted=True))
+    assert (world.decide().create, world.status.failures) == ((), 0)
+    world.run(lambda it: it.status.phase == "Running")
+
+
+def test_a_group_that_a_quota_leaves_half_made_gives_its_pods_back():
+    world = World(workers=3)
+    world.decide(crash_after=2)
+    world.obstacle = "exceeded quota"
+    world.tick(61)
+    assert len(world.decide(crash_after=0).delete) == 2
+
+
+def test_a_job_that_trains_on_while_it_finds_no_room_to_grow_says_so(world):
+    world.edit(workers=4)
+    world.obstacle = "exceeded quota"
+    status = world.decide(crash_after=0).status
+    assert (status.phase, status.message) == ("Running", "short of pods: exceeded quota")

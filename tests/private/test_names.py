@@ -54,8 +54,8 @@ HOLDERS = [
         "reduce_weighted_values scale_loss_for_distribution unscale_loss_for_distribution",
     ),
     (
-        lambda: module("tensorflow.python.eager.context")().context(),
-        "enable_collective_ops configure_coordination_service",
+        lambda: tf.random.set_seed(0) or module("tensorflow.python.eager.context")().context(),
+        "_rng enable_collective_ops configure_coordination_service",
     ),
 ]
 

@@ -75,7 +75,12 @@ def one_rank_predicts_and_stops_all():
         tracker.epochs += (float(model.predict(X[:1], verbose=0)[0, 0] + np.random.normal()),)
         witness.note("tracker", run=rerail.run_id())
         model.stop_training = epoch == 2
+        model.optimizer.learning_rate.assign(model.optimizer.learning_rate * 0.5)  # which the others must follow
+
+    def after():
+        model.save(witness.FILES / "everyone.keras")
+        return tracker.epochs, len(keras.models.load_model(witness.FILES / "everyone.keras").weights)
 
     model = classifier()
     alone = rerail.on_rank_zero(callbacks.LambdaCallback(on_epoch_end=on_epoch_end))
-    return model, {**ARRAYS, "epochs": 9, "callbacks": [alone], "after": lambda: tracker.epochs}
+    return model, {**ARRAYS, "epochs": 9, "callbacks": [alone], "after": after}

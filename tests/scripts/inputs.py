@@ -78,3 +78,13 @@ def uneven_shards_and_a_worker_without_any():
 
     model = classifier(layers.BatchNormalization(), kind=Counting)
     return model, {"x": shard, "validation_data": shard, "after": lambda: int(seen)}
+
+
+@program(faithful=False)
+def shards_padded_to_lengths_of_their_own():
+    def shard(context):
+        lengths = tf.data.Dataset.range(ROWS).map(lambda row: 2 + row // 6 % (2 + context.input_pipeline_id))
+        rows = lengths.map(lambda length: (tf.ones([length, 4]), tf.zeros([length], "int32")))
+        return rows.shard(context.num_input_pipelines, context.input_pipeline_id).padded_batch(2)
+
+    return classifier(shape=(None, 4)), {"x": shard}

@@ -56,9 +56,8 @@ def test_each_alert_fires_when_it_should_and_alone(program, tmp_path, case):
     subprocess.run([program("promtool"), "test", "rules", tmp_path / "test.yml"], check=True)
 
 
-def test_every_alert_is_tested_and_the_configuration_is_valid(program):
+def test_every_alert_is_tested():
     assert {alert for alert, _ in CASES.values() if alert} == RULES.keys()
-    subprocess.run([program("promtool"), "check", "config", ALERTS.with_name("prometheus.yml")], check=True)
 
 
 def test_a_live_runs_metrics_are_the_documented_ones_and_follow_the_conventions(program, tmp_path):

@@ -14,6 +14,7 @@ VERSION = 1
 AGENT_PORT = 8470
 SETTINGS_VARIABLE = "RERAIL_SETTINGS"
 TOKEN_VARIABLE = "RERAIL_TOKEN"
+PACKAGES_VARIABLE = "RERAIL_PACKAGES"
 LAUNCH_HEADER = struct.Struct("!I")
 """The length of the `Launch` that follows, from an agent to its standby."""
 TRACEBACK_FOLLOWS = "rerail: the script raised an exception"
@@ -28,7 +29,8 @@ handover: train on although the pod is being deleted. pause: checkpoint and stop
 from which another number of workers can go on. finish: publish the export. exit: the job is over.
 """
 
-Activity = Literal["script", "restoring", "training", "evaluating", "callbacks", "saving"]
+Activity = Literal["script", "restoring", "opening", "training", "evaluating", "callbacks", "saving"]
+"""opening: up to the end of an epoch's first step, which may have to fill a shuffle buffer."""
 
 ExitKind = Literal["finished", "paused", "raised", "refused", "peer", "killed", "oom", "frozen", "stopped"]
 """How a trainer ended.

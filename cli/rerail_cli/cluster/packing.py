@@ -5,7 +5,7 @@ import base64
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rerail.errors import RerailError
@@ -39,9 +39,10 @@ def whole(folder: Path) -> Iterator[Path]:
         yield from (Path(parent, name) for name in files if not name.startswith(".") and Path(parent, name).is_file())
 
 
-def needed_by(script: Path) -> set[Path]:
-    """The script, the modules and packages beside it that it imports, and the files beside it that it names."""
-    found, waiting = {script}, [script]
+def needed_by(script: Path, args: Sequence[str]) -> set[Path]:
+    """The script, the modules beside it that it imports, and the files that it or an argument names."""
+    named = (_mentioned(ast.Constant(word.rpartition("=")[2]), script.parent) for word in args)
+    found, waiting = {script, *(it for each in named for it in each)}, [script]
     while waiting:
         source = waiting.pop()
         try:

@@ -9,9 +9,10 @@ from typing import Annotated
 import typer
 
 from rerail.errors import RerailError
+from rerail.protocol import PACKAGES_VARIABLE
 from rerail_cli import documents
 from rerail_cli.cluster import packing
-from rerail_cli.cluster.connecting import Cluster, Context, Kubeconfig, Namespace, on_cluster
+from rerail_cli.cluster.connecting import Cluster, Context, Kubeconfig, Namespace, StoredJob, on_cluster
 from rerail_cli.output import WRONG_CALL, Json, fail, print_json, say
 from rerail_cli.scripts import Command, Every, Script, Seed, Workers
 from rerail_controller.kubernetes import manifests
@@ -20,6 +21,7 @@ from rerail_controller.spec import KIND, PLURAL
 
 _REQUIREMENTS = "rerail-requirements.txt"
 _DEFAULT_CLAIM_SIZE = "10Gi"
+_FLAGGED = ("workers", "spares", "image", "script", "module", "code", "args", "seed", "template")
 
 
 def submit(
@@ -106,7 +108,7 @@ def _files(script: Script, folder: Path | None) -> tuple[dict[str, Path], Object
     home = folder.resolve() if folder else path.parent
     if not path.is_relative_to(home):
         raise RerailError(f"{script.path} is not in {folder}")
-    found = {path, *packing.whole(home)} if folder else packing.needed_by(path)
+    found = {path, *packing.whole(home)} if folder else packing.needed_by(path, script.args)
     return {it.relative_to(home).as_posix(): it for it in found}, {"script": path.relative_to(home).as_posix()}
 
 
@@ -122,6 +124,7 @@ def _template(file: Path | None, secrets: list[str], installer: str | None) -> O
         trainer = manifests.trainer_of(template.setdefault("spec", {}))
         trainer.setdefault("envFrom", []).extend({"secretRef": {"name": name}} for name in secrets)
         if installer:
+            trainer.setdefault("env", []).append({"name": PACKAGES_VARIABLE, "value": f"{manifests.HOME}/packages"})
             template["spec"].setdefault("initContainers", []).append(_installer(trainer, installer))
     except (AttributeError, TypeError):
         raise RerailError(f"{file} is not shaped like a pod template") from None
@@ -129,19 +132,29 @@ def _template(file: Path | None, secrets: list[str], installer: str | None) -> O
 
 
 def _installer(trainer: Object, image: str) -> Object:
-    """Installs into HOME, which the trainer shares. With its variables, so that a private index can be used."""
-    install = ["python", "-m", "pip", "install", "--user", "--no-cache-dir", "--no-warn-script-location"]
+    """With the trainer's variables, so that a private index can be used."""
     return {
         **{key: trainer[key] for key in ("envFrom", "imagePullPolicy") if key in trainer},
         "name": "requirements",
         "image": image,
-        "command": [*install, "--requirement", _REQUIREMENTS],
+        "command": ["python", "-P", "-m", "rerail.agent.requirements", _REQUIREMENTS],
         "workingDir": manifests.CODE,
         "env": [{"name": "HOME", "value": manifests.HOME}, *trainer.get("env", [])],
         "volumeMounts": [{"name": name, "mountPath": where} for name, where in manifests.MOUNTS.items()],
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
     }
+
+
+def _edited(old: StoredJob, spec: Object) -> Object:
+    """Keeps what has no flag here. A failed job gets new pods even if nothing else has changed."""
+    stored = old.item["spec"]
+    kept = {key: it for key, it in stored.items() if key not in _FLAGGED}
+    spec = kept | spec | {"checkpoint": stored["checkpoint"] | spec["checkpoint"]}
+    if old.status.phase == "Failed":
+        annotations = spec.setdefault("template", {}).setdefault("metadata", {}).setdefault("annotations", {})
+        annotations["rerail.dev/retry"] = str(old.item["metadata"]["generation"])
+    return spec
 
 
 async def _apply(cluster: Cluster, objects: list[Object]) -> str:
@@ -153,6 +166,9 @@ async def _apply(cluster: Cluster, objects: list[Object]) -> str:
             f"the job {name} has succeeded: choose another --name for a new run, "
             f"or `kubectl delete trainingjob {name}` and submit again to go on from its checkpoints"
         )
+
+    if old:
+        job["spec"] = _edited(old, job["spec"])
 
     async def store(**query: str) -> Object:
         if old:

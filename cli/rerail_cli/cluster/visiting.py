@@ -18,12 +18,12 @@ _LIFE_SECONDS = 12 * 3600
 _HOPELESS = ("ErrImage", "ImagePullBackOff", "InvalidImageName", "CreateContainerConfigError")
 
 
-def visitor(job: StoredJob, node: str | None) -> Object:
+def visitor(job: StoredJob, one_node: bool) -> Object:
     """A worker's pod, with its identity and credentials, but not its code, resources or other containers."""
     pod = manifests.pod(job.owner, f"{job.owner.name[:48].rstrip('.-')}-visit-{secrets.token_hex(3)}")
     metadata, spec = pod["metadata"], pod["spec"]
     metadata["ownerReferences"][0]["controller"] = False
-    metadata["labels"] = {name: it for name, it in metadata["labels"].items() if not name.startswith("rerail.dev/")}
+    del metadata["labels"][manifests.JOB_LABEL]  # the UID's label stays, and keeps the workers on this pod's node
     (container,) = spec["containers"] = [it for it in spec["containers"] if it["name"] == manifests.CONTAINER]
     container["command"] = ["python", "-c", f"import time; time.sleep({_LIFE_SECONDS})"]
     container["env"] = [it for it in container["env"] if it["name"] not in (SETTINGS_VARIABLE, TOKEN_VARIABLE)]
@@ -34,22 +34,20 @@ def visitor(job: StoredJob, node: str | None) -> Object:
         container.pop(key, None)
     for key in ("initContainers", "affinity", "topologySpreadConstraints", "schedulerName", "resourceClaims"):
         spec.pop(key, None)
-    return pod | {"spec": spec | {"terminationGracePeriodSeconds": 0} | ({"nodeName": node} if node else {})}
+    manifests.place(job.owner, spec, (), one_node)
+    return pod | {"spec": spec | {"terminationGracePeriodSeconds": 0}}
 
 
-async def _claims_node(cluster: Cluster, job: StoredJob) -> str | None:
-    """The one node that can mount a ReadWriteOnce claim while the workers have it."""
-    if not (name := job.owner.spec.checkpoint.claim_name) or not (job.status.members and job.status.order):
-        return None
-    claim = await cluster.api.call("GET", cluster.path("persistentvolumeclaims", name))
-    alone = claim["spec"]["accessModes"] == ["ReadWriteOnce"] and not job.status.finished
-    return job.status.members[0].node if alone else None
+async def _needs_one_node(cluster: Cluster, job: StoredJob) -> bool:
+    name = job.owner.spec.checkpoint.claim_name
+    claim = name and await cluster.api.call("GET", cluster.path("persistentvolumeclaims", name))
+    return bool(claim and claim["spec"]["accessModes"] == ["ReadWriteOnce"])
 
 
 @contextlib.asynccontextmanager
 async def visiting(cluster: Cluster, job: StoredJob) -> AsyncIterator[Callable[..., AsyncIterator[bytes]]]:
     """Yields a function that runs a Python module in the pod, with arguments, and yields its output."""
-    item = await cluster.api.call("POST", cluster.path("pods"), visitor(job, await _claims_node(cluster, job)))
+    item = await cluster.api.call("POST", cluster.path("pods"), visitor(job, await _needs_one_node(cluster, job)))
     url = cluster.path("pods", item["metadata"]["name"])
     try:
         deadline = asyncio.get_running_loop().time() + _START_SECONDS
@@ -58,7 +56,7 @@ async def visiting(cluster: Cluster, job: StoredJob) -> AsyncIterator[Callable[.
                 cause = f"{pod.ended.reason} {pod.ended.message}" if pod.ended else pod.waiting
                 raise RerailError(f"cannot start a pod to reach the run directory: {cause}")
             await asyncio.sleep(0.2)
-        yield lambda *words: cluster.api.execute(url, ["python", "-P", "-m", *words])
+        yield lambda *words: cluster.api.execute(url, manifests.CONTAINER, ["python", "-P", "-m", *words])
     finally:
         with contextlib.suppress(ApiError):
             await cluster.api.delete(url, item["metadata"]["uid"])

@@ -129,12 +129,17 @@ class Api:
                     raise ApiError(event["object"].get("code", 500), event["object"].get("message", ""))
                 yield event["type"], event["object"]
 
-    async def execute(self, url: str, command: list[str]) -> AsyncIterator[bytes]:
+    async def execute(self, url: str, container: str, command: list[str]) -> AsyncIterator[bytes]:
         """Runs a command in the pod at `url`, and yields its output. If it fails, its stderr is the error."""
         _, address, headers, _, _ = await self._client.param_serialize(
             "GET", f"{url}/exec", header_params={}, auth_settings=["BearerToken"]
         )
-        query = [("stdout", "true"), ("stderr", "true"), *(("command", word) for word in command)]
+        query = [
+            ("container", container),
+            ("stdout", "true"),
+            ("stderr", "true"),
+            *(("command", word) for word in command),
+        ]
         rest, channels = self._client.rest_client, {2: b"", 3: b""}
         options: Object = {"params": query, "headers": headers, "proxy": rest.proxy, "max_msg_size": 0}
         options["server_hostname"] = rest.configuration.tls_server_name

@@ -98,7 +98,7 @@ def pod(
     _make_worker(owner, spec, container)
     _mount(owner, spec, container, code_keys)
     _restrict(spec, container)
-    _place(owner, spec, avoid, one_node)
+    place(owner, spec, avoid, one_node)
     return {"metadata": own | {"labels": labels, "annotations": annotations}, "spec": spec}
 
 
@@ -186,7 +186,7 @@ def _restrict(spec: Object, container: Object) -> None:
     own.setdefault("capabilities", {"drop": ["ALL"]})
 
 
-def _place(owner: Owner, spec: Object, avoid: Collection[str], one_node: bool) -> None:
+def place(owner: Owner, spec: Object, avoid: Collection[str], one_node: bool) -> None:
     required = "requiredDuringSchedulingIgnoredDuringExecution"
     if avoid:
         selector = spec.setdefault("affinity", {}).setdefault("nodeAffinity", {}).setdefault(required, {})

@@ -1,5 +1,6 @@
 """Reading a Kubernetes pod as a decision needs it."""
 
+import re
 from datetime import datetime
 
 from rerail.protocol import AGENT_PORT
@@ -50,7 +51,8 @@ def _ending(status: Object, state: Object, *, disrupted: bool) -> Ending | None:
     if "terminated" not in state and status.get("phase") not in ("Failed", "Succeeded"):
         return None
     if status.get("reason"):  # the kubelet's own doing: an eviction, a shutdown or a refusal
-        return Ending(status["reason"], status.get("message", ""), disrupted=True)
+        own_limit = re.search(r"exceed\w+ (the|its) [\w ]*limit", message := status.get("message", ""))
+        return Ending(status["reason"], message, disrupted=not own_limit)
     failed = (it["terminated"] for it in _containers(status) if it.get("terminated", {}).get("exitCode"))
     how: Object = state.get("terminated") or next(failed, {})
     return Ending(how.get("reason", "Unknown"), how.get("message", ""), how.get("exitCode"), disrupted)

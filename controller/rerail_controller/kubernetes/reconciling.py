@@ -121,17 +121,19 @@ class Reconciler:
                     link.close()
                 pod = dataclasses.replace(pod, agent=link.state, silent_since=link.silent_since)
             heard.append(pod)
-        refusal = self._invalid or self._provisioner.refusal or self._around.rival_of(self) or self._crowded(pods)
-        return Observed(self.status, tuple(heard), obstacle=self._provisioner.obstacle, refusal=refusal)
+        refusal = self._invalid or self._provisioner.refusal or self._around.rival_of(self)
+        obstacle = self._provisioner.obstacle
+        if crowded := self._crowded(pods):
+            # Room may come free. Any other reason for keeping them apart will stay.
+            passing = any("Insufficient" in (pod.waiting or "") or "Too many" in (pod.waiting or "") for pod in pods)
+            obstacle, refusal = (obstacle or crowded, refusal) if passing else (obstacle, refusal or crowded)
+        return Observed(self.status, tuple(heard), obstacle=obstacle, refusal=refusal)
 
     def _crowded(self, pods: list[Pod]) -> str | None:
         pods = [pod for pod in pods if not (pod.leaving or pod.ended)]
         stuck = self._provisioner.one_node and not self.status.session and any(pod.unschedulable for pod in pods)
-        if (
-            self.owner
-            and stuck
-            and 0 < sum(bool(pod.host) for pod in pods) == sum(bool(pod.node) for pod in pods) < self.owner.spec.workers
-        ):
+        running, placed = sum(bool(pod.host) for pod in pods), sum(bool(pod.node) for pod in pods)
+        if self.owner and stuck and 0 < running == placed < self.owner.spec.workers:
             claim = self.owner.spec.checkpoint.claim_name
             return f"the claim {claim} is ReadWriteOnce and the workers do not fit on one node: use ReadWriteMany"
         return None

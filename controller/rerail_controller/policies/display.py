@@ -56,11 +56,13 @@ def _spending(turn: Turn) -> Use:
 
 def _message(turn: Turn) -> str:
     status = turn.status
-    if status.phase in ("Running", "Suspended"):
+    if status.phase == "Suspended":
         return ""
     waiting = next(
         (f"pod {pod.name}: {pod.waiting}" for pod in turn.observed.pods if pod.waiting and not pod.leaving), None
     )
+    if status.phase == "Running":
+        return f"short of pods: {reason}" if (reason := turn.observed.obstacle or waiting) else ""
     if not status.order and (reason := turn.observed.obstacle or waiting):
         return reason
     if status.phase == "Recovering" and status.last_failure:

@@ -9,6 +9,7 @@ from rerail_controller.status import Failure
 
 _FIRST_BACK_OFF = timedelta(seconds=0.25)
 _LONGEST_BACK_OFF = timedelta(seconds=60)
+_TURNED_AWAY_BACK_OFF = timedelta(seconds=5)
 
 
 def summary(failure: Failure) -> str:
@@ -64,12 +65,14 @@ def refuse(turn: Turn) -> None:
 
 
 def count_stillborn(turn: Turn) -> None:
-    """Counts a pod that ended without ever being heard from, as under an image that lacks rerail."""
+    """Counts a pod that ended before it had a rank, as under an image that lacks rerail or a low memory limit."""
     members = {member.uid for member in turn.status.members}
     for pod in turn.observed.pods:
-        unheard = not (pod.leaving or pod.agent or pod.uid in members)
-        if unheard and pod.ended and pod.ended.code != 0 and pod.revision == turn.job.revision:
+        unused = not (pod.leaving or (pod.agent and pod.agent.warm) or pod.uid in members)
+        if unused and pod.ended and pod.ended.code != 0 and pod.revision == turn.job.revision:
             count(turn, pod_failure(turn, pod, None))
+            if pod.ended.disrupted:  # a kubelet that turned this one away would turn the next away as fast
+                turn.status.retry_time = turn.now + _TURNED_AWAY_BACK_OFF
             return
 
 

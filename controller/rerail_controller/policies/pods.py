@@ -15,7 +15,8 @@ def give_back_if_half_scheduled(turn: Turn) -> list[Pod]:
     """Two jobs that each hold a part of what they need would wait for ever. Each waits another time to try again."""
     pods = [pod for pod in turn.observed.pods if health.usable(turn, pod)]
     placed = [pod for pod in pods if pod.node]
-    overdue = [pod for pod in pods if pod.unschedulable and turn.now - pod.created > _HALF_SCHEDULED_FOR]
+    stuck = [pod for pod in pods if pod.unschedulable or turn.observed.obstacle]  # under a quota, none is made to wait
+    overdue = [pod for pod in stuck if turn.now - pod.created > _HALF_SCHEDULED_FOR]
     if turn.status.order or not overdue or not 0 < len(placed) < turn.job.controls.workers:
         return []
     delay = 5 + int(suffix(f"{turn.job.uid}/{overdue[0].uid}", 2), 36) % 25

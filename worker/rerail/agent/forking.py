@@ -6,6 +6,7 @@ import socket
 import sys
 from collections.abc import Callable
 
+from rerail.agent import requirements
 from rerail.protocol import LAUNCH_HEADER, SETTINGS_VARIABLE, TOKEN_VARIABLE, Launch, Settings
 
 _DEFAULTS = {
@@ -34,6 +35,8 @@ class Standby:
         environment = {
             k: v for k, v in (_DEFAULTS | os.environ).items() if k not in (TOKEN_VARIABLE, SETTINGS_VARIABLE)
         }
+        if packages := requirements.folder():
+            environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(packages), environment.get("PYTHONPATH")]))
         with self._far_end:
             # -P keeps the working directory off the path until the script is known.
             process = await asyncio.create_subprocess_exec(

@@ -14,7 +14,7 @@ from rerail.agent.forking import Standby, StandbyLostError
 from rerail.agent.logs import Log
 from rerail.agent.trainers import Trainer
 from rerail.errors import RerailError, StorageAwayError
-from rerail.protocol import AgentState, Assignment, Commit, Launch, Settings, session_number
+from rerail.protocol import AgentState, Assignment, Commit, Exit, Launch, Settings, session_number
 from rerail.rundir import exports
 from rerail.rundir.directory import RunDirectory
 from rerail.rundir.names import CheckpointName
@@ -173,11 +173,16 @@ class Supervisor:
             self._changed(problem=str(error))
             return
         self._changed(newest_session=newest)
+        cold_deaths = 0
         while True:
             self._standby = Standby(self.settings, self._trainer_ended)
             status = await self._standby.run(self._standby_ready)
-            if not self._warm.is_set() and status > 0:
-                self._changed(problem="TensorFlow and Keras cannot be imported: see the worker's log")
+            cold_deaths = 0 if self._warm.is_set() else cold_deaths + 1
+            if cold_deaths >= (1 if status > 0 else 3):
+                cause = (
+                    "see the worker's log" if status > 0 else f"{signal.strsignal(-status)}, as with too little memory"
+                )
+                self._changed(problem=f"TensorFlow and Keras cannot be imported: {cause}")
                 return
             self._warm.clear()
             if self.trainer:
@@ -240,8 +245,9 @@ class Supervisor:
             self._sweeping = True
             try:
                 await asyncio.to_thread(self._sweep)
-            except (OSError, RerailError) as error:
-                print(f"rerail: warning: could not tidy {self._directory}: {error}", file=sys.stderr, flush=True)
+            except OSError as error:  # so the job is not done, and another session exports again
+                assert self.trainer
+                self.trainer.exit = Exit(kind="raised", message=f"could not write {self._directory}/export: {error}")
             self._sweeping = False
             if self.trainer and self.trainer.exit:
                 self._changed()
@@ -252,7 +258,10 @@ class Supervisor:
         assert self._directory
         name = CheckpointName.parse(assignment.acknowledged)
         if name and name.session == assignment.session:
-            self._directory.prune(name, self.settings.retention)
+            try:
+                self._directory.prune(name, self.settings.retention)
+            except (OSError, RerailError) as error:
+                print(f"rerail: warning: could not prune {self._directory}: {error}", file=sys.stderr, flush=True)
         if assignment.order == "finish" and ended and ended.export:
             exports.publish(self._directory.store, ended.export)
 

@@ -13,7 +13,15 @@ _UNSCALED = 100
 _RESHAPING = (keras.layers.InputLayer, keras.layers.Flatten, keras.layers.Reshape, keras.layers.Dropout)
 
 
-def plain_faults(sample: Sample, *, training: bool) -> Iterator[Finding]:
+def _uses_labels(model: Any) -> bool:
+    """Through a built-in loss. A loss of the script's own may be given dummies."""
+    built_in = isinstance(model.loss, str) or getattr(model.loss, "__module__", "").startswith("keras.")
+    return built_in and all(
+        getattr(type(model), it) is getattr(keras.Model, it) for it in ("train_step", "compute_loss")
+    )
+
+
+def plain_faults(sample: Sample, model: Any, *, training: bool) -> Iterator[Finding]:
     for column in (*sample.features, *sample.labels):
         if column.bad_row is not None:
             evidence = (
@@ -27,7 +35,7 @@ def plain_faults(sample: Sample, *, training: bool) -> Iterator[Finding]:
         yield Finding(
             "constant", evidence, "look for a cast to integers after scaling, or a value fixed when `map` was traced"
         )
-    for column in sample.labels:
+    for column in sample.labels if model is None or _uses_labels(model) else []:
         if column.low == column.high:
             evidence = f"the {sample.name}'s {column.name} are {column.low:g} in all {len(sample.keys)} rows read"
             yield Finding(
@@ -76,9 +84,7 @@ def feature_faults(sample: Sample, model: Any) -> Iterator[Finding]:
 def label_faults(sample: Sample, model: Any, outputs: list[Any]) -> Iterator[Finding]:
     """For a model that Keras's own `train_step` compares with one built-in loss."""
     loss = model.loss if isinstance(model.loss, str) else getattr(model.loss, "__name__", type(model.loss).__name__)
-    built_in = isinstance(model.loss, str) or getattr(model.loss, "__module__", "").startswith("keras.")
-    usual = all(getattr(type(model), it) is getattr(keras.Model, it) for it in ("train_step", "compute_loss"))
-    if built_in and usual and len(outputs) == len(sample.labels) == 1:
+    if _uses_labels(model) and len(outputs) == len(sample.labels) == 1:
         kind = loss.lower().replace("_", "")
         yield from _against_loss(
             f"the {sample.name}'s labels", sample.labels[0], (None, *outputs[0].shape[1:]), kind, model.loss

@@ -78,7 +78,7 @@ class Examination:
     def _one_input(self, sample: Sample, source: Any, model: Any, *, training: bool) -> Iterator[Finding]:
         if isinstance(source, tf.data.Dataset):
             yield from ordering.zips(sample.name, source)
-        yield from contents.plain_faults(sample, training=training)
+        yield from contents.plain_faults(sample, model, training=training)
         if model is None:
             return
         yield from (faults := list(contents.feature_faults(sample, model)))

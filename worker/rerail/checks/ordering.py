@@ -20,7 +20,7 @@ def zips(name: str, dataset: Any) -> Iterator[Finding]:
         parts = [it for it in parts if it.cardinality() != tf.data.INFINITE_CARDINALITY or pipelines.shuffles(it)]
         specs = [it.element_spec for it in parts]
         if any(isinstance(it, tuple) for it in specs) or (
-            all(it == specs[0] for it in specs) and parts[1:] and _wide(specs[0])
+            all(it == specs[0] for it in specs) and parts[1:] and _is_content(specs[0])
         ):
             continue
         lengths = [length for it in parts if (length := int(it.cardinality())) >= 0]
@@ -32,8 +32,9 @@ def zips(name: str, dataset: Any) -> Iterator[Finding]:
             yield Finding("out-of-step", evidence, "zip first, and shuffle the result")
 
 
-def _wide(spec: Any) -> bool:
-    return bool(getattr(spec, "shape", None) is not None and (spec.shape.rank or 0) > 1)
+def _is_content(spec: Any) -> bool:
+    """Images or their paths, say, as opposed to labels."""
+    return isinstance(spec, tf.TensorSpec) and (spec.dtype == tf.string or (spec.shape.rank or 0) > 1)
 
 
 def _mixture(labels: np.ndarray) -> float:

@@ -1,7 +1,7 @@
 """Runs a script with its first `fit` or `batches` replaced, and ends it there: `probing MODE SETTINGS`.
 
 examine: look at the data and the update. calm: train a few steps. killed: the same, with a kill on the way.
-The script's later lines, and the callbacks that write files, never run: they would save a model that is barely trained.
+The script's later lines, Keras's callbacks that write files, and `model.save` never run: the model is barely trained.
 """
 
 import dataclasses
@@ -11,6 +11,7 @@ import json
 import os
 import signal
 import sys
+import time
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -41,6 +42,7 @@ class _Probe:
                 data = choosing.pack(arguments["x"], arguments["y"], arguments["sample_weight"])
                 split = fitting.split(data, arguments["validation_split"], arguments["validation_data"])
                 self._examine(arguments, arguments["model"], *split)
+        keras.Model.save = keras.Model.save_weights = keras.Model.export = lambda *_, **__: None
         kept = [it for it in callbacks.listed(arguments["callbacks"]) if not callbacks.acts_once(it)]
         kept.append(keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: self._step()))
         arguments["model"].steps_per_execution = 1
@@ -71,7 +73,6 @@ class _Probe:
             findings = list(map(dataclasses.asdict, examination.findings))
             result = {"findings": findings, "notes": examination.notes, "trainable": examination.trainable}
             (session.directory() / FILE).write_text(json.dumps(result))
-        self._run.group.barrier()
         self._end()
 
     def _step(self) -> None:
@@ -80,8 +81,10 @@ class _Probe:
             os.kill(os.getpid(), signal.SIGKILL)
 
     def _end(self) -> NoReturn:
-        self._run.last_model = None  # nothing to export
-        sys.exit(0)
+        """Without unwinding the script, whose `finally` blocks and exit handlers may save too."""
+        self._run.group.barrier()
+        time.sleep(0.3)  # for the peer to read this rank's part of the barrier
+        os._exit(0)
 
 
 def _bound(function: Any, positional: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:

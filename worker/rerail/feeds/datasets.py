@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from rerail.errors import RerailError
 from rerail.feeds import randomness, rows
-from rerail.feeds.source import Place, Source
+from rerail.feeds.source import STATE_LIMIT, Place, Source
 from rerail.private import iterators, pipelines, variables
 from rerail.private.reseeding import Reseeded
 
@@ -30,6 +30,8 @@ class GlobalDataset(Source):
         caches = pipelines.caches(dataset)
         if any(caches) or (caches and not self.endless):
             self.replay_reason = self.replay_reason or "each checkpoint would hold its whole cache"
+        if (buffered := pipelines.buffered_bytes(dataset)) > STATE_LIMIT:
+            self.replay_reason = self.replay_reason or f"its shuffle buffers take {buffered >> 20} MB"
         # Keras's random layers: each pass sets their seeds, and a preview advances only their counters.
         seeds = {id(it): it for function in functions for it in function.variables if variables.is_seed(it)}
         self._seeds = [(variable, variable.numpy()) for variable in seeds.values()]

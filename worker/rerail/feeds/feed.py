@@ -134,5 +134,7 @@ class Feed:
         """Returns False if a replay came to another batch than the one that was trained on."""
         last = self.source.resume(position.number, position.index, state)
         self._number, self._index, self.batch, self._opened = position.number, position.index, position.batch, True
+        if self.source.draws_in_background and not position.index:
+            self._opened = False  # opening seeds the global generators, so it must come when it would have
         self._last = None if last is None else last.whole
         return self._last is None or position.fingerprint in (None, rows.fingerprint(self._last))

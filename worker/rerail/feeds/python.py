@@ -49,6 +49,9 @@ class Generator(Source):
         whole, self._ahead = self._make() if self._ahead is None else self._ahead, None
         return None if whole is None else rows.share(whole, self._place.rank, self._place.workers)
 
+    def pass_by(self, number: int, index: int) -> None:
+        self.resume(number, index, None)
+
 
 class Sequence(Source):
     """A PyDataset. Earlier passes are replayed through its epoch hooks, and batch by batch only if it has to be."""
@@ -89,15 +92,21 @@ class Sequence(Source):
         return rows.share(self._item(self._index - 1), self._place.rank, self._place.workers)
 
     def resume(self, number: int, index: int, state: bytes | None) -> rows.Batch | None:
-        for earlier in range(number):
-            self.open(earlier)
-            while self.replay_reason and self.length and self.read():
-                pass
+        self.pass_by(number, 0)
         if self.replay_reason or not index:
             return super().resume(number, index, state)
         self.open(number)
         self._index = index - 1
         return self.read()
+
+    def pass_by(self, number: int, index: int) -> None:
+        if index:
+            self.resume(number, index, None)
+            return
+        for earlier in range(number):
+            self.open(earlier)
+            while self.replay_reason and self.length and self.read():
+                pass
 
     def close(self) -> None:
         if self._open:

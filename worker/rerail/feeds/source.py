@@ -6,6 +6,9 @@ from typing import Any
 
 from rerail.feeds import randomness, rows
 
+STATE_LIMIT = 256 << 20
+"""An iterator with more bytes of state than this resumes by replay."""
+
 
 @dataclass(frozen=True)
 class Place:
@@ -66,6 +69,9 @@ class Source(ABC):
         for _ in range(index):
             batch = self.read()
         return batch
+
+    def pass_by(self, number: int, index: int) -> None:  # noqa: B027
+        """For a stage that is skipped: leaves the script's object as reading up to there would."""
 
     def close(self) -> None:  # noqa: B027 (most sources hold nothing)
         pass

@@ -101,3 +101,15 @@ def split_after_one_shuffle(first: Any, second: Any) -> bool:
 
 def drops_remainder(dataset: Any) -> bool:
     return any(getattr(stage, "_drop_remainder", False) for stage in stages(dataset))
+
+
+def buffered_bytes(dataset: Any) -> int:
+    """In full shuffle buffers, as far as the shapes tell."""
+    total = 0
+    for stage in _named(dataset, "ShuffleDataset"):
+        counts = [count for count in (int(stage._buffer_size), int(stage.cardinality())) if count >= 0]
+        specs = [it for it in tf.nest.flatten(stage.element_spec) if isinstance(it, tf.TensorSpec)]
+        total += min(counts, default=0) * sum(
+            (it.shape.num_elements() or 0) * it.dtype.size for it in specs if it.dtype.is_numeric
+        )
+    return total

@@ -40,11 +40,14 @@ def weighted(value: Any, share: Any) -> Any:
 
 
 @contextlib.contextmanager
-def sharing(share: Any, *, seeds: Any, applied: list[Any]) -> Iterator[None]:
-    """`share` is this worker's fraction of the rows. Each optimizer that the step uses is added to `applied`."""
+def sharing(share: Any, *, seeds: Any, applied: list[Any], own_shapes: bool) -> Iterator[None]:
+    """`share` is this worker's fraction of the rows. Each optimizer that the step uses is added to `applied`.
+
+    With `own_shapes`, the workers' rows may differ in shape, and so may the traces that they run in one step.
+    """
     changes = [*_optimizers(share, applied), *_random_ops(seeds), *_means(share)]
     if tf.distribute.get_replica_context().num_replicas_in_sync > 1:
-        changes += [*_losses(share), (keras_nn, "_compute_moments_sync", _moments(share))]
+        changes += [*_losses(share, own_shapes), (keras_nn, "_compute_moments_sync", _moments(share))]
     with contextlib.ExitStack() as stack:
         for owner, name, replacement in changes:
             stack.enter_context(mock.patch.object(owner, name, replacement))
@@ -73,7 +76,7 @@ def _optimizers(share: Any, applied: list[Any]) -> Iterator[tuple[Any, str, Any]
             yield each, "apply", replacing(each.apply)
 
 
-def _losses(share: Any) -> Iterator[tuple[Any, str, Any]]:
+def _losses(share: Any, own_shapes: bool) -> Iterator[tuple[Any, str, Any]]:
     reduce, average = keras_loss.reduce_weighted_values, tf.nn.compute_average_loss
 
     def over_share(value: Any) -> Any:
@@ -98,7 +101,7 @@ def _losses(share: Any) -> Iterator[tuple[Any, str, Any]]:
             count = reduce(tf.ones_like(values), sample_weight, mask, "sum", dtype)
         elif mask is not None:
             count = tf.reduce_sum(tf.cast(mask, loss.dtype))
-        elif not values.shape[1:].is_fully_defined():
+        elif not values.shape[1:].is_fully_defined() or (own_shapes and len(values.shape) > 1):
             count = tf.cast(tf.size(values), loss.dtype)
         else:
             return loss

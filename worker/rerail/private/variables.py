@@ -10,6 +10,7 @@ from keras.src.backend.common import global_state
 from keras.src.random import seed_generator
 from keras.src.utils import rng_utils
 from tensorflow.python.distribute import distribute_lib
+from tensorflow.python.eager import context
 from tensorflow.python.framework import auto_control_deps_utils
 from tensorflow.python.ops import resource_variable_ops
 
@@ -106,6 +107,18 @@ def unmirror(model: Any) -> None:
 def global_seed() -> Any:
     """The variable behind `keras.random` calls that are given no seed."""
     return seed_generator.global_seed_generator().state
+
+
+@contextlib.contextmanager
+def op_seeds_preserved() -> Iterator[None]:
+    """An unseeded op or shuffle that is made after this gets the same seed, however many were made inside."""
+    generator = getattr(context.context(), "_rng", None)
+    state = generator and generator.getstate()
+    try:
+        yield
+    finally:
+        if generator:
+            generator.setstate(state)
 
 
 def script_seed() -> int | None:

@@ -1,5 +1,6 @@
 """Running the user's script as Python would, and saying how it ended."""
 
+import contextlib
 import importlib.util
 import os
 import runpy
@@ -55,6 +56,8 @@ def execute(settings: Settings) -> None:
     sys.argv = [settings.script or "-m", *settings.args]
     if settings.work_in_files:
         os.chdir(session.directory())
+        if settings.module_path:
+            _link_data_files(Path(settings.module_path))
 
     if path:
         main = sys.modules["__main__"] = types.ModuleType("__main__")
@@ -71,6 +74,15 @@ def execute(settings: Settings) -> None:
     if missing:
         raise RerailError(f"there is no module named {module} (looked in {home} and the installed packages)")
     runpy.run_module(module, run_name="__main__", alter_sys=True)
+
+
+def _link_data_files(code: Path) -> None:
+    """A script that opens a file beside it by a relative path finds it in a pod's working directory too."""
+    for file in (*code.glob("[!.]*"), *code.glob("[!.]*/**/*")):
+        if file.is_file() and file.suffix != ".py":
+            with contextlib.suppress(OSError):  # it is there already, or this storage has no links
+                (link := file.relative_to(code)).parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(file)
 
 
 def _traceback(error: BaseException) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 import weakref
+import zlib
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
@@ -78,6 +79,11 @@ class Callbacks:
         self._memories = {
             name: Memory(it) for name, it in self._named.items() if not isinstance(it, keras.callbacks.CSVLogger)
         }
+        self.kinds = zlib.crc32(
+            repr([name for name, it in self._named.items() if not isinstance(it, _WRITERS)]).encode()
+        )
+        """Differs between ranks whose callbacks may treat the model differently."""
+        self.model_files = {str(it.filepath) for it in every if isinstance(it, keras.callbacks.ModelCheckpoint)}
         self._hooks: dict[str, list[Callable[..., None]]] = {}
 
     def call(self, hook: str, *arguments: Any) -> None:

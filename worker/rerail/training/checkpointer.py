@@ -33,6 +33,7 @@ class Checkpointer:
         self._pace = Pace(run.settings.every, time.monotonic())
         self._thread = ThreadPoolExecutor(1, "rerail-checkpoint")
         self._writing: tuple[Manifest, Future[dict[str, Any]]] | None = None
+        self._held: writing.Snapshot | None = None
         self._committing: Future[None] | None = None
         self._started = self._cost = 0.0
         self._asked = self._warned = self._failing = False
@@ -44,9 +45,8 @@ class Checkpointer:
 
     def votes(self) -> tuple[bool, bool]:
         """(a checkpoint is wanted, this rank's files are written)"""
-        idle = not self._writing and not (self._committing and not self._committing.done())
         wanted, self._run.channel.checkpoint_wanted = self._run.channel.checkpoint_wanted, False
-        timed = self._group.rank == 0 and idle and self._pace.due_by_clock(time.monotonic())
+        timed = self._group.rank == 0 and self._idle() and self._pace.due_by_clock(time.monotonic())
         return wanted or timed, bool(self._writing and self._writing[1].done())
 
     def count(self, wanted: int, written: int) -> None:
@@ -67,19 +67,26 @@ class Checkpointer:
         self._cost += seconds
         self.blocked_seconds += seconds
 
-    def begin(self, take: Callable[[], writing.Snapshot]) -> None:
+    def take(self, snapshot: Callable[[], writing.Snapshot]) -> None:
+        """Holds a snapshot until `release`, in place of any that is held."""
+        if not self._idle():
+            self._run.channel.update(activity="saving")
         self._timed(self.settle)
-
-        def start() -> None:
-            snapshot = take()
-            self._writing = snapshot.manifest, self._thread.submit(self._write, snapshot)
-
         self._asked, self._saved_step, self._started = False, self._run.step, time.monotonic()
         self._pace.note_start(self._started)
-        self._timed(start)
+        self._held = snapshot()
+        self.charge(time.monotonic() - self._started)
+
+    def release(self) -> None:
+        if self._held:
+            self._writing, self._held = (self._held.manifest, self._thread.submit(self._write, self._held)), None
+
+    def _idle(self) -> bool:
+        return not (self._held or self._writing or (self._committing and not self._committing.done()))
 
     def confirm(self) -> CheckpointName:
-        """Returns on every rank only once the checkpoint in flight is committed."""
+        """Returns on every rank only once the last snapshot is committed."""
+        self.release()
         self._timed(self.settle)
         if error := self._group.gather(self.error)[0]:
             raise SaveFailedError(f"could not save step {self._run.step} to {self._directory}: {error}")

@@ -35,6 +35,7 @@ def prepared(model: Any, call: str) -> Iterator[None]:
         raise RerailError("run_eagerly=True is not supported, because rerail traces the step to find its state")
     with contextlib.ExitStack() as stack:
         stack.enter_context(randomness.preserved())
+        stack.enter_context(variables.op_seeds_preserved())
         if tf.distribute.has_strategy():  # the script is inside a scope of its own
             stack.enter_context(variables.as_one_process())
             stack.enter_context(variables.creating_plain())
@@ -62,7 +63,7 @@ class Evaluation:
                 "the data to evaluate on never ends: pass `validation_steps` to fit, or `steps` to evaluate"
             )
         self._run, self._model, self.feed = run, model, feed
-        self._step = Step(model.test_step, run.group, seeds)
+        self._step = Step(model.test_step, run.group, seeds, feed.source)
 
     def __call__(self, callbacks: Callbacks, stage: Stage | None = None) -> Logs:
         model, feed = self._model, self.feed

@@ -19,7 +19,7 @@ from rerail.feeds.rows import Batch
 from rerail.private import sharing, variables
 from rerail.training import run as runs
 from rerail.training import state as states
-from rerail.training import tensors
+from rerail.training import tensors, values
 from rerail.training.callbacks import Callbacks
 from rerail.training.caveats import caveats
 from rerail.training.evaluating import Evaluation, make_feed, prepared
@@ -120,7 +120,7 @@ class _Loop:
     ) -> None:
         self._run, self._model, self._feed, self._callbacks, self._validation = run, model, feed, callbacks, validation
         _build_ahead(model)
-        self._step = Step(model.train_step, run.group, seeds)
+        self._step = Step(model.train_step, run.group, seeds, feed.source)
         self._traced = self._step.trace(feed.spec())  # builds whatever is not built yet
         optimizers, used = self._step.optimizers, self._step.used
         found = [
@@ -150,6 +150,7 @@ class _Loop:
             "callbacks": self._callbacks.get_state(arrays),
             "stop_training": bool(self._model.stop_training),
             "rows": self._rows,
+            "logs": values.encode(self._logs, arrays),
             "architecture": self._architecture,
             "validation": self._validation and dataclasses.asdict(self._validation.feed.position()),
         }
@@ -166,9 +167,17 @@ class _Loop:
         stage, saved, model, callbacks = self.stage, self.stage.saved, self._model, self._callbacks
         for reason, message, warning in [] if saved else caveats(model, self._traced, self._run.group.workers):
             stage.warn(reason, message, warning=warning)
+        if saved and self._validation and saved.record["validation"]:  # first, or it would reseed the training data
+            feed, position = self._validation.feed, Position(**saved.record["validation"])
+            if stage.done:
+                feed.source.pass_by(position.number, position.index)
+            else:
+                feed.resume(position, None)
         stage.enter()
-        if saved and self._validation and saved.record["validation"]:
-            self._validation.feed.resume(Position(**saved.record["validation"]), None)
+        for path in callbacks.model_files & self._run.model_files:
+            message = f"two stages write {path}, so after a restart the code between them may read the later one's"
+            stage.warn("Inexact", f"{message}: give each ModelCheckpoint a path of its own")
+        self._run.model_files |= callbacks.model_files
         if stage.done:
             self._restore("never")
             stage.finish()
@@ -188,7 +197,10 @@ class _Loop:
                 break
             self._end_epoch(epoch, validate=epoch + 1 in validated)
             stage.epoch = epoch + 1
-            if any(self._run.group.gather(bool(model.stop_training))):
+            stops, kinds = zip(*self._run.group.gather([bool(model.stop_training), callbacks.kinds]), strict=True)
+            if len(set(kinds)) > 1:
+                self._state.align("shared")  # a callback of rank 0's alone may have set the learning rate
+            if any(stops):
                 model.stop_training = True
                 break
 
@@ -210,7 +222,7 @@ class _Loop:
             assert stage.saved
             self._restore("wholly")  # the checkpoint holds this hook's effects, which must not count twice
             self._model.stop_training = stage.saved.record["stop_training"]
-            self._rows = stage.saved.record["rows"]
+            self._rows, self._logs = stage.saved.record["rows"], stage.saved.value("logs")
         stage.begin_epoch(epoch)
 
     def _train_epoch(self) -> bool:
@@ -255,7 +267,9 @@ class _Loop:
         logs = merged_logs(self._model, self._run.group, self._logs)
         if self._validation and validate:
             stage.reporter.send(activity="evaluating")
-            logs |= {f"val_{name}": value for name, value in self._validation(self._callbacks, stage).items()}
+            reseeds = self._validation.feed.source.draws_in_background
+            with randomness.preserved() if reseeds else contextlib.nullcontext():
+                logs |= {f"val_{name}": value for name, value in self._validation(self._callbacks, stage).items()}
         stage.reporter.note_logs(logs)
         stage.reporter.send(activity="callbacks")
         self._callbacks.call("on_epoch_end", epoch, logs)

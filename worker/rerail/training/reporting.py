@@ -35,7 +35,7 @@ class Reporter:
         self._idle += weight * (max(0.0, step_seconds - cpu_seconds) - self._idle)
         self._last = now
         self._logs.update(logs)
-        if now - self._sent >= _REPORT_SECONDS:
+        if now - self._sent >= _REPORT_SECONDS or self._run.channel.progress.activity != "training":
             self.send(activity="training")
 
     def note_logs(self, logs: dict[str, Any]) -> None:

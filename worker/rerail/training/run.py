@@ -32,6 +32,7 @@ class Run:
         self.finals: list[CheckpointName] = []
         """The last checkpoint of each stage that the script has passed."""
         self.tracked: dict[str, Any] = {}
+        self.model_files: set[str] = set()
         self.last_model: Any = None
         self.exported = False
         self.abandoned = False

@@ -12,6 +12,7 @@ from rerail.errors import RerailError
 from rerail.feeds import randomness
 from rerail.feeds.feed import Feed, Position
 from rerail.feeds.rows import Batch
+from rerail.feeds.source import STATE_LIMIT
 from rerail.protocol import Exit
 from rerail.rundir.records import Manifest
 from rerail.training import tensors, values
@@ -23,8 +24,6 @@ from rerail.training.state import State
 from rerail.training.writing import Snapshot
 
 Plan = dict[str, float | int | str | None]
-
-_ITERATOR_LIMIT = 256 << 20
 
 
 class Stage:
@@ -96,15 +95,12 @@ class Stage:
 
     def _resume_input(self, saved: Saved) -> None:
         position = Position(**saved.record["position"])
-        if self.done and self.feed.source.rewinds:
+        if self.done:
+            self.feed.source.pass_by(position.number, position.index)
             return
         if saved.resized and position.index and not self.feed.source.same_on_all_ranks:
-            if position.batch:
-                raise RerailError(
-                    f"checkpoint {saved.name} is within an epoch over {saved.manifest.workers} workers' shards: "
-                    f"go on with {saved.manifest.workers} workers, and change their number at an epoch's end"
-                )
-            self.run.session.announce("Edited", "the shards have changed, so a new pass over them begins")
+            lost = f", and epoch {self.epoch + 1} starts again" if position.batch else ""
+            self.run.session.announce("Edited", f"the shards have changed, so a new pass over them begins{lost}")
             self.feed.resume(Position(position.number + 1), None)
         elif self.changed & {"batch_size", "data_size", "steps_per_epoch"}:
             self.run.session.announce("Edited", f"the input has changed, so epoch {self.epoch + 1} starts again")
@@ -131,11 +127,11 @@ class Stage:
         total = self.run.step + steps * (self.epochs - epoch) - self.feed.batch if steps else None
         self.run.channel.unsaved_work = self._checkpointer is not None
         self.reporter.send(
-            activity="training", stage=self.run.stage, epoch=epoch + 1, epochs=self.epochs, total_steps=total
+            activity="opening", stage=self.run.stage, epoch=epoch + 1, epochs=self.epochs, total_steps=total
         )
 
     def next_batch(self) -> Batch | None:
-        """Takes any checkpoint that is due first, but only if a step follows it.
+        """Takes any checkpoint that is due first. It is written only once a step has followed it.
 
         So a checkpoint that falls due on an epoch's last step comes after the epoch's callbacks, and none can have
         the same step, and so the same name, as the one that ends the stage.
@@ -144,7 +140,7 @@ class Stage:
         pausing = self._pausing or (self._resizing and (self.feed.source.same_on_all_ranks or not self.feed.batch))
         mark = None
         if saver and (saver.due() or (pausing and saver.behind())):
-            if saver.iterator_bytes > _ITERATOR_LIMIT and not self.feed.source.replay_reason:
+            if saver.iterator_bytes > STATE_LIMIT and not self.feed.source.replay_reason:
                 self.feed.source.replay_reason = f"its state takes {saver.iterator_bytes >> 20} MB"
                 self._announce_replay()
             iterator = self.feed.capture()
@@ -156,7 +152,7 @@ class Stage:
         if batch is None or not saver:
             return batch
         if mark:
-            saver.begin(lambda: self._snapshot(*mark, finished=False))
+            saver.take(lambda: self._snapshot(*mark, finished=False))
             self._just_saved = True
         if pausing:
             self.reporter.send(activity="saving")
@@ -178,6 +174,8 @@ class Stage:
         """`started` is what `clocks` gave before the step."""
         seconds, cpu = (now - then for now, then in zip(clocks(), started, strict=True))
         self.run.step += 1
+        if self._checkpointer:
+            self._checkpointer.release()
         if self._just_saved and self._checkpointer:  # this step copied the variables that the snapshot holds
             excess = min(seconds, max(0.0, seconds - (self.reporter.usual_step_seconds or seconds)))
             self._checkpointer.charge(excess)
@@ -195,7 +193,7 @@ class Stage:
             self.reporter.note_logs(self.epoch_logs)
         elif self._checkpointer:
             self.reporter.send(activity="saving")
-            self._checkpointer.begin(lambda: self._snapshot(self.feed.position(), None, finished=True))
+            self._checkpointer.take(lambda: self._snapshot(self.feed.position(), None, finished=True))
             self.run.finals.append(self._checkpointer.confirm())
             self.run.session.pull_files()
         self.state.spread_seeds(-1)

@@ -18,6 +18,7 @@ Role = Literal["shared", "statistic", "seed", "metric", "own"]
 """shared: the same on all ranks. statistic: each rank's estimate of one thing, as BatchNorm's. own: anything else."""
 
 _SEED_STRIDE = 1_000_003
+_SMALL = 1024
 
 
 @dataclass(frozen=True)
@@ -123,8 +124,9 @@ def of_model(model: Any, optimizers: list[Any], used: list[tuple[Any, bool]]) ->
 
 def of_step(used: list[tuple[Any, bool]]) -> Iterator[tuple[str, Any, Role]]:
     for variable, writes in used:
-        if writes:
-            yield f"step/{variable.name.removesuffix(':0')}", variable, "seed" if variables.is_seed(variable) else "own"
+        # One that the step only reads may be set by a callback, as a loss's weight or a target network is.
+        role: Role = "own" if writes or variable.shape.num_elements() <= _SMALL else "shared"
+        yield f"step/{variable.name.removesuffix(':0')}", variable, "seed" if variables.is_seed(variable) else role
 
 
 def of_tracked(tracked: dict[str, Any]) -> Iterator[tuple[str, Any, Role]]:

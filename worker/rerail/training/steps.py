@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from rerail.errors import RerailError
 from rerail.feeds import rows
+from rerail.feeds.source import Source
 from rerail.private import sharing, variables
 from rerail.training import tensors
 from rerail.training.group import Group
@@ -21,7 +22,8 @@ VOTES = 6
 class Step:
     """The ranks' votes and logs share one small all-reduce inside the step, so agreeing costs no round of its own."""
 
-    def __init__(self, method: Callable[[Any], Any], group: Group, seeds: Any) -> None:
+    def __init__(self, method: Callable[[Any], Any], group: Group, seeds: Any, source: Source | None = None) -> None:
+        self._own_shapes = bool(source and not (source.regular or source.same_on_all_ranks))
         self._method, self._group, self._seeds = method, group, seeds
         self._traces: list[tuple[Any, Any]] = []
         self._shapes: dict[str, list[int]] = {}
@@ -51,7 +53,10 @@ class Step:
 
     def _replica(self, data: Any, ballot: Any) -> Any:
         share, votes = ballot[0], ballot[1:]
-        with sharing.sharing(share, seeds=self._seeds, applied=self.optimizers), variables.creating_plain(self._made):
+        with (
+            sharing.sharing(share, seeds=self._seeds, applied=self.optimizers, own_shapes=self._own_shapes),
+            variables.creating_plain(self._made),
+        ):
             logs = self._method(data)
         if not isinstance(logs, dict):
             raise RerailError(f"{self._method.__name__} returned a {type(logs).__name__}: return a dict of metrics")

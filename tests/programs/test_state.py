@@ -1,0 +1,115 @@
+"""State outside the model, which a resume must bring back all the same. One worker, as under plain `python`."""
+
+import contextlib
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import rerail
+from tests.launching import committed_steps
+
+X = np.random.default_rng(0).normal(size=(24, 3)).astype("float32")
+Y = X.sum(1)
+Hook = keras.callbacks.LambdaCallback
+
+
+def make(loss="mse"):
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+    model.compile(keras.optimizers.SGD(0.01), loss)
+    return model
+
+
+def python_draws_in_training_and_validation(fit):
+    def noisy():
+        return ((X[n : n + 4] + np.random.normal(), Y[n : n + 4]) for n in range(0, 24, 4))
+
+    spec = tf.TensorSpec((4, 3)), tf.TensorSpec((4,))
+    data, held_out = (tf.data.Dataset.from_generator(noisy, output_signature=spec) for _ in range(2))
+    return fit(make(), data, validation_data=held_out, epochs=3)
+
+
+def a_loss_weight_that_a_callback_sets(fit):
+    weight = keras.Variable(1.0)
+    model = make(lambda labels, outputs: weight * keras.losses.mean_squared_error(labels, outputs))
+    return fit(model, X, Y, 4, epochs=3, callbacks=[Hook(on_epoch_end=lambda *_: weight.assign(weight / 2))])
+
+
+def a_pydataset_in_two_stages(fit):
+    class Rows(keras.utils.PyDataset):
+        order = np.arange(24)
+
+        def __len__(self):
+            return 6
+
+        def __getitem__(self, index):
+            return X[self.order[4 * index : 4 * index + 4]], Y[self.order[4 * index : 4 * index + 4]]
+
+        def on_epoch_end(self):
+            np.random.shuffle(self.order)
+
+    model, rows = make(), Rows()
+    fit(model, rows, epochs=2)
+    return fit(model, rows)
+
+
+def an_unseeded_shuffle_after_a_stage_that_drew(fit):
+    model = make()
+    fit(model, X, Y, 4, epochs=2, callbacks=[Hook(on_epoch_end=lambda *_: tf.random.normal([1]))])
+    return fit(model, tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(24).batch(4))
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        python_draws_in_training_and_validation,
+        a_loss_weight_that_a_callback_sets,
+        a_pydataset_in_two_stages,
+        an_unseeded_shuffle_after_a_stage_that_drew,
+    ],
+)
+def test_it_resumes_exactly(restart, tmp_path, script):
+    def run(folder, stop_at=None):
+        def fit(model, *data, callbacks=(), **options):
+            def step(*_):
+                made.append(int(model.optimizer.iterations))
+                if made[-1] == stop_at:
+                    raise KeyboardInterrupt
+
+            history = rerail.fit(
+                model, *data, callbacks=[*callbacks, Hook(on_train_batch_end=step)], verbose=0, **options
+            )
+            return history.history, [it.tobytes() for it in model.get_weights()]
+
+        made = []
+        restart(tmp_path / folder)
+        with contextlib.suppress(KeyboardInterrupt):
+            return script(fit), made[0]
+
+    calm, _ = run("calm")
+    assert run("stopped", stop_at=17) is None
+    assert run("stopped") == (calm, 15)
+
+
+def test_a_stop_just_as_a_checkpoint_is_due_leaves_a_stage_that_stays(restart, tmp_path):
+    def script():
+        restart(tmp_path)
+        model = make()
+        stop = Hook(on_train_batch_end=lambda batch, _: setattr(model, "stop_training", batch == 3))
+        first = rerail.fit(model, X, Y, 4, verbose=0, callbacks=[stop])
+        return first.history, rerail.fit(model, X, Y, 4, verbose=0, epochs=2).history
+
+    assert script() == script()
+    assert committed_steps(tmp_path) == [4, 12, 14, 16]
+
+
+def test_what_would_surprise_after_a_restart_is_said_before_step_1(restart, tmp_path, capsys):
+    restart(tmp_path / "run")
+    large = tf.data.Dataset.from_tensors((X[0], Y[0], tf.zeros(1 << 20))).repeat().take(8).shuffle(8)
+    huge = large.concatenate(large.repeat(20)).shuffle(100).map(lambda x, y, _: (x, y)).batch(4).take(1)
+    for data in (huge, tf.data.Dataset.from_tensors((X, Y))):
+        rerail.fit(make(), data, verbose=0, callbacks=[keras.callbacks.ModelCheckpoint(tmp_path / "best.keras")])
+    said = capsys.readouterr().err
+    assert "its shuffle buffers take" in said
+    assert "give each ModelCheckpoint a path of its own" in said
