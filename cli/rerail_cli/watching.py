@@ -28,7 +28,14 @@ class Watcher:
             BarColumn(24),
             TextColumn("{task.fields[detail]}", markup=False),
         )
-        self._bar = Progress(*columns, TimeRemainingColumn(), console=err, transient=True, disable=not err.is_terminal)
+        self._bar = Progress(
+            *columns,
+            TimeRemainingColumn(),
+            console=err,
+            refresh_per_second=3,
+            transient=True,
+            disable=not err.is_terminal,
+        )
         self._task = self._bar.add_task(title, total=None, detail="starting")
         self._in_traceback: set[int | None] = set()
         self._shown: set[str] = set()
@@ -47,7 +54,15 @@ class Watcher:
         """The first Ctrl-C checkpoints and stops. A second one stops at once."""
 
         async def main() -> Status:
-            job = LocalJob(name, controls, settings, on_event=self._event, on_output=self._output, on_turn=self._turn)
+            job = LocalJob(
+                name,
+                controls,
+                settings,
+                on_event=self._event,
+                on_output=self._output,
+                on_turn=self._turn,
+                tick_seconds=0.05 if self._quiet else 0.4,
+            )
             running = asyncio.create_task(job.run())
 
             def interrupt() -> None:

@@ -21,8 +21,6 @@ from rerail_controller.model import Ending, Event, Job, Observed, Pod
 from rerail_controller.spec import Controls
 from rerail_controller.status import Status
 
-_TICK_SECONDS = 0.1
-
 
 @dataclass
 class Worker:
@@ -47,7 +45,10 @@ class LocalJob:
         on_event: Callable[[Event], None],
         on_output: Callable[[int | None, str], None],
         on_turn: Callable[["LocalJob"], None],
+        tick_seconds: float,
     ) -> None:
+        """A fault is heard at once. Mere progress is heard each tick, and that takes CPU from the workers."""
+        self._tick_seconds = tick_seconds
         self.job = Job(name, uuid.uuid4().hex, controls, status_interval=timedelta(seconds=0.25))
         self.status = Status()
         self._settings, self._on_event, self._on_output, self._on_turn = settings, on_event, on_output, on_turn
@@ -77,7 +78,7 @@ class LocalJob:
                     await self._turn(http)
                     self._on_turn(self)
                     with contextlib.suppress(TimeoutError):
-                        await asyncio.wait_for(self._wake.wait(), _TICK_SECONDS)
+                        await asyncio.wait_for(self._wake.wait(), self._tick_seconds)
             finally:
                 await asyncio.gather(*(self._remove(worker) for worker in list(self._workers.values())))
         return self.status
@@ -109,7 +110,7 @@ class LocalJob:
                 start_new_session=True,
             )
         pod = Pod(name, uuid.uuid4().hex, datetime.now(UTC), node="localhost", host="127.0.0.1", agent_port=port)
-        link = AgentLink(http, pod.address(port), self._token, poll_seconds=_TICK_SECONDS / 2, changed=self._wake.set)
+        link = AgentLink(http, pod.address(port), self._token, poll_seconds=self._tick_seconds, changed=self._wake.set)
         worker = self._workers[pod.uid] = Worker(pod, process, link)
         worker.output = asyncio.create_task(self._pass_on(worker))
 

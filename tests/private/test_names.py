@@ -38,6 +38,12 @@ HOLDERS = [
     (lambda: keras.Variable(1.0), "_value"),
     (optimizer, "_var_key _trainable_variables _trainable_variables_indices _distribution_strategy _learning_rate"),
     (lambda: tf.Graph(), "_functions"),
+    (lambda: tf.Operation, "_update_input"),
+    (lambda: tf.function(lambda: 1).get_concrete_function(), "_inference_function"),
+    (
+        lambda: module("tensorflow.python.distribute.cross_device_utils")().CollectiveReplicaLauncher,
+        "_next_instance_key",
+    ),
     (lambda: tf.distribute.MultiWorkerMirroredStrategy, "_collective_key_base"),
     (
         lambda: module("tensorflow.python.distribute.collective_all_reduce_strategy")().CollectiveAllReduceExtended,

@@ -112,7 +112,7 @@ spec:
                 properties:
                   configMap:
                     description: A ConfigMap with the script and the modules beside it. The job keeps a copy until
-                      its spec is edited.
+                      an edit gives it new pods.
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                     type: string

@@ -7,6 +7,8 @@ clipping, accumulation and loss scaling see what they would see in one process.
 """
 
 import contextlib
+import itertools
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -17,21 +19,36 @@ from keras.src.backend.tensorflow.ops import nn as keras_nn
 from keras.src.losses import loss as keras_loss
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.trainers.compile_utils import CompileLoss
+from tensorflow.python.distribute.cross_device_utils import CollectiveReplicaLauncher
 from tensorflow.python.ops import gen_random_ops
 
-from rerail.private import variables
+from rerail.private import riding, variables
 
 _STATELESS = {
     "random_uniform": "StatelessRandomUniform",
     "random_standard_normal": "StatelessRandomNormal",
     "truncated_normal": "StatelessTruncatedNormal",
 }
+_LASTING_KEYS = 1 << 30
+_exchanges = [itertools.count()]
 
 
 def total(values: Any) -> Any:
     """The sum over all workers."""
     replica = tf.distribute.get_replica_context()
-    return replica.all_reduce("SUM", values) if replica.num_replicas_in_sync > 1 else values
+    if replica.num_replicas_in_sync == 1:
+        return values
+    kinds = [(it.dtype.name, it.shape) for it in tf.nest.flatten(values)]
+    if not all(shape.is_fully_defined() for _, shape in kinds):
+        return replica.all_reduce("SUM", values)
+
+    # TensorFlow takes a new key for each exchange, which costs a round trip to rank 0 and is never forgotten. These
+    # follow from the place in the step, and so are alike in every rank's trace, whenever that was made.
+    def lasting_key(_: object) -> int:
+        return _LASTING_KEYS + zlib.crc32(repr((next(_exchanges[-1]), kinds)).encode()) % _LASTING_KEYS
+
+    with mock.patch.object(CollectiveReplicaLauncher, "_next_instance_key", lasting_key):
+        return replica.all_reduce("SUM", values)
 
 
 def weighted(value: Any, share: Any) -> Any:
@@ -40,21 +57,33 @@ def weighted(value: Any, share: Any) -> Any:
 
 
 @contextlib.contextmanager
-def sharing(share: Any, *, seeds: Any, applied: list[Any], own_shapes: bool) -> Iterator[None]:
+def sharing(share: Any, *, seeds: Any, applied: list[Any], own_shapes: bool) -> Iterator[list[riding.Seat]]:
     """`share` is this worker's fraction of the rows. Each optimizer that the step uses is added to `applied`.
 
     With `own_shapes`, the workers' rows may differ in shape, and so may the traces that they run in one step.
+    It yields a list that gains a seat for each exchange of gradients.
     """
-    changes = [*_optimizers(share, applied), *_random_ops(seeds), *_means(share)]
+    seats: list[riding.Seat] = []
+    changes = [*_optimizers(share, applied, seats), *_random_ops(seeds), *_means(share)]
     if tf.distribute.get_replica_context().num_replicas_in_sync > 1:
         changes += [*_losses(share, own_shapes), (keras_nn, "_compute_moments_sync", _moments(share))]
+    _exchanges[:] = [itertools.count()]
     with contextlib.ExitStack() as stack:
         for owner, name, replacement in changes:
             stack.enter_context(mock.patch.object(owner, name, replacement))
-        yield
+        yield seats
 
 
-def _optimizers(share: Any, applied: list[Any]) -> Iterator[tuple[Any, str, Any]]:
+def _total_with_seat(gradients: list[Any], seats: list[riding.Seat]) -> list[Any]:
+    if any(it.dtype != tf.float32 for it in gradients) or tf.distribute.get_replica_context().num_replicas_in_sync == 1:
+        return list(total(gradients))
+    start = len(gradients[0].graph.get_operations())
+    *sums, last = total([*gradients, zeros := tf.identity(tf.zeros(riding.SIZE))])
+    seats.append(riding.Seat(zeros, last, start))
+    return list(sums)
+
+
+def _optimizers(share: Any, applied: list[Any], seats: list[riding.Seat]) -> Iterator[tuple[Any, str, Any]]:
     def replacing(apply: Callable[..., Any]) -> Callable[..., Any]:
         def apply_mean(optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
             if not any(optimizer is known for known in applied):
@@ -62,7 +91,7 @@ def _optimizers(share: Any, applied: list[Any]) -> Iterator[tuple[Any, str, Any]
             grads = list(grads)
             if tf.distribute.has_strategy():  # not so for an optimizer inside another
                 own = [weighted(tf.convert_to_tensor(grad), share) for grad in grads if grad is not None]
-                means = iter(total(own) if own else [])
+                means = iter(_total_with_seat(own, seats) if own else [])
                 grads = [None if grad is None else next(means) for grad in grads]
             with variables.as_one_process():
                 return apply(optimizer, grads, trainable_variables)

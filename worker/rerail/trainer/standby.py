@@ -8,13 +8,18 @@ import contextlib
 import gc
 import importlib
 import os
+import re
 import select
 import signal
 import socket
 import sys
+import tempfile
 
 from rerail.protocol import LAUNCH_HEADER, Launch
 from rerail.trainer.channel import kill_group
+
+_CHATTER = re.compile(rb"WARNING: All log messages before|I0000 ")
+"""What importing TensorFlow prints at any log level."""
 
 
 def main() -> None:
@@ -31,12 +36,20 @@ def main() -> None:
 
 def _warm_up() -> None:
     gc.disable()
+    stderr, said = os.dup(2), tempfile.TemporaryFile()  # noqa: SIM115
+    os.dup2(said.fileno(), 2)
     try:
         for module in ("rerail.trainer.script", "rerail.training.fitting", "rerail.training.exporting"):
             importlib.import_module(module)
     finally:
         gc.freeze()  # or each trainer's first collection would touch, and so copy, every page
         gc.enable()
+        os.dup2(stderr, 2)
+        os.close(stderr)
+        with said:
+            said.seek(0)
+            sys.stderr.buffer.writelines(line for line in said if not _CHATTER.match(line))
+            sys.stderr.flush()
 
 
 def _serve(agent: socket.socket) -> tuple[Launch, socket.socket]:

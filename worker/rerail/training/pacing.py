@@ -5,7 +5,7 @@ import re
 from rerail.protocol import EVERY_PATTERN
 
 _SLOWDOWN = 0.02
-_SHORTEST_SECONDS = 1.0
+_SHORTEST_SECONDS = 0.5
 _UNITS = {"s": 1, "m": 60, "h": 3600}
 
 
@@ -31,5 +31,8 @@ class Pace:
         self._last = now
 
     def note_cost(self, seconds: float) -> None:
-        """What one checkpoint took from training. The estimate follows a fall at once and a rise by halves."""
-        self._cost = seconds if self._cost is None else min(seconds, (self._cost + seconds) / 2)
+        """What one checkpoint took from training. The estimate follows a fall at once and a rise by halves.
+
+        Much of a session's first is spent once, on setting ops up.
+        """
+        self._cost = seconds / 2 if self._cost is None else min(seconds, (self._cost + seconds) / 2)

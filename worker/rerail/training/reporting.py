@@ -6,7 +6,7 @@ from typing import Any
 from rerail.training.checkpointer import Checkpointer
 from rerail.training.run import Run
 
-_REPORT_SECONDS = 0.05
+_REPORT_SECONDS = 0.1
 _SMOOTHING = 0.1
 
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 from rerail.errors import RerailError
 from rerail.feeds import rows
 from rerail.feeds.source import Source
-from rerail.private import sharing, variables
+from rerail.private import calling, riding, sharing, variables
 from rerail.training import tensors
 from rerail.training.group import Group
 
@@ -20,9 +20,10 @@ VOTES = 6
 
 
 class Step:
-    """The ranks' votes and logs share one small all-reduce inside the step, so agreeing costs no round of its own."""
+    """The ranks' votes and logs travel with the gradients where they can, and else in one small all-reduce."""
 
     def __init__(self, method: Callable[[Any], Any], group: Group, seeds: Any, source: Source | None = None) -> None:
+        self._regular = bool(source and source.regular)
         self._own_shapes = bool(source and not (source.regular or source.same_on_all_ranks))
         self._method, self._group, self._seeds = method, group, seeds
         self._traces: list[tuple[Any, Any]] = []
@@ -54,7 +55,7 @@ class Step:
     def _replica(self, data: Any, ballot: Any) -> Any:
         share, votes = ballot[0], ballot[1:]
         with (
-            sharing.sharing(share, seeds=self._seeds, applied=self.optimizers, own_shapes=self._own_shapes),
+            sharing.sharing(share, seeds=self._seeds, applied=self.optimizers, own_shapes=self._own_shapes) as seats,
             variables.creating_plain(self._made),
         ):
             logs = self._method(data)
@@ -64,7 +65,9 @@ class Step:
         flat = {name: it for name, it in flat.items() if it.dtype.is_numeric and it.shape.is_fully_defined()}
         self._shapes = {name: value.shape.as_list() for name, value in flat.items()}
         parts = [sharing.weighted(tf.reshape(tf.cast(value, tf.float32), [-1]), share) for value in flat.values()]
-        return sharing.total(tf.concat([votes, *parts], 0))
+        own = tf.concat([votes, *parts], 0)
+        summed = riding.ride(seats[-1] if seats else None, own)
+        return sharing.total(own) if summed is None else summed
 
     def spare(self, unshared: list[Any]) -> None:
         """Names the variables that a stand-in row must leave as they were."""
@@ -76,7 +79,9 @@ class Step:
         before = None if batch.rows else tensors.snapshot(self._unshared)
         ballot = np.array([batch.rows / batch.total, *votes], "float32")
         with self._group.together():
-            result = np.asarray(function(batch.data, ballot))
+            result = np.asarray(
+                calling.call(function, (batch.data, ballot)) if self._regular else function(batch.data, ballot)
+            )
         if before is not None:
             tensors.assign(self._unshared, before)
         logs, start = {}, VOTES

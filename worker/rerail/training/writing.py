@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import tensorflow as tf
+import numpy as np
 
 from rerail.private import iterators
 from rerail.rundir import stores
@@ -37,6 +37,11 @@ class Snapshot:
         return CheckpointName.of(self.manifest.step, self.manifest.session)
 
 
+def _is_finite(array: np.ndarray) -> bool:
+    """Without TensorFlow, whose first op of each kind takes tens of milliseconds, and without a temporary array."""
+    return not array.size or bool(np.isfinite(array.min()) and np.isfinite(array.max()))
+
+
 def _retrying(attempt: Callable[[], T]) -> T:
     for delay in _RETRY_DELAYS:
         try:
@@ -51,12 +56,12 @@ def write(directory: RunDirectory, snapshot: Snapshot, rank: int) -> dict[str, A
 
     TensorFlow writes to local scratch: it renames its files and never syncs them, and it knows few kinds of storage.
     """
-    started, worker = time.monotonic(), f"worker-{rank}"
+    started, worker = time.thread_time(), f"worker-{rank}"
     with session.current.scratch() as scratch:
         # No part may be empty, or the merged index would number the shards differently.
         tensors.save(scratch / "part", {**snapshot.part, f"rerail/rank-{rank}": rank})
         tensors.save(scratch / worker, {**snapshot.own, "rerail/rank": rank})
-        finite = all(tf.reduce_all(tf.math.is_finite(it)) for it in snapshot.part.values() if it.dtype.is_floating)
+        finite = all(_is_finite(np.asarray(it)) for it in snapshot.part.values() if it.dtype.is_floating)
         snapshot.part.clear()  # or the next update would copy each variable for nothing
         (scratch / f"{worker}.json").write_text(json.dumps(snapshot.record))
         if snapshot.iterator is not None:
@@ -69,14 +74,13 @@ def write(directory: RunDirectory, snapshot: Snapshot, rank: int) -> dict[str, A
                 name: stores.upload(directory.store, path, f"{snapshot.name}/{name}") for name, path in sources.items()
             }
 
-        busy, cpu = time.monotonic() - started, time.thread_time()
         files = _retrying(upload)
         _retrying(session.current.push_files)
         return {
             "files": {name: record.model_dump() for name, record in files.items()},
             "index": base64.b64encode((scratch / "part.index").read_bytes()).decode(),
             "finite": finite,
-            "cost": busy + time.thread_time() - cpu,  # waiting for storage takes nothing from training
+            "cost": time.thread_time() - started,  # waiting for storage takes nothing from training
         }
 
 
