@@ -36,7 +36,7 @@ def train(megabytes, every, steps):
 
 def costs(megabytes, every):
     steps = every * (TRIALS + 1)
-    plain, saving = train(megabytes, "1h", steps), train(megabytes, f"{every}steps", steps)
+    plain, saving = train(megabytes, "1h", every), train(megabytes, f"{every}steps", steps)
     name = f"{megabytes} MB"
     record(f"{name}, synchronous save", [1000 * it for it in saving["synchronous"]], "ms")
     record(
@@ -91,7 +91,7 @@ def long_history(count):
 
 if __name__ == "__main__":
     parts = {
-        "costs": lambda: (costs(30, 100), costs(300, 20)),
+        "costs": lambda: (costs(30, 40), costs(300, 12)),
         "auto": auto,
         "history": lambda: (long_history(5), long_history(5000)),
     }

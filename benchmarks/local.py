@@ -82,7 +82,7 @@ def steady():
     for _ in range(TRIALS):
         for name, contestant in zip(rates, (with_rerail, bare), strict=True):
             with contestant(STEPS=900) as trial:
-                trial.train(650)
+                trial.train(550)
                 rates[name].append(trial.rate())
     for name, values in rates.items():
         record(f"steady, {name}", values, "steps/s")

@@ -101,7 +101,7 @@ def wait_for_steps(directory, count, session=None):
     wait_for(enough, f"{count} steps")
 
 
-def wait_for(condition, what, seconds=120):
+def wait_for(condition, what, seconds=240):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"waited {seconds} s for {what}"

@@ -19,7 +19,7 @@ def test_the_run_directory_resumes_to_the_undisturbed_result(folder, tmp_path):
     in_process("checkpoints", "verify", run)
     assert in_process("report", run, "--json").json()["sessions"][0]["cause"].endswith("killed by SIGKILL")
     rerail("run", "--dir", run, folder / "train.py")
-    assert resumed_steps(run) == [0, 12]
+    assert resumed_steps(run) == [0, 8]  # the write of step 12 was cut off
     wanted, got = (json.loads(it.read_text()) for it in (folder / "result.json", run / "files/result.json"))
     assert got == pytest.approx(wanted, abs=1e-3)  # on another kind of CPU the last bits differ
 

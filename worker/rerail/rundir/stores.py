@@ -114,8 +114,10 @@ class ObjectStore:
 
         self.local: Path | None = None
         self.location = location.rstrip("/")
+        # Three layers of retries would hide an outage for minutes.
+        options = {"config_kwargs": {"retries": {"total_max_attempts": 1}}} if location.startswith("s3") else {}
         try:
-            self._files, self._root = fsspec.url_to_fs(self.location, use_listings_cache=False)
+            self._files, self._root = fsspec.url_to_fs(self.location, use_listings_cache=False, **options)
         except (ImportError, ValueError) as error:
             raise RerailError(f"cannot open {location}: {error}") from None
 
