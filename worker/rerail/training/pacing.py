@@ -6,6 +6,7 @@ from rerail.protocol import EVERY_PATTERN
 
 _SLOWDOWN = 0.02
 _SHORTEST_SECONDS = 0.5
+_SET_UP_SECONDS = 0.1
 _UNITS = {"s": 1, "m": 60, "h": 3600}
 
 
@@ -33,6 +34,8 @@ class Pace:
     def note_cost(self, seconds: float) -> None:
         """What one checkpoint took from training. The estimate follows a fall at once and a rise by halves.
 
-        Much of a session's first is spent once, on setting ops up.
+        A session's first includes setting TensorFlow's ops up.
         """
-        self._cost = seconds / 2 if self._cost is None else min(seconds, (self._cost + seconds) / 2)
+        self._cost = (
+            min(seconds, (self._cost + seconds) / 2) if self._cost else max(seconds - _SET_UP_SECONDS, seconds / 4)
+        )
