@@ -13,6 +13,11 @@ SPACE = Namespace("default")
 STEPS = 2500
 NUMBERS = itertools.count()
 FORCE = ("--force", "--grace-period=0")
+FAULTS = [
+    ("force-deleted, one spare", 1, FORCE, "seconds"),
+    ("force-deleted, no spare", 0, FORCE, "seconds"),
+    ("deleted, no spare", 0, (), "pause"),
+]
 
 
 def template(name, label, container, folders=(), **spec):
@@ -106,15 +111,11 @@ def ours():
             starts.append(trial.start_seconds())
             reference = trial.digest() if number == TRIALS - 1 else None
     record("apply to first step, rerail", starts, "s")
-    for measure, spares, flags, key in (
-        ("force-deleted, one spare", 1, FORCE, "seconds"),
-        ("force-deleted, no spare", 0, FORCE, "seconds"),
-        ("deleted, no spare", 0, (), "pause"),
-    ):
+    for measure, spares, flags, key in FAULTS:
         with applied(training_job, spares=spares) as trial:
             recoveries = []
             for _ in range(TRIALS):
-                trial.train(300 if spares else 100)  # by which time the spare is replaced and warm
+                trial.train(400 if spares else 100)  # by which time the spare is replaced and warm
                 recoveries.append(delete(trial, Job(SPACE, trial.name).pod(1), *flags))
             record_recoveries(f"pod {measure}, rerail", recoveries, key, identical=trial.digest() == reference)
 

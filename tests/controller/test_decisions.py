@@ -40,12 +40,14 @@ def test_only_the_lost_pod_is_replaced_and_that_is_no_failure_of_the_jobs(world)
     assert world.status.steps_lost == 5
 
 
-def test_a_spare_takes_a_lost_rank_at_once_and_is_replaced():
+def test_a_spare_takes_a_lost_rank_at_once_and_is_replaced_when_training_goes_on():
     world = World(workers=2, spares=1).train_to(5)
     (spare,) = world.pods.keys() - uids(world)
     del world.pods[uids(world)[1]]
     actions = world.decide()
-    assert (uids(world)[1], len(actions.assign), len(actions.create)) == (spare, 2, 1)
+    assert (uids(world)[1], len(actions.assign), len(actions.create)) == (spare, 2, 0)
+    world.tick()
+    assert (len(world.decide().create), world.status.phase) == (1, "Running")
 
 
 def test_a_pod_that_is_deleted_trains_on_until_its_replacement_is_warm(world):

@@ -8,6 +8,7 @@ from rerail_controller.model import Event, Pod, Turn
 from rerail_controller.policies import health
 
 _HALF_SCHEDULED_FOR = timedelta(seconds=60)
+_REFILL_AFTER = timedelta(seconds=10)
 _EXIT_WITHIN = timedelta(seconds=30)
 
 
@@ -47,6 +48,9 @@ def plan(turn: Turn) -> tuple[list[str], list[Pod]]:
     rolling = any(pod.uid in training and pod.revision != turn.job.revision for pod in present)
     if rolling or (status.retry_time and turn.now < status.retry_time):
         return [], delete
+    recovering = status.order and status.phase == "Recovering"
+    if recovering and turn.now - status.sessions[-1].started < _REFILL_AFTER:
+        wanted = min(wanted, controls.workers)  # a new spare's import would take CPU from a recovery on its node
     # The same status gives the same names, so a controller that takes over makes no second pod.
     taken = {pod.name for pod in turn.observed.pods} | {member.pod for member in status.members}
     stem, salt = (
