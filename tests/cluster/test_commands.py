@@ -88,7 +88,7 @@ def test_the_readmes_walk_through(tmp_path):
     finally:
         kubectl("-n", "default", "delete", "trainingjob/digits", "pvc/digits-runs", "--ignore-not-found")
     assert "test accuracy: 0.9" in said
-    assert exported_weights(tmp_path / "runs/digits/export/model.keras")
+    assert exported_weights(tmp_path / "runs/from-cluster/export/model.keras")
 
 
 def test_a_controller_with_rights_in_one_namespace_serves_it(namespace):

@@ -43,6 +43,8 @@ def test_only_the_lost_pod_is_replaced_and_that_is_no_failure_of_the_jobs(world)
 def test_a_spare_takes_a_lost_rank_at_once_and_is_replaced_when_training_goes_on():
     world = World(workers=2, spares=1).train_to(5)
     (spare,) = world.pods.keys() - uids(world)
+    world.change(world.pod(1), deadline=world.now)  # a forced deletion shows like this for an instant
+    assert world.decide().create == ()
     del world.pods[uids(world)[1]]
     actions = world.decide()
     assert (uids(world)[1], len(actions.assign), len(actions.create)) == (spare, 2, 0)

@@ -48,8 +48,7 @@ def plan(turn: Turn) -> tuple[list[str], list[Pod]]:
     rolling = any(pod.uid in training and pod.revision != turn.job.revision for pod in present)
     if rolling or (status.retry_time and turn.now < status.retry_time):
         return [], delete
-    recovering = status.order and status.phase == "Recovering"
-    if recovering and turn.now - status.sessions[-1].started < _REFILL_AFTER:
+    if _recovery_at_hand(turn):
         wanted = min(wanted, controls.workers)  # a new spare's import would take CPU from a recovery on its node
     # The same status gives the same names, so a controller that takes over makes no second pod.
     taken = {pod.name for pod in turn.observed.pods} | {member.pod for member in status.members}
@@ -59,6 +58,14 @@ def plan(turn: Turn) -> tuple[list[str], list[Pod]]:
     )
     names = (f"{stem}-{suffix(f'{salt}/{status.failures}/{index}', 5)}" for index in itertools.count())
     return list(itertools.islice((name for name in names if name not in taken), max(0, wanted - len(usable)))), delete
+
+
+def _recovery_at_hand(turn: Turn) -> bool:
+    status = turn.status
+    if not status.order:
+        return False
+    begun = status.phase == "Recovering" and turn.now - status.sessions[-1].started < _REFILL_AFTER
+    return begun or any(pod and pod.leaving for pod in turn.members())
 
 
 def _kept_for_its_log(turn: Turn, pod: Pod, members: set[str]) -> bool:
