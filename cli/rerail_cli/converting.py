@@ -26,7 +26,7 @@ def convert(
     """Print a TFJob of Chief and Worker replicas as a TrainingJob, and name what cannot be carried over."""
     objects, notes = documents.read(file), []
     if not any(it.get("kind") == "TFJob" for it in objects):
-        raise RerailError(f"{file} holds no TFJob")
+        raise RerailError(f"{file} holds no TFJob, only {', '.join(repr(it.get('kind')) for it in objects[:9])}")
     for index, item in enumerate(objects):
         if item.get("kind") == "TFJob":
             conversion = _Conversion(item, claim)
@@ -35,7 +35,8 @@ def convert(
             except RerailError as error:
                 raise RerailError(f"cannot convert {conversion.name}: {error}") from None
             except (AttributeError, TypeError, LookupError, ValueError) as error:
-                raise RerailError(f"{conversion.name} in {file} is not shaped like a TFJob ({error!r})") from None
+                cause = f"it has no {error}" if isinstance(error, KeyError) else error
+                raise RerailError(f"{conversion.name} in {file} is not shaped like a TFJob: {cause}") from None
             notes += [f"{conversion.name}: {note}" for note in conversion.notes]
     if as_json:
         print_json({"apiVersion": "v1", "kind": "List", "items": objects})
@@ -66,6 +67,8 @@ class _Conversion:
 
     def _metadata(self) -> Object:
         old = self._tfjob["metadata"]
+        if not (old.get("name") or old.get("generateName")):
+            raise RerailError("it has no metadata.name")
         self.name = str(old.get("name") or old["generateName"].rstrip("-"))
         if "name" not in old:
             self.notes.append("generateName became the name, because a job's name picks the run that it resumes")
