@@ -25,6 +25,7 @@ ROOT = Path(__file__).parent.parent
 SCRIPTS = ROOT / "tests" / "scripts"
 EXAMPLES = ROOT / "examples"
 RERAIL = Path(sys.executable).with_name("rerail")
+POLL_SECONDS = 0.3 if os.environ.get("RERAIL_TEST_KUBECONFIG") else 0.05  # each kubectl takes CPU from the workers
 
 
 @dataclass
@@ -105,7 +106,7 @@ def wait_for(condition, what, seconds=240):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
-        time.sleep(0.05)
+        time.sleep(POLL_SECONDS)
     return result
 
 
