@@ -2,6 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
+# Two files at once, since a group of workers often waits.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: demo test test-system test-cluster verify bench generate pin
 
@@ -9,10 +11,10 @@ demo: $(READY) ## Train on handwritten digits twice, the second time under kills
 	$(BIN)/rerail drill --workers 2 --kills 3 examples/digits.py
 
 test: $(READY) ## Everything that needs only Python
-	$(BIN)/pytest --ignore tests/system --ignore tests/cluster $(ARGS)
+	$(PYTEST) --ignore tests/system --ignore tests/cluster $(ARGS)
 
 test-system: $(READY) ## With the programs and the data that .ci/install lists
-	$(BIN)/pytest tests/system $(ARGS)
+	$(PYTEST) tests/system $(ARGS)
 
 # With RERAIL_TEST_KUBECONFIG, against that cluster, which must have the images. Without, against a local one.
 test-cluster: $(READY)

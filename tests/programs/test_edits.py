@@ -69,7 +69,7 @@ def test_a_changed_input_is_reported_and_its_epoch_starts_again(interrupted, cap
 def test_changed_code_and_arguments_are_reported(restart, tmp_path, monkeypatch, capsys):
     for text in ("one", "two"):
         (tmp_path / "train.py").write_text(text)
-        monkeypatch.setattr("__main__.__file__", str(tmp_path / "train.py"))
+        monkeypatch.setattr("__main__.__file__", str(tmp_path / "train.py"), raising=False)
         monkeypatch.setattr("sys.argv", ["train.py", text])
         restart(tmp_path / "run")
         train(make())
