@@ -45,8 +45,8 @@ def running(commands, **variables):
                 process.wait()
 
 
-def with_rerail(workers=2, **variables):
-    options = ["--workers", workers, "--metrics-port", free_port()]
+def with_rerail(*flags, workers=2, **variables):
+    options = [*flags, "--workers", workers, "--metrics-port", free_port()]
     script = CONTESTANTS / "with_rerail.py"
     return running(lambda folder: [([RERAIL, "run", *options, "--dir", f"{folder}/run", script], {})], **variables)
 

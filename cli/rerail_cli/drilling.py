@@ -18,7 +18,7 @@ from rerail_cli.cluster import steering
 from rerail_cli.cluster.connecting import Context, Kubeconfig, Namespace, on_cluster
 from rerail_cli.output import FAILED, WRONG_CALL, Json, fail, out, print_json, print_table, say
 from rerail_cli.running import INTERRUPTED
-from rerail_cli.scripts import Command, Script, Seed, Workers
+from rerail_cli.scripts import Command, Script, Seed, Understudy, Workers
 from rerail_cli.watching import Watcher
 from rerail_controller.local import LocalJob
 from rerail_controller.spec import Controls
@@ -56,6 +56,10 @@ class Killer:
             if lead.progress.steps_done:
                 self.kills[-1].seconds = round(time.monotonic() - self._time, 2)
         due = len(self.kills) < len(self._marks) and lead.progress.step >= self._marks[len(self.kills)]
+        if any(it.understudy_port for it in agents.values()):  # or the drill might never try them
+            due &= all(
+                it.understudy and (it.understudy.ready or it.understudy.failure is not None) for it in agents.values()
+            )
         if due and lead.commit and lead.progress.activity != "script" and not any(it.exit for it in agents.values()):
             rank = (self.kills[-1].rank + 1) % len(agents) if self.kills else self._ranks.randrange(len(agents))
             if pid := agents[rank].pid:
@@ -118,6 +122,7 @@ def drill(
     workers: Workers = 2,
     kills: Annotated[int, typer.Option(min=1, max=1000, help="How many times to kill a worker.")] = 3,
     seed: Seed = 0,
+    understudy: Understudy = False,
     job: Annotated[str | None, typer.Option(help="Kill this live job's pods instead, and time each recovery.")] = None,
     as_json: Json = False,
     namespace: Namespace = None,
@@ -141,7 +146,9 @@ def drill(
         say(f"2/2: training again, with {kills} kills on the way")
         marks, every = marks_for(calm.step, kills)
         killer = Killer(marks, seed)
-        rough = train(script, f"{folder}/killed", "killed", controls, killer, seed=seed, every=every)
+        rough = train(
+            script, f"{folder}/killed", "killed", controls, killer, seed=seed, every=every, understudy=understudy
+        )
 
         from rerail.inspection import comparing
 

@@ -12,7 +12,7 @@ from rerail.protocol import Retention
 from rerail.rundir.directory import RunDirectory
 from rerail_cli import local_metrics
 from rerail_cli.output import WRONG_CALL, fail, say
-from rerail_cli.scripts import Command, Every, Script, Seed, Workers
+from rerail_cli.scripts import Command, Every, Script, Seed, Understudy, Workers
 from rerail_cli.watching import Watcher
 from rerail_controller.spec import Controls
 
@@ -48,6 +48,7 @@ def run(
     metrics_port: Annotated[
         int | None, typer.Option(min=1, max=65535, help="Serve Prometheus metrics on loopback.")
     ] = None,
+    understudy: Understudy = False,
 ) -> None:
     """Train with several workers on this machine. A directory that holds a run is resumed."""
     script = Script.parse(command)
@@ -79,6 +80,7 @@ def run(
             seed=seed,
             deterministic=deterministic,
             standby=standby,
+            understudy=understudy,
         )
         watcher = Watcher(script.name, on_turn=stack.enter_context(local_metrics.serving(metrics_port)))
         status = watcher.run(script.name, controls, settings)

@@ -24,6 +24,9 @@ def _every(value: str) -> str:
 Command = Annotated[list[str] | None, typer.Argument(metavar="SCRIPT|-m MODULE [ARG]...", show_default=False)]
 Workers = Annotated[int, typer.Option(min=1, max=1024, help="How many workers train together.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Set before the script's first line.")]
+Understudy = Annotated[
+    bool, typer.Option("--understudy", help="Run the next session's script ahead, for faster recoveries.")
+]
 Every = Annotated[
     str,
     typer.Option("--checkpoint-every", callback=_every, metavar="auto|200steps|30s", help="How often to checkpoint."),

@@ -114,6 +114,8 @@ class JobSpec(Controls):
     """False gives up exactness, for ops that have no deterministic form."""
     standby: bool = True
     """False imports TensorFlow anew in each session, which makes a recovery seconds slower."""
+    understudy: bool = False
+    """Runs the next session's script ahead, beside training, for faster recoveries at twice the memory."""
     checkpoint: Checkpoint
     """Where the run directory is, and what it keeps."""
     template: dict[str, Any] = {}

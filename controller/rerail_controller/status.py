@@ -18,6 +18,13 @@ class Member(Model):
     agent: str
 
 
+class Understudies(Model):
+    session: str
+    members: list[Member]
+    started: datetime
+    failed: bool = False
+
+
 class Failure(Model):
     reason: str
     message: str
@@ -107,6 +114,7 @@ class Status(Model):
     observed_generation: int = 0
     update_time: datetime | None = None
     spending: Use = "waiting"
+    understudies: Understudies | None = None
     retry_time: datetime | None = None
     avoided_nodes: dict[str, datetime] = {}
     slow_rank: int | None = None

@@ -6,6 +6,8 @@ Old images meet new controllers, so readers ignore fields they do not know and e
 
 import math
 import struct
+import zlib
+from collections.abc import Iterable
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -65,6 +67,7 @@ class Settings(Message):
     retention: Retention = Retention()
     threads: int = 1
     standby: bool = True
+    understudy: bool = False
     grace_seconds: float = math.inf
     work_in_files: bool = False
     volume: str | None = None
@@ -86,6 +89,12 @@ class Assignment(Message):
     """For a run directory that has none yet."""
     after: str | None = None
     """Why the session before this one ended, for the journal."""
+    understudy: bool = False
+    """The session has not begun and may never: run the script ahead, beside the trainer, and wait."""
+
+    def group(self) -> str:
+        """An understudy can only become the trainer of the very group that it has met."""
+        return group_id(self.session, self.peers)
 
 
 class Progress(Message):
@@ -137,6 +146,12 @@ class Exit(Message):
     export: str | None = None
 
 
+class UnderstudyState(Message):
+    group: str
+    ready: bool = False
+    failure: str | None = None
+
+
 class AgentState(Message):
     version: int = VERSION
     revision: int = 0
@@ -144,6 +159,9 @@ class AgentState(Message):
     warm: bool = False
     port: int = 0
     """The TensorFlow port that is held for the next session."""
+    understudy_port: int = 0
+    """The one that is held for the next understudy, or 0 if this agent keeps none."""
+    understudy: UnderstudyState | None = None
     newest_session: int = 0
     """The highest session number in the run directory when the agent started."""
     problem: str | None = None
@@ -183,6 +201,8 @@ class Report(Message):
     exit: Exit | None = None
     waiting: bool | None = None
     stacks: str | None = None
+    ready: bool | None = None
+    """From an understudy that has gone as far as it can."""
 
 
 class Launch(Message):
@@ -190,6 +210,10 @@ class Launch(Message):
     assignment: Assignment
     scratch: str
     """A folder of the agent's. It removes the part named after a session when that is over, even after a kill."""
+
+
+def group_id(session: str, peers: Iterable[str]) -> str:
+    return f"{session}/{zlib.crc32(' '.join(peers).encode()):08x}"
 
 
 def session_number(session: str) -> int:

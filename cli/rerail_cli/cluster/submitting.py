@@ -14,14 +14,14 @@ from rerail_cli import documents
 from rerail_cli.cluster import packing
 from rerail_cli.cluster.connecting import Cluster, Context, Kubeconfig, Namespace, StoredJob, on_cluster
 from rerail_cli.output import WRONG_CALL, Json, fail, print_json, say
-from rerail_cli.scripts import Command, Every, Script, Seed, Workers
+from rerail_cli.scripts import Command, Every, Script, Seed, Understudy, Workers
 from rerail_controller.kubernetes import manifests
 from rerail_controller.kubernetes.manifests import Object
 from rerail_controller.spec import KIND, PLURAL
 
 _REQUIREMENTS = "rerail-requirements.txt"
 _DEFAULT_CLAIM_SIZE = "10Gi"
-_FLAGGED = ("workers", "spares", "image", "script", "module", "code", "args", "seed", "template")
+_FLAGGED = ("workers", "spares", "image", "script", "module", "code", "args", "seed", "understudy", "template")
 
 
 def submit(
@@ -42,6 +42,7 @@ def submit(
     url: Annotated[str | None, typer.Option(help="An s3:// or gs:// prefix, in place of a claim.")] = None,
     every: Every = "auto",
     seed: Seed = 0,
+    understudy: Understudy = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the YAML and apply nothing.")] = False,
     as_json: Json = False,
     namespace: Namespace = None,
@@ -63,7 +64,12 @@ def submit(
         code = f"{name}-code-{hashlib.sha256(json.dumps(content).encode()).hexdigest()[:8]}"
         place = {"url": url} if url else {"claimName": claim or f"{name}-runs"}
         spec = {"workers": workers, "spares": spares, "image": image, **entry, "code": {"configMap": code}}
-        spec |= {"args": list(script.args), "seed": seed, "checkpoint": {**place, "every": every}}
+        spec |= {
+            "args": list(script.args),
+            "seed": seed,
+            "understudy": understudy,
+            "checkpoint": {**place, "every": every},
+        }
         spec["template"] = _template(template, secret or [], image if requirements else None)
         where = {"namespace": namespace} if namespace else {}
         job = documents.training_job({"name": name, **where}, {key: it for key, it in spec.items() if it})

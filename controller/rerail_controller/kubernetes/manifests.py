@@ -119,8 +119,11 @@ def _make_worker(owner: Owner, spec: Object, container: Object) -> None:
             )
     resources = container.get("resources", {})
     limits = resources.get("requests", {}) | resources.get("limits", {})
-    if sum(parse_quantity(count) for name, count in limits.items() if name.endswith("/gpu")) > 1:
+    gpus = sum(parse_quantity(count) for name, count in limits.items() if name.endswith("/gpu"))
+    if gpus > 1:
         raise RerailError("a worker takes one GPU: ask for one, and raise `workers` instead")
+    if gpus and job.understudy:
+        raise RerailError("an understudy cannot share its trainer's GPU: set `understudy` to false")
     settings = Settings(
         directory=owner.run_directory,
         script=job.script and posixpath.join(CODE if job.code else "", job.script),
@@ -133,6 +136,7 @@ def _make_worker(owner: Owner, spec: Object, container: Object) -> None:
         retention=job.checkpoint.retention(),
         threads=max(1, math.ceil(parse_quantity(limits.get("cpu", 1)))),
         standby=job.standby,
+        understudy=job.understudy,
         grace_seconds=spec["terminationGracePeriodSeconds"],
         work_in_files="workingDir" not in container,
         volume=job.checkpoint.claim_name and f"the claim {job.checkpoint.claim_name}",

@@ -45,6 +45,7 @@ def fail(turn: Turn, cause: Failure, message: str) -> None:
 def _finish(turn: Turn, event: Event) -> None:
     status = turn.status
     status.order, status.completion_time, status.message, status.retry_time = "exit", turn.now, event.message, None
+    status.understudies = None
     if status.sessions and not status.sessions[-1].ended:
         status.sessions[-1].ended, status.sessions[-1].reason = turn.now, event.reason
     turn.events.append(event)

@@ -2,12 +2,11 @@
 
 from datetime import timedelta
 
-from rerail.protocol import Assignment, Order, session_number
-from rerail.rundir.names import session_id
+from rerail.protocol import Assignment, Order
 from rerail_controller.model import Event, Pod, Turn
-from rerail_controller.policies import health, outcome
+from rerail_controller.policies import casting, health, outcome, understudies
 from rerail_controller.policies.diagnosis import Verdict
-from rerail_controller.status import Member, SessionSummary
+from rerail_controller.status import SessionSummary
 
 _REMEMBERED = 10
 _LAST_MOMENT = timedelta(seconds=5)
@@ -15,36 +14,23 @@ _AVOID_NODE_FOR = timedelta(minutes=3)
 
 
 def begin(turn: Turn) -> None:
-    """Starts a session if enough pods are warm. Survivors keep their ranks."""
-    status, workers = turn.status, turn.job.controls.workers
-    warm = {pod.uid: pod for pod in sorted(health.warm_pods(turn), key=lambda pod: (pod.created, pod.name))}
-    if len(warm) < workers or (status.retry_time and turn.now < status.retry_time):
+    """Starts a session if enough pods are warm."""
+    status, pods = turn.status, casting.next_pods(turn)
+    if not pods or (status.retry_time and turn.now < status.retry_time):
         return
-    kept = {rank: warm.pop(it.uid) for rank, it in enumerate(status.members[:workers]) if it.uid in warm}
-    others = iter(warm.values())
-    pods = [kept.get(rank) or next(others) for rank in range(workers)]
-
-    states = [pod.agent for pod in turn.observed.pods if pod.agent]
-    taken = filter(None, [status.session, *(it.session for it in states)])
-    number = 1 + max(*map(session_number, taken), *(it.newest_session for it in states), 0)
-    status.session, status.order, status.retry_time = session_id(number, turn.job.uid), "train", None
-    status.members = [_member(pod) for pod in pods]
+    status.members = understudies.ready(turn, pods) or [casting.member(pod) for pod in pods]
+    status.session, status.order = casting.next_session(turn), "train"
+    status.retry_time = status.understudies = None
     status.sessions = [*status.sessions, SessionSummary(id=status.session, started=turn.now)][-_REMEMBERED:]
     if status.phase != "Recovering":
         status.phase = "Starting"
-    turn.events.append(Event("SessionStarted", f"session {status.session} started with {workers} workers"))
-
-
-def _member(pod: Pod) -> Member:
-    assert pod.agent
-    return Member(
-        pod=pod.name, uid=pod.uid, node=pod.node, address=pod.address(pod.agent.port), agent=pod.address(pod.agent_port)
-    )
+    turn.events.append(Event("SessionStarted", f"session {status.session} started with {len(pods)} workers"))
 
 
 def steer(turn: Turn) -> None:
     """Chooses the order for a session that is sound. A pause is never taken back."""
     if turn.status.order not in ("pause", "finish"):
+        understudies.plan(turn)
         order = _order(turn)
         turn.status.order = "resize" if turn.status.order == "resize" and order != "pause" else order
 
@@ -58,7 +44,8 @@ def _order(turn: Turn) -> Order:
         # Training on is worth it only while a replacement is on its way, which may need the room of the pod that goes.
         blocked = turn.observed.obstacle or any(pod.unschedulable for pod in turn.observed.pods)
         late = any(pod.deadline and pod.deadline - turn.now < _LAST_MOMENT for pod in leaving)
-        return "pause" if enough or blocked or late or turn.status.phase != "Running" else "handover"
+        replaced = enough and not understudies.under_way(turn)
+        return "pause" if replaced or blocked or late or turn.status.phase != "Running" else "handover"
     return "resize" if enough and len(members) != controls.workers else "train"
 
 
@@ -93,14 +80,11 @@ def assignments(turn: Turn) -> list[tuple[Pod, Assignment]]:
         if (pod.agent.session, pod.agent.order) != (status.session, status.order)
         or (rank == 0 and pod.agent.acknowledged != acknowledged)
     ]
-    common = Assignment(
-        session=status.session,
-        rank=0,
-        peers=tuple(it.address for it in status.members),
-        agents=tuple(it.agent for it in status.members),
-        acknowledged=acknowledged,
-        order=status.order,
-        run_id=turn.job.uid.replace("-", ""),
-        after=next((it.message for it in status.sessions[-2:-1]), None),
-    )
-    return [(pod, common.model_copy(update={"rank": rank})) for rank, pod in behind]
+    after = next((it.message for it in status.sessions[-2:-1]), None)
+    common = casting.assignment(turn, status.session, status.members)
+    news = {"acknowledged": acknowledged, "order": status.order, "after": after}
+    busy = {pod.uid for _, pod in behind}
+    return [
+        *((pod, common.model_copy(update={**news, "rank": rank})) for rank, pod in behind),
+        *(it for it in understudies.assignments(turn) if it[0].uid not in busy),
+    ]

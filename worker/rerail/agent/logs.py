@@ -54,6 +54,9 @@ class Log:
         self._started = time.time()
         self._sampled = 0.0
         self._waiting: Entry | None = None
+
+    def begin(self, assignment: Assignment) -> None:
+        self._started = time.time()
         if self._leads:
             self._write(Entry(time=self._started, event="start", message=assignment.after))
 

@@ -4,15 +4,17 @@ import asyncio
 import contextlib
 import shutil
 import signal
-import socket
 import sys
+import tempfile
 import time
 from collections import Counter
 from pathlib import Path
 
-from rerail.agent.forking import Standby, StandbyLostError
+from rerail.agent.forking import Standby
 from rerail.agent.logs import Log
+from rerail.agent.ports import Ports
 from rerail.agent.trainers import Trainer
+from rerail.agent.understudy import Understudy
 from rerail.errors import RerailError, StorageAwayError
 from rerail.protocol import AgentState, Assignment, Commit, Exit, Launch, Settings, session_number
 from rerail.rundir import exports
@@ -37,10 +39,10 @@ class Supervisor:
         self.done = asyncio.Event()
         self._directory: RunDirectory | None = None
         self._standby: Standby | None = None
-        self._log: Log | None = None
+        self._understudy = Understudy(settings, scratch, self._changed)
         self._assignment: Assignment | None = None
         self._assigning = asyncio.Lock()
-        self._ports = [_hold_port()]
+        self._ports = Ports()
         self._warm = asyncio.Event()
         self._change = asyncio.Event()
         self._untidy = asyncio.Event()
@@ -52,7 +54,9 @@ class Supervisor:
     def state(self) -> AgentState:
         known: dict[str, object] = {
             "warm": self._warm.is_set(),
-            "port": self._ports[-1].getsockname()[1],
+            "port": self._ports.offered,
+            "understudy_port": self._understudy.port,
+            "understudy": self._understudy.state(),
             "tidy": not (self._untidy.is_set() or self._sweeping),
         }
         if self._assignment:
@@ -97,16 +101,19 @@ class Supervisor:
                 for task in tasks:
                     task.cancel()
         finally:
+            self._understudy.dismiss()
             if self.trainer:
                 self.trainer.stop()
-            if self._log:
-                self._log.flush()
+                self.trainer.log.flush()
 
     async def assign(self, new: Assignment) -> None:
         async with self._assigning:
             old = self._assignment
             if old and new.session != old.session and session_number(new.session) <= session_number(old.session):
                 raise StaleSessionError(f"session {new.session} is not newer than {old.session}")
+            if new.understudy:
+                await self._start_understudy(new)
+                return
             if new.order == "exit":
                 self.done.set()
                 return
@@ -119,33 +126,44 @@ class Supervisor:
                 self.trainer.tell(new.order)
             self._changed()
 
+    async def _start_understudy(self, assignment: Assignment) -> None:
+        if self._assignment and assignment.session == self._assignment.session:
+            raise StaleSessionError(f"session {assignment.session} has begun")
+        if self._warm.is_set():
+            assert self._standby
+            assert self._directory
+            await self._understudy.start(assignment, self._standby, self._directory.store)
+            self._changed()
+
     async def _replace_trainer(self, assignment: Assignment) -> None:
         await self._warm.wait()
         assert self._standby
         assert self._directory
-        if self.trainer and self._log:
-            self.trainer.stop()
+        old, understudy = self.trainer, self._understudy.take(assignment)
+        home = old.launch.scratch if old else tempfile.mkdtemp(dir=self._scratch)
+        if old:
+            old.stop()
+            # An understudy has its own copy of the script's files, and the old one would go stale.
+            spent = home if understudy else Path(home, old.launch.assignment.session)
             loop = asyncio.get_running_loop()
-            loop.run_in_executor(None, self._log.flush)
-            loop.run_in_executor(None, shutil.rmtree, self._scratch / self.trainer.launch.assignment.session, True)
-        self._log = Log(self._directory.store, assignment)
+            loop.run_in_executor(None, old.log.flush)
+            loop.run_in_executor(None, shutil.rmtree, spent, True)
         self._earlier = Counter({name: self.total(name) for name in COUNTED})
         self._earlier_commit = self.last_commit()
-        # Each session has a port of its own, so that a peer left over from an old one reaches nobody.
-        for spent in self._ports[:-1]:
-            spent.close()
-        self._ports = [self._ports[-1], _hold_port()]
+        self._ports.spend()
         # Together, so that no state shows one session with another's trainer.
         self._assignment = assignment
-        launch = Launch(settings=self.settings, assignment=assignment, scratch=str(self._scratch))
-        self.trainer = Trainer(launch, self._changed, self._log)
-        try:
+        launch = Launch(settings=self.settings, assignment=assignment, scratch=home)
+        self.trainer = understudy or Trainer(launch, self._changed, Log(self._directory.store, assignment))
+        self.trainer.log.begin(assignment)
+        if understudy:
+            understudy.promote(assignment)
+        else:
             await self.trainer.start(self._standby)
-        except StandbyLostError:
-            self.trainer.note_status(-signal.SIGKILL)
 
     async def leave(self) -> None:
         """Answers SIGTERM: checkpoint now, train on if the controller is warming a replacement, then pause."""
+        self._understudy.dismiss()
         self._changed(leaving=True)
         trainer = self.trainer
         if trainer and not trainer.exit:
@@ -185,9 +203,9 @@ class Supervisor:
                 self._changed(problem=f"TensorFlow and Keras cannot be imported: {cause}")
                 return
             self._warm.clear()
-            if self.trainer:
-                self.trainer.kill()
-                self.trainer.note_status(-signal.SIGKILL)
+            for trainer in filter(None, (self.trainer, self._understudy.trainer)):
+                trainer.kill()
+                trainer.note_status(-signal.SIGKILL)
             self._changed()
 
     async def _wait_for_directory(self) -> int:
@@ -219,6 +237,10 @@ class Supervisor:
     def _trainer_ended(self, pid: int, status: int) -> None:
         if self.trainer and self.trainer.pid == pid:
             self.trainer.note_status(status)
+        elif (understudy := self._understudy.trainer) and understudy.pid == pid:
+            understudy.note_status(status)
+            if self.trainer:
+                self.trainer.forget_oom_kills()
 
     async def _watch(self) -> None:
         while True:
@@ -236,8 +258,8 @@ class Supervisor:
     async def _keep_logs(self) -> None:
         while True:
             await asyncio.sleep(2)
-            if self._log:
-                await asyncio.to_thread(self._log.flush)
+            if self.trainer:
+                await asyncio.to_thread(self.trainer.log.flush)
 
     async def _tidy(self) -> None:
         while await self._untidy.wait():
@@ -264,14 +286,6 @@ class Supervisor:
                 print(f"rerail: warning: could not prune {self._directory}: {error}", file=sys.stderr, flush=True)
         if assignment.order == "finish" and ended and ended.export:
             exports.publish(self._directory.store, ended.export)
-
-
-def _hold_port() -> socket.socket:
-    """Bound but not listening: the kernel gives the port to nobody else, and TensorFlow can still take it."""
-    holder = socket.socket()
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    holder.bind(("", 0))
-    return holder
 
 
 async def _answers(address: str) -> bool:

@@ -12,21 +12,23 @@ from pathlib import Path
 
 import psutil
 
-from rerail.agent.forking import Standby
+from rerail.agent.forking import Standby, StandbyLostError
 from rerail.agent.logs import Log
-from rerail.protocol import Commit, Exit, Launch, Notice, Progress, Report
+from rerail.protocol import Assignment, Commit, Exit, Launch, Notice, Progress, Report
 from rerail.trainer.channel import kill_group
 
 FROZEN_SECONDS = 10.0
 _MESSAGE_LIMIT = 8000
 _NOTICE_LIMIT = 20
+_HELD_LIMIT = 1 << 20
+_FIRST_TO_GO = 1000
 
 
 class Trainer:
     def __init__(self, launch: Launch, changed: Callable[[], None], log: Log) -> None:
         self.launch = launch
         self._changed = changed
-        self._log = log
+        self.log = log
         self.pid: int | None = None
         self.progress = Progress()
         self.commit: Commit | None = None
@@ -39,6 +41,9 @@ class Trainer:
         self._cpu_seconds = 0.0
         self._oom_kills = _oom_kills()
         self._tail = b""
+        self.ready = False
+        self._held = bytearray() if launch.assignment.understudy else None
+        """An understudy's output, which is shown only if it becomes the trainer."""
         self._finished: Exit | None = None
         self._status: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         self._orders: asyncio.StreamWriter | None = None
@@ -56,9 +61,33 @@ class Trainer:
         self._tasks.append(asyncio.create_task(self._conclude(list(self._tasks))))
         try:
             self.pid = await standby.launch(self.launch, line=far_line.fileno(), output=far_output)
+        except StandbyLostError:
+            self.note_status(-signal.SIGKILL)
         finally:
             far_line.close()
             os.close(far_output)
+        if self._held is not None:
+            self._set_oom_score(_FIRST_TO_GO)
+
+    def promote(self, assignment: Assignment) -> None:
+        """Makes an understudy the trainer."""
+        self.tell(assignment.model_dump_json())
+        self.progressed = self._alive = time.monotonic()
+        _show(self._held or b"")
+        self._held = None
+        self.forget_oom_kills()
+        self._set_oom_score(None)
+
+    def _set_oom_score(self, score: int | None) -> None:
+        """None for the agent's own."""
+        with contextlib.suppress(OSError):
+            text = Path("/proc/self/oom_score_adj").read_text() if score is None else str(score)
+            if not self._status.done():
+                Path(f"/proc/{self.pid}/oom_score_adj").write_text(text)
+
+    def forget_oom_kills(self) -> None:
+        """Those so far were another process's."""
+        self._oom_kills = _oom_kills()
 
     def tell(self, order: str) -> None:
         if self._orders and not self.exit:
@@ -96,7 +125,7 @@ class Trainer:
         if not self.exit:
             self.exit = how.model_copy(update={"message": how.message[-_MESSAGE_LIMIT:]})
             self.ended = time.monotonic()
-            self._log.end(self.exit)
+            self.log.end(self.exit)
             self._changed()
 
     async def _read(self, reports: asyncio.StreamReader) -> None:
@@ -107,7 +136,7 @@ class Trainer:
 
     def _take(self, report: Report) -> None:
         now = self._alive = time.monotonic()
-        self._log.note(report)
+        self.log.note(report)
         if report.waiting is not None:
             self.waiting, self.stacks = report.waiting, report.stacks or ""
         if new := report.progress:
@@ -117,6 +146,9 @@ class Trainer:
             self.progressed = now
             if _milestones(old) != _milestones(new):
                 self._changed()
+        if report.ready:
+            self.ready = True
+            self._changed()
         if report.commit:
             self.commit = report.commit
         if report.notice and len(self.notices) < _NOTICE_LIMIT:
@@ -130,10 +162,11 @@ class Trainer:
     async def _pass_on(self, lines: asyncio.StreamReader) -> None:
         while chunk := await lines.read(1 << 16):
             self._tail = (self._tail + chunk)[-2000:]
-            self._log.add(chunk)
-            with contextlib.suppress(BrokenPipeError):
-                sys.stdout.buffer.write(chunk)
-                sys.stdout.buffer.flush()
+            self.log.add(chunk)
+            if self._held is None:
+                _show(chunk)
+            else:
+                self._held = (self._held + chunk)[-_HELD_LIMIT:]
 
     async def _conclude(self, readers: list[asyncio.Task[None]]) -> None:
         status = await self._status
@@ -149,6 +182,12 @@ class Trainer:
             self._end(Exit(kind="oom", code=128 - status, message="ran out of memory"))
         else:
             self._end(Exit(kind="killed", code=128 - status, message=f"killed by {_signal_name(-status)}"))
+
+
+def _show(output: bytes | bytearray) -> None:
+    with contextlib.suppress(BrokenPipeError):
+        sys.stdout.buffer.write(output)
+        sys.stdout.buffer.flush()
 
 
 def _milestones(progress: Progress) -> tuple[object, ...]:

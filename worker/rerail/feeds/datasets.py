@@ -28,7 +28,8 @@ class GlobalDataset(Source):
         self.draws_in_background = pipelines.runs_python(pipelines.op_types(functions))
         self.replay_reason = pipelines.hidden_state(dataset)
         caches = pipelines.caches(dataset)
-        if any(caches) or (caches and not self.endless):
+        self.writes_files = any(caches)
+        if self.writes_files or (caches and not self.endless):
             self.replay_reason = self.replay_reason or "each checkpoint would hold its whole cache"
         if (buffered := pipelines.buffered_bytes(dataset)) > STATE_LIMIT:
             self.replay_reason = self.replay_reason or f"its shuffle buffers take {buffered >> 20} MB"

@@ -37,6 +37,7 @@ class Source(ABC):
     """Whether every batch fits `spec`."""
     replay_reason: str | None = None
     """Why a position is reached by reading up to it again, where the user would not expect that."""
+    writes_files = False
     draws_in_background = False
     """Whether threads of its own use Python's global random generators."""
 

@@ -1,9 +1,11 @@
 """Calling a traced function without the checks and the packing that cost a millisecond a step."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.eager import cancellation
 
 
 def call(function: Any, arguments: Sequence[Any]) -> Any:
@@ -14,3 +16,14 @@ def call(function: Any, arguments: Sequence[Any]) -> Any:
         for leaf, slot in zip(leaves, function.inputs, strict=False)
     ]
     return function._inference_function.call_flat(*inputs, *function.captured_inputs)[0]
+
+
+def prepare(function: Any) -> None:
+    """Has TensorFlow optimize the graph, as it does in a first call. A call that is already cancelled runs no op."""
+    slots = function.inputs[: len(function.inputs) - len(function.captured_inputs)]
+    if any(slot.dtype == tf.variant for slot in slots):
+        return
+    inputs = [tf.zeros([], slot.dtype) for slot in slots]
+    (manager := cancellation.CancellationManager()).start_cancel()
+    with contextlib.suppress(tf.errors.CancelledError), cancellation.CancellationManagerContext(manager):
+        function._inference_function.call_flat(*inputs, *function.captured_inputs)

@@ -8,9 +8,10 @@ import sys
 import threading
 import time
 import traceback
+from concurrent.futures import Future
 from typing import NoReturn
 
-from rerail.protocol import Exit, Progress, Report
+from rerail.protocol import Assignment, Exit, Progress, Report
 
 _HEARTBEAT_SECONDS = 1.0
 _STACKS_AFTER_SECONDS = 3.0
@@ -31,6 +32,8 @@ class Channel:
         """While this is false, a pause needs no checkpoint and takes effect at once."""
         self.waiting = False
         """Whether the main thread is inside an operation that needs the other ranks."""
+        self.cue: Future[Assignment] = Future()
+        """What makes an understudy the trainer."""
         if line:
             threading.Thread(target=self._listen, args=(line,), name="rerail-orders", daemon=True).start()
             threading.Thread(target=self._beat, name="rerail-heartbeat", daemon=True).start()
@@ -59,6 +62,8 @@ class Channel:
     def _listen(self, line: socket.socket) -> None:
         try:
             for order in line.makefile("r"):
+                if order.startswith("{"):
+                    self.cue.set_result(Assignment.model_validate_json(order))
                 if order.strip() == "checkpoint":
                     self.checkpoint_wanted = True
                 self.pause_wanted |= order.strip() == "pause"

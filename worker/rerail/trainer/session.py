@@ -7,7 +7,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -28,6 +28,7 @@ class Session:
     """The agent's scratch folder."""
     _mirror: Mirror | None = None
     _said: set[str] = field(default_factory=set)
+    _put_off: list[Callable[[], None]] = field(default_factory=list)
 
     @property
     def rank(self) -> int:
@@ -36,6 +37,27 @@ class Session:
     @property
     def workers(self) -> int:
         return len(self.assignment.peers) if self.assignment else 1
+
+    @property
+    def ahead(self) -> bool:
+        """Whether this is an understudy, beside which the last session's trainer still runs."""
+        return bool(self.assignment and self.assignment.understudy)
+
+    def await_cue(self) -> None:
+        """Comes before all that would disturb a running session, or that depends on how it ends."""
+        if self.ahead:
+            self.channel.send(Report(ready=True))
+            self.assignment = self.channel.cue.result()
+            self.pull_files()
+            for action in self._put_off:
+                action()
+
+    def on_cue(self, action: Callable[[], None]) -> None:
+        """At once, except in an understudy."""
+        if self.ahead:
+            self._put_off.append(action)
+        else:
+            action()
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[Path]:

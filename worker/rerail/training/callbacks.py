@@ -1,6 +1,7 @@
 """Keras callbacks on several ranks and across restarts."""
 
 import contextlib
+import functools
 import os
 import sys
 import weakref
@@ -69,16 +70,24 @@ class Callbacks:
         if verbose and not any(isinstance(it, keras.callbacks.ProgbarLogger) for it in every):
             every.append(keras.callbacks.ProgbarLogger())
 
+        def attach(name: str) -> None:
+            callback = self._named[name]
+            callback.set_model(model)
+            callback.set_params({"verbose": verbose, "epochs": epochs, "steps": steps})
+            if not isinstance(callback, keras.callbacks.CSVLogger):
+                self._memories[name] = Memory(callback)
+
         self._named: dict[str, Any] = {}
+        self._memories: dict[str, Memory] = {}
         for index, callback in enumerate(every):
-            if run.group.rank == 0 or not acts_once(callback):
-                callback.set_model(model)
-                callback.set_params({"verbose": verbose, "epochs": epochs, "steps": steps})
-                kind = type(callback)
-                self._named[f"{kind.__name__}/{sum(type(it) is kind for it in every[:index])}"] = callback
-        self._memories = {
-            name: Memory(it) for name, it in self._named.items() if not isinstance(it, keras.callbacks.CSVLogger)
-        }
+            kind = type(callback)
+            name = f"{kind.__name__}/{sum(type(it) is kind for it in every[:index])}"
+            if not acts_once(callback):
+                self._named[name] = callback
+                attach(name)
+            elif run.group.rank == 0:
+                self._named[name] = callback
+                run.session.on_cue(functools.partial(attach, name))  # TensorBoard opens its files there
         self.kinds = zlib.crc32(
             repr([name for name, it in self._named.items() if not isinstance(it, _WRITERS)]).encode()
         )

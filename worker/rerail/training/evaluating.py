@@ -53,6 +53,8 @@ def make_feed(
     place = Place(group.rank, group.workers, randomness.derive(run.seed, run.stage, name), run.identity)
     shuffle = options.pop("shuffle", False)
     source = choosing.source_for(data, place, gather=group.gather, batch_size=batch_size, steps=steps, shuffle=shuffle)
+    if source.writes_files and not source.regular:
+        run.session.await_cue()  # the feed reads a batch to learn its type
     return Feed(source, name=name, steps=steps, gather=group.gather, **options)
 
 

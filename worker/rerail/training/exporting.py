@@ -25,6 +25,7 @@ def export(model: Any, name: str = "model") -> str:
 
 def _export(model: Any, name: str, *, strict: bool) -> str:
     run = runs.current()
+    run.session.await_cue()
     store = stores.open_store(run.settings.directory or ".")
     supervised = run.session.assignment is not None
     folder = export_name(run.identity) if run.identity else "export"

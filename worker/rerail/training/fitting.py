@@ -16,7 +16,7 @@ from rerail.errors import RerailError
 from rerail.feeds import arrays, choosing, randomness
 from rerail.feeds.feed import Feed, Position
 from rerail.feeds.rows import Batch
-from rerail.private import sharing, variables
+from rerail.private import calling, sharing, variables
 from rerail.training import run as runs
 from rerail.training import state as states
 from rerail.training import tensors, values
@@ -56,7 +56,7 @@ def fit(
     run = runs.current()
     if directory is not None:
         run.use_directory(os.fspath(directory))
-    with prepared(model, "fit"), run.call(), contextlib.ExitStack() as stack:
+    with prepared(model, "fit"), run.call(ahead=True), contextlib.ExitStack() as stack:
         randomness.reseed(randomness.derive(run.seed, run.stage))
         data, held_out = split(choosing.pack(x, y, sample_weight), validation_split, validation_data)
         options = {"shuffle": shuffle, "class_weight": class_weight}
@@ -134,6 +134,8 @@ class _Loop:
         rates = [rate for rate in map(variables.learning_rate_variable, optimizers) if rate is not None]
         self._rates = {f"learning_rate_{n}" if n else "learning_rate": rate for n, rate in enumerate(rates)}
         plan = {**plan, **{name: float(str(rate.numpy())) for name, rate in self._rates.items()}}
+        if run.session.ahead:
+            calling.prepare(self._traced)
         self.stage = Stage(run, state=self._state, feed=feed, plan=plan, epochs=epochs, describe=self._describe)
         self._rows = 0
         self._logs: Logs = {}

@@ -20,9 +20,11 @@ from rerail.trainer.session import Session
 from rerail.training.group import Group
 
 
-def join(session: Session, identity: str, settings: Settings, directory: RunDirectory, group: Group) -> SessionRecord:
+def join(session: Session, identity: str, code: str, directory: RunDirectory, group: Group) -> SessionRecord:
+    settings = session.settings
+    assert settings
     if group.rank == 0:
-        record = _lead(session, identity, settings, directory, group)
+        record = _lead(session, identity, code, settings, directory, group)
         group.gather({"joined": identity})
     else:
         while "verify" in (proposal := group.gather(None)[0]):
@@ -60,7 +62,9 @@ def _damage(directory: RunDirectory, text: str, group: Group) -> str | None:
     return None
 
 
-def _lead(session: Session, identity: str, settings: Settings, directory: RunDirectory, group: Group) -> SessionRecord:
+def _lead(
+    session: Session, identity: str, code: str, settings: Settings, directory: RunDirectory, group: Group
+) -> SessionRecord:
     def verify(name: CheckpointName) -> None:
         directory.manifest(name)
         group.gather({"verify": str(name)})
@@ -84,7 +88,7 @@ def _lead(session: Session, identity: str, settings: Settings, directory: RunDir
         seed=settings.seed,
         threads=tf.config.threading.get_intra_op_parallelism_threads() or None,
         args=tuple(sys.argv[1:]),
-        code=_code_hash(),
+        code=code,
         versions={"tensorflow": tf.__version__, "keras": keras.__version__},
     )
     directory.write_session(record)
@@ -110,7 +114,7 @@ _EDITS = {
 }
 
 
-def _code_hash() -> str:
+def code_hash() -> str:
     """Of the script and the modules that it has imported from its own folder."""
     main = getattr(sys.modules["__main__"], "__file__", None)
     if not main:

@@ -38,6 +38,7 @@ class Run:
         self.abandoned = False
         """Whether the script has left a `batches` loop before its end."""
         self._saved: list[CheckpointName] = []
+        self._code: str | None = None
         self._lock = contextlib.ExitStack()
 
     @property
@@ -69,8 +70,9 @@ class Run:
     def join(self) -> None:
         if self.directory or not self.session.settings:
             return
+        self.session.await_cue()
         self.directory = RunDirectory.at(self.settings.directory)
-        record = joining.join(self.session, self.identity, self.settings, self.directory, self.group)
+        record = joining.join(self.session, self.identity, self._code or "", self.directory, self.group)
         self.run_id = record.run_id
         for parent in record.ancestors[:1]:
             latest = CheckpointName.of(parent.step, parent.session)
@@ -82,6 +84,7 @@ class Run:
 
     def saved_stage(self) -> tuple[CheckpointName, Manifest, bool] | None:
         """The current stage's checkpoint, and whether it is the run's latest."""
+        self.join()
         if self.abandoned:
             raise RerailError("a stage cannot follow a rerail.batches loop that was left early: let the loop end")
         if not self.directory or self.stage >= len(self._saved):
@@ -90,12 +93,18 @@ class Run:
         return name, self.directory.manifest(name), name == self._saved[-1]
 
     @contextlib.contextmanager
-    def call(self) -> Iterator[None]:
-        """Around each call that needs every rank. The count shows a rank that has left the others waiting."""
+    def call(self, *, ahead: bool = False) -> Iterator[None]:
+        """Around each call that needs every rank. The count shows a rank that has left the others waiting.
+
+        With `ahead`, an understudy goes on into the call, until that asks for its checkpoint.
+        """
         before = self.channel.progress.activity
         self.channel.update(calls=self.channel.progress.calls + 1, activity="restoring")
         try:
-            self.join()
+            if self._code is None and self.group.rank == 0:
+                self._code = joining.code_hash()
+            if not (ahead and self.session.ahead):
+                self.join()
             yield
         finally:
             self.channel.update(activity=before)

@@ -1,0 +1,43 @@
+"""Which pods the next session would have, and what it would be called."""
+
+from rerail.protocol import Assignment, session_number
+from rerail.rundir.names import session_id
+from rerail_controller.model import Pod, Turn
+from rerail_controller.policies import health
+from rerail_controller.status import Member
+
+
+def next_pods(turn: Turn) -> list[Pod]:
+    """By rank, or none if too few are warm. Survivors keep their ranks."""
+    workers = turn.job.controls.workers
+    warm = {pod.uid: pod for pod in sorted(health.warm_pods(turn), key=lambda pod: (pod.created, pod.name))}
+    if len(warm) < workers:
+        return []
+    kept = {rank: warm.pop(it.uid) for rank, it in enumerate(turn.status.members[:workers]) if it.uid in warm}
+    others = iter(warm.values())
+    return [kept.get(rank) or next(others) for rank in range(workers)]
+
+
+def next_session(turn: Turn) -> str:
+    states = [pod.agent for pod in turn.observed.pods if pod.agent]
+    taken = filter(None, [turn.status.session, *(it.session for it in states)])
+    return session_id(1 + max(*map(session_number, taken), *(it.newest_session for it in states), 0), turn.job.uid)
+
+
+def member(pod: Pod, *, understudy: bool = False) -> Member:
+    assert pod.agent
+    port = pod.agent.understudy_port if understudy else pod.agent.port
+    return Member(
+        pod=pod.name, uid=pod.uid, node=pod.node, address=pod.address(port), agent=pod.address(pod.agent_port)
+    )
+
+
+def assignment(turn: Turn, session: str, members: list[Member]) -> Assignment:
+    """Rank 0's."""
+    return Assignment(
+        session=session,
+        rank=0,
+        peers=tuple(it.address for it in members),
+        agents=tuple(it.agent for it in members),
+        run_id=turn.job.uid.replace("-", ""),
+    )
