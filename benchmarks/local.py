@@ -1,4 +1,4 @@
-"""On one machine: `steady`, `kills`, `ray`, `goodput`, `growth` and `soak`."""
+"""On one machine: `steady`, `kills`, `ray`, `frozen`, `goodput`, `growth` and `soak`."""
 
 import contextlib
 import json
@@ -15,6 +15,8 @@ import psutil
 
 from benchmarks.trials import CONTESTANTS, DATA, PEERS, TRIALS, Trial, record, record_recoveries
 from tests.launching import RERAIL, free_port, wait_for
+
+MODES = {"rerail": (), "rerail with understudies": ("--understudy",)}
 
 
 @contextlib.contextmanager
@@ -59,16 +61,16 @@ def bare(**variables):
     )
 
 
-def kill(trial):
+def kill(trial, how=signal.SIGKILL):
     pid = trial.victim()[-1].pid
-    return trial.recover(lambda: os.kill(pid, signal.SIGKILL))
+    return trial.recover(lambda: os.kill(pid, how))
 
 
-def kills_in(trial, count=TRIALS, between=120):
+def kills_in(trial, count=TRIALS, between=120, how=signal.SIGKILL):
     recoveries = []
     for _ in range(count):
         trial.train(between)
-        recoveries.append(kill(trial))
+        recoveries.append(kill(trial, how))
     return recoveries
 
 
@@ -86,12 +88,19 @@ def steady():
                 rates[name].append(trial.rate())
     for name, values in rates.items():
         record(f"steady, {name}", values, "steps/s")
+    record(
+        "steady, rerail over the bare loop's next run", [a / b for a, b in zip(*rates.values(), strict=True)], "ratio"
+    )
 
 
 def kills():
-    with with_rerail(STEPS=900) as trial:
-        recoveries, digest = kills_in(trial), trial.digest()
-    record_recoveries("trainer killed, rerail", recoveries, identical=digest == reference(900))
+    wanted = reference(1800)
+    for name, flags in MODES.items():
+        with with_rerail(*flags, STEPS=1800) as trial:
+            recoveries = kills_in(trial, between=280)  # by which time an understudy is ready
+            trial.train(280)
+            sizes = footprint(trial.processes[0])["trainer"]
+            record_recoveries(f"trainer killed, {name}", recoveries, identical=trial.digest() == wanted, **sizes)
 
 
 def ray():
@@ -101,22 +110,27 @@ def ray():
         record_recoveries("trainer killed, Ray Train", kills_in(trial))
 
 
+def frozen():
+    with with_rerail(STEPS=900) as trial:
+        record_recoveries("trainer frozen, rerail", kills_in(trial, how=signal.SIGSTOP))
+
+
 def goodput():
-    """The new steps of five minutes, over what the same run's undisturbed pace would have made."""
-    with with_rerail(STEPS=30000) as trial:
-        trial.train(650)
-        first = trial.steps()[-1]
-        for number in range(20):
-            time.sleep(max(0, first.time + 15 * number + 7.5 - time.time()))
-            kill(trial)
-        time.sleep(first.time + 300 - time.time())
-        steps = [it for it in trial.steps() if it.time >= first.time]
-    gaps = [b.time - a.time for a, b in zip(steps, steps[1:], strict=False) if a.birth == b.birth]  # noqa: RUF007
-    record(
-        "goodput, a kill every 15 s",
-        [(steps[-1].what - first.what) * statistics.mean(gaps) / (steps[-1].time - first.time)],
-        "share",
-    )
+    """The new steps of five minutes, over what the pace of the five seconds before each kill would have made."""
+    for name, flags in MODES.items():
+        with with_rerail(*flags, STEPS=30000) as trial:
+            trial.train(650)
+            first, calm = trial.steps()[-1], []
+            for number in range(20):
+                time.sleep(max(0, first.time + 15 * number + 7.5 - time.time()))
+                calm.append([it.time for it in trial.steps() if it.time > time.time() - 5])
+                kill(trial)
+            time.sleep(first.time + 300 - time.time())
+            last = trial.steps()[-1]
+        pace = sum(len(it) - 1 for it in calm) / sum(it[-1] - it[0] for it in calm)
+        record(
+            f"goodput, a kill every 15 s, {name}", [(last.what - first.what) / pace / (last.time - first.time)], "share"
+        )
 
 
 def growth():
@@ -142,6 +156,7 @@ def footprint(command):
         name: {
             "processes": len(group),
             "rss_mb": max(it.memory_info().rss for it in group) >> 20,
+            "all_own_mb": sum(it.memory_full_info().uss for it in group) >> 20,
             "own_mb": max(it.memory_full_info().uss for it in group) >> 20,
             "threads": max(it.num_threads() for it in group),
             "files": max(it.num_fds() for it in group),
@@ -173,4 +188,4 @@ def soak():
 
 
 if __name__ == "__main__":
-    {it.__name__: it for it in (steady, kills, ray, goodput, growth, soak)}[sys.argv[1]]()
+    {it.__name__: it for it in (steady, kills, ray, frozen, goodput, growth, soak)}[sys.argv[1]]()

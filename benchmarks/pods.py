@@ -1,22 +1,25 @@
-"""On the cluster: rerail beside an Indexed Job, whose pods are deleted."""
+"""On the cluster: rerail beside an Indexed Job, whose pods are deleted; and the loss of a node or a controller."""
 
 import contextlib
 import itertools
 import sys
+import time
 from pathlib import Path
 
 from benchmarks.trials import CONTESTANTS, DATA, PEERS, TRIALS, Trial, record, record_recoveries
-from tests.cluster.kube import IMAGE, Job, Namespace, apply, get, kubectl
+from tests.cluster.controllers import leader, leader_frozen, move_to_node1
+from tests.cluster.kube import IMAGE, Job, Namespace, apply, cluster, get, kubectl
 from tests.launching import ROOT, wait_for
 
 SPACE = Namespace("default")
-STEPS = 2500
+STEPS = 4000
 NUMBERS = itertools.count()
 FORCE = ("--force", "--grace-period=0")
 FAULTS = [
-    ("force-deleted, one spare", 1, FORCE, "seconds"),
-    ("force-deleted, no spare", 0, FORCE, "seconds"),
-    ("deleted, no spare", 0, (), "pause"),
+    ("force-deleted, one spare", {"spares": 1}, FORCE, "seconds"),
+    ("force-deleted, no spare", {}, FORCE, "seconds"),
+    ("deleted, no spare", {}, (), "pause"),
+    ("deleted, no spare, understudies", {"understudy": True}, (), "pause"),
 ]
 
 
@@ -51,11 +54,11 @@ def indexed_job(name):
     return [SPACE.object("Service", name, spec=service), SPACE.object("Job", name, "batch/v1", spec=job)]
 
 
-def training_job(name, spares=0):
+def training_job(name, **options):
     spec = {
         "image": IMAGE,
         "script": "/src/with_rerail.py",
-        "spares": spares,
+        **options,
         "checkpoint": {"claimName": "benchmark-runs"},
     }
     spec["template"] = template(name, "run", {"name": "trainer"})
@@ -111,13 +114,34 @@ def ours():
             starts.append(trial.start_seconds())
             reference = trial.digest() if number == TRIALS - 1 else None
     record("apply to first step, rerail", starts, "s")
-    for measure, spares, flags, key in FAULTS:
-        with applied(training_job, spares=spares) as trial:
+    for measure, options, flags, key in FAULTS:
+        with applied(training_job, **options) as trial:
             recoveries = []
             for _ in range(TRIALS):
-                trial.train(400 if spares else 100)  # by which time the spare is replaced and warm
+                trial.train(400 if "spares" in options else 100)  # by which time the spare is replaced and warm
                 recoveries.append(delete(trial, Job(SPACE, trial.name).pod(1), *flags))
             record_recoveries(f"pod {measure}, rerail", recoveries, key, identical=trial.digest() == reference)
+
+
+def outages():
+    """With the controllers on the node that stays."""
+    move_to_node1()
+    recoveries, takeovers = [], []
+    for _ in range(TRIALS):
+        kubectl("wait", "--for=condition=Ready", "nodes", "--all", "--timeout=120s")
+        with applied(training_job) as trial:
+            trial.train(50)
+            try:
+                recoveries.append(trial.recover(lambda: cluster("partition", 2)))
+            finally:
+                cluster("heal", 2)
+    record_recoveries("node cut off, rerail", recoveries)
+    for _ in range(TRIALS):
+        with leader_frozen() as first:
+            started = time.time()
+            wait_for(lambda first=first: leader() != first, "the other replica to lead")
+            takeovers.append(time.time() - started)
+    record("leader frozen, to the other's lead", takeovers, "s")
 
 
 if __name__ == "__main__":
@@ -127,6 +151,6 @@ if __name__ == "__main__":
     apply(*(SPACE.claim(name, "ReadWriteMany") for name in claims))
     try:
         for part in sys.argv[1:]:
-            {"indexed-job": peer, "pods": ours}[part]()
+            {"indexed-job": peer, "pods": ours, "outages": outages}[part]()
     finally:
         SPACE.kubectl("delete", "pvc", *claims)

@@ -77,17 +77,8 @@ class Trial:
         wait_for(lambda: self.steps()[-1].birth != birth, "a recovery", 300)
         steps = self.steps()[count - 1 :]
         first = next(index for index, it in enumerate(steps) if it.birth != birth)
-        times = [
-            next(
-                (
-                    it.time
-                    for it in self.marks()
-                    if it.time > faulted and it.what == name and it.pid == steps[first].pid
-                ),
-                None,
-            )
-            for name in PHASES
-        ]
+        marks = {it.what: it.time for it in self.marks() if it.pid == steps[first].pid and it.time < steps[first].time}
+        times = [marks.get(name) and max(marks[name], faulted) for name in PHASES]  # an understudy's come before
         edges = [faulted, *times, steps[first].time]
         return {
             "seconds": steps[first].time - faulted,

@@ -136,10 +136,13 @@ class Job:
     def patch(self, **spec):
         self.namespace.kubectl("patch", "trainingjob", self.name, "--type=merge", "-p", json.dumps({"spec": spec}))
 
+    def notes(self, name):
+        lines = self.namespace.shell(f"cat {self.directory}/files/{name}.jsonl 2>/dev/null || true").split("\n")[:-1]
+        return list(map(json.loads, lines))
+
     def steps(self):
         """(session, step) of each step that rank 0 has made."""
-        lines = self.namespace.shell(f"cat {self.directory}/files/steps.jsonl 2>/dev/null || true").split("\n")[:-1]
-        return [(it["session"], it["step"]) for it in map(json.loads, lines)]
+        return [(it["session"], it["step"]) for it in self.notes("steps")]
 
     def training(self, after=None):
         """Waits until a session later than `after` has trained past a checkpoint of its own, and returns its number."""

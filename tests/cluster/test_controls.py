@@ -20,14 +20,16 @@ def test_suspending_editing_and_applying_again_lose_no_step(namespace, undisturb
     finally:
         apply(namespace.object("ConfigMap", "code", data=good))
 
-    job.patch(template={"spec": {"containers": [{"name": "trainer", "resources": {"limits": {"memory": "3Gi"}}}]}})
+    resources = {"limits": {"memory": "3Gi", "cpu": "2"}, "requests": {"cpu": "1m"}}
+    job.patch(template={"spec": {"containers": [{"name": "trainer", "resources": resources}]}})
     session = job.training(after=session)
     limits = [
         pod["spec"]["containers"][0]["resources"]["limits"]
         for pod in job.pods()
         if "deletionTimestamp" not in pod["metadata"]
     ]
-    assert limits == [{"memory": "3Gi"}] * 2
+    assert limits == [resources["limits"]] * 2
+    assert {it["threads"] for it in job.notes("trainers")} == {1}  # as the run began
     assert job.status()["restarts"] == 0
 
     namespace.kubectl("delete", "trainingjob", "steered")

@@ -5,12 +5,12 @@ import time
 
 import pytest
 
+from tests.cluster.controllers import CONTROLLERS, leader, leader_frozen, move_to_node1
 from tests.cluster.kube import cluster, get, kubectl
 from tests.launching import wait_for
 
 EVERY = 20
 FILTER = "add table ip t; add chain ip t f { type filter hook forward priority -1; }; add rule ip t f"
-CONTROLLERS = ("-n", "rerail-system", "pods", "-l", "app.kubernetes.io/name=rerail-controller")
 
 
 def spread(name):
@@ -20,24 +20,9 @@ def spread(name):
     }
 
 
-def leader():
-    return get("-n", "rerail-system", "lease", "rerail-controller")["spec"].get("holderIdentity")
-
-
 @pytest.fixture
 def controllers_on_node1(faulty_nodes):
-    patch = {"spec": {"template": {"spec": {"nodeSelector": {"kubernetes.io/hostname": "node1"}}}}}
-    kubectl("-n", "rerail-system", "patch", "deployment", "rerail-controller", "-p", json.dumps(patch))
-    kubectl("-n", "rerail-system", "rollout", "status", "deployment/rerail-controller")
-    wait_for(
-        lambda: (
-            leader()
-            in [
-                it["metadata"]["name"] for it in get(*CONTROLLERS)["items"] if "deletionTimestamp" not in it["metadata"]
-            ]
-        ),
-        "a leader",
-    )
+    move_to_node1()
 
 
 def on_both_nodes(namespace, name):
@@ -110,18 +95,10 @@ def test_training_outlives_the_controller_and_its_loss_of_the_agents(namespace, 
     assert (job.status()["restarts"], job.steps()[-1][0]) == (0, session)
 
     # The leader freezes, and so keeps the Lease, just as a recovery is due.
-    first = leader()
-    container = get("-n", "rerail-system", "pod", first)["status"]["containerStatuses"][0]["containerID"].partition(
-        "//"
-    )[2]
-    signal = ("node-exec", 1, "ctr", "-n", "k8s.io", "tasks", "kill", "--signal")
     survivor, victim = job.pod(0), job.pod(1)
-    cluster(*signal, "SIGSTOP", container)
-    try:
+    with leader_frozen() as first:
         namespace.kubectl("delete", "pod", victim, "--force", "--grace-period=0")
         wait_for(lambda: leader() != first, "the other replica to lead")
-    finally:
-        cluster(*signal, "SIGCONT", container)
     job.until(lambda it: it["restarts"], "the recovery to begin")
     kubectl("-n", "rerail-system", "delete", "pod", leader(), "--force", "--grace-period=0")
     job.training(after=session)

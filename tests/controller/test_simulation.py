@@ -37,11 +37,18 @@ def disturb(world, chance):
         world.edit(revision=f"r{world.job.generation}")
 
 
+@pytest.mark.parametrize("understudies", [False, True])
 @pytest.mark.parametrize("seed", range(150))
-def test_the_invariants_hold_and_the_job_finishes_once_the_faults_stop(seed):
-    """`World` itself asserts that a rank has one owner in a session, and that an agent's sessions only grow."""
+def test_the_invariants_hold_and_the_job_finishes_once_the_faults_stop(seed, understudies):
+    """`World` itself asserts that a rank has one owner in a session, that an agent's sessions only grow, and that
+    a session takes an understudy's port only if that one is ready for it."""
     chance = random.Random(seed)
-    world = World(workers=chance.randint(1, 4), spares=chance.randint(0, 1), backoff_limit=chance.choice([2, 1000]))
+    controls = {
+        "workers": chance.randint(1, 4),
+        "spares": chance.randint(0, 1),
+        "backoff_limit": chance.choice([2, 1000]),
+    }
+    world = World(understudies, **controls)
     number, ending = 0, None
     for second in range(900):
         stormy = second < 150

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 from datetime import UTC, datetime, timedelta
 
-from rerail.protocol import AgentState, Commit, Exit, Progress, session_number
+from rerail.protocol import AgentState, Commit, Exit, Progress, UnderstudyState, session_number
 from rerail.rundir.names import CheckpointName
 from rerail_controller.decide import decide
 from rerail_controller.model import Ending, Job, Observed, Pod
@@ -16,7 +16,8 @@ STEPS, EVERY = 60, 10
 
 
 class World:
-    def __init__(self, **controls):
+    def __init__(self, understudies=False, **controls):
+        self.understudies, self.promotions = understudies, 0
         self.job = Job("job", "uid", Controls(**controls))
         self.now, self.status = START, Status()
         self.pods, self.events, self.owners = {}, [], {}
@@ -73,6 +74,10 @@ class World:
         agent = self.pods[pod.uid].agent
         if pod.silent_since:
             return
+        if assignment.understudy:
+            state = UnderstudyState(group=assignment.group())
+            self.hear(pod, understudy=state, understudy_port=agent.understudy_port + 1)
+            return
         assert self.owners.setdefault((assignment.session, assignment.rank), pod.uid) == pod.uid, (
             "a rank has two owners"
         )
@@ -80,6 +85,10 @@ class World:
             self.change(pod, ended=Ending("Completed", code=0))
         elif assignment.session != agent.session:
             assert session_number(assignment.session) > session_number(agent.session or "0")
+            if not assignment.peers[assignment.rank].endswith(f":{agent.port}"):
+                assert (agent.understudy.group, agent.understudy.ready) == (assignment.group(), True)
+                self.promotions += 1
+            self.hear(pod, understudy=None)
             self.hear(pod, progress=Progress(), exit=None, commit=None, exit_seconds=0, unreachable_ranks=())
         self.hear(pod, **assignment.model_dump(include={"session", "rank", "order", "acknowledged"}))
 
@@ -93,10 +102,18 @@ class World:
             ):
                 del self.pods[pod.uid]
             elif pod.agent is None and not (pod.ended or pod.unschedulable):
-                self.change(pod, agent=AgentState(warm=True, port=9000))
+                self.change(pod, agent=AgentState(warm=True, port=9000, understudy_port=10000 * self.understudies))
             elif pod.agent and pod.agent.exit:
                 self.hear(pod, exit_seconds=pod.agent.exit_seconds + seconds)
+        self._rehearse()
         self._train()
+
+    def _rehearse(self):
+        states = {uid: pod.agent.understudy for uid, pod in self.pods.items() if pod.agent and pod.agent.understudy}
+        for uid, state in states.items():
+            met = sum(it.group == state.group and it.failure is None for it in states.values())
+            if met == self.job.controls.workers:
+                self.hear(self.pods[uid], understudy=state.model_copy(update={"ready": True}))
 
     def _train(self):
         group = [self.pods.get(member.uid) for member in self.status.members]

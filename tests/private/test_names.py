@@ -3,6 +3,7 @@
 import ast
 import functools
 import importlib
+import os
 import re
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import keras
 import pytest
 import tensorflow as tf
 
+from rerail.private import calling
 from tests.launching import ROOT
 
 PRIVATE = ROOT / "worker/rerail/private"
@@ -89,6 +91,23 @@ def test_every_private_name_is_listed_and_none_is_used_elsewhere():
             importlib.import_module(f"rerail.private.{path.stem}")
             used = {it for it in used if it.startswith("_")} - listed
         assert not used, path
+
+
+def test_the_standby_registers_the_kernels_and_starts_no_thread():
+    program = (
+        "import os; from rerail.trainer import standby; standby._warm_up(); from rerail.private import kernels;"
+        "print(kernels.register(), len(os.listdir('/proc/self/task')))"
+    )
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+    assert subprocess.check_output([sys.executable, "-c", program], text=True, env=environment) == "True 1\n"
+
+
+def test_preparing_a_function_runs_none_of_it():
+    calls = tf.Variable(0.0)
+    function = tf.function(lambda rows: calls.assign_add(1) + rows).get_concrete_function(tf.TensorSpec([2]))
+    calling.prepare(function)
+    assert calls.numpy() == 0
+    assert calling.call(function, [tf.constant([1.0, 2.0])]).numpy().tolist() == [2, 3]
 
 
 def test_the_package_the_agent_the_controller_and_the_command_load_no_tensorflow():

@@ -87,6 +87,19 @@ def test_the_comparison_fails_when_the_iterator_state_is_withheld(calm, tmp_path
     assert ids_by_epoch(tmp_path) != [list(range(ROWS))] * EPOCHS
 
 
+def test_a_resize_in_mid_epoch_keeps_every_global_batch(calm, tmp_path):
+    command = ("--dir", tmp_path, f"--checkpoint-every={EVERY}steps", SCRIPTS / "audited.py", "mid-epoch")
+    rerail("run", "--workers=2", "--backoff-limit=1", *command, expect=1)
+    rerail("run", "--workers=3", *command)
+    assert resumed_steps(tmp_path)[1] % 26
+
+    def batches(folder):
+        ranks = [surviving_steps(folder, rank) for rank in range(3)]
+        return [sorted(id for it in ranks if step in it for id in it[step]["ids"]) for step in range(1, LAST_STEP + 1)]
+
+    assert batches(tmp_path) == batches(calm)
+
+
 def test_the_run_directory_is_laid_out_as_documented(killed):
     listed = rerail("checkpoints", "list", "--json", killed).json()
     assert [it["step"] for it in listed] == [110, 120, LAST_STEP]

@@ -19,10 +19,11 @@ parser.add_argument("--arrays", action="store_true")
 parser.add_argument("--shards", action="store_true")
 parser.add_argument("--fault", choices=["raise", "kill", "exit", "memory", "disk"])
 parser.add_argument("--echo")
+parser.add_argument("--plot", action="store_true")
 args = parser.parse_args()
 
 rank = rerail.rank()
-(witness.FILES / f"pid-{rank}").write_text(str(os.getpid()))
+started = time.time()
 if args.echo:
     print("echo:", args.echo, os.getcwd(), os.access(os.environ["HOME"], os.W_OK))
 if args.fault == "exit" and rank == 1:
@@ -43,6 +44,10 @@ def shard(context):
 
 class Pace(keras.callbacks.Callback):
     step = 0
+
+    def on_train_begin(self, logs=None):
+        (witness.FILES / f"pid-{rank}").write_text(str(os.getpid()))
+        witness.note("trainers", started=started, threads=tf.config.threading.get_intra_op_parallelism_threads())
 
     def on_train_batch_end(self, batch, logs=None):
         self.step += 1
@@ -74,3 +79,5 @@ model.compile(
 )
 data = (shard,) if args.shards else (x, y, 12) if args.arrays else (rows.shuffle(200).batch(12),)
 rerail.fit(model, *data, epochs=args.epochs, callbacks=[Pace()], verbose=2)
+while args.plot and rank == 0 and not (witness.FILES / "plotted").exists():
+    time.sleep(0.1)

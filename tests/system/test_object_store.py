@@ -14,11 +14,13 @@ SCRIPT = """
 import os, sys, time, keras, numpy as np, rerail
 from pathlib import Path
 signals, files = Path(sys.argv[1]), rerail.directory()
-(signals / f"pid-{rerail.rank()}").write_text(str(os.getpid()))
 x = np.random.default_rng(0).normal(size=(400, 4)).astype("float32")
 model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(8), keras.layers.Dropout(0.2), keras.layers.Dense(1)])
 model.compile("adam", "mse")
-pace = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: (signals / "hurry").exists() or time.sleep(0.1))
+pace = keras.callbacks.LambdaCallback(
+    on_train_begin=lambda _: (signals / f"pid-{rerail.rank()}").write_text(str(os.getpid())),
+    on_train_batch_end=lambda *_: (signals / "hurry").exists() or time.sleep(0.1),
+)
 writers = [keras.callbacks.CSVLogger(files / "log.csv"), keras.callbacks.ModelCheckpoint(files / "deep/best.keras")]
 rerail.fit(model, x, x.sum(1), batch_size=20, epochs=40, verbose=0, callbacks=[pace, *writers])
 keras.saving.load_model(files / "deep/best.keras")
@@ -71,12 +73,42 @@ def server(program, tmp_path_factory):
     server.stop()
 
 
-def test_a_job_lives_on_s3_through_a_kill_and_an_outage(server, tmp_path):
-    (tmp_path / "train.py").write_text(SCRIPT)
-    (tmp_path / "calm").mkdir()
-    (tmp_path / "calm/hurry").touch()
-    rerail("run", "--dir=local", "train.py", "calm", cwd=tmp_path)
+@pytest.fixture(scope="module")
+def calm(tmp_path_factory):
+    """An undisturbed run on a local disk."""
+    home = tmp_path_factory.mktemp("calm")
+    (home / "train.py").write_text(SCRIPT)
+    (home / "hurry").touch()
+    rerail("run", "--dir=local", "train.py", ".", cwd=home)
+    return home / "local"
 
+
+def assert_it_ended_like(calm, server, url):
+    exported = io.BytesIO(server.files.cat(f"{url}/export/model.keras"))
+    assert exported_weights(exported) == exported_weights(calm / "export/model.keras")
+    assert server.files.cat(f"{url}/files/log.csv") == (calm / "files/log.csv").read_bytes()
+    assert server.files.cat(f"{url}/files/loaded-by-1") == b"yes"
+
+
+def test_an_understudy_gets_the_files_that_were_written_while_it_waited(server, calm, tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    port, url = free_port(), "s3://bucket/understudied"
+    options = ("--understudy", "--dir", url, "--checkpoint-every=10steps", "--metrics-port", port)
+    with started("run", *options, "train.py", tmp_path, cwd=tmp_path, env=server.env) as run:
+        wait_for(lambda: all(metric(port, "rerail_understudy_ready", rank=it) for it in "01"), "understudies")
+        step = metric(port, "rerail_step")
+        wait_for(lambda: metric(port, "rerail_checkpoint_step") > step + 20, "another epoch's row")
+        waiting = [it.pid for it in run.children(recursive=True)]
+        os.kill(first := int((tmp_path / "pid-0").read_text()), signal.SIGKILL)
+        wait_for(lambda: metric(port, "rerail_job_recovery_seconds"), "the recovery")
+        assert first != int((tmp_path / "pid-0").read_text()) in waiting
+        (tmp_path / "hurry").touch()
+        assert run.wait(120) == 0
+    assert_it_ended_like(calm, server, url)
+
+
+def test_a_job_lives_on_s3_through_a_kill_and_an_outage(server, calm, tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
     port, url = free_port(), "s3://bucket/team/run"
     command = ("run", "--dir", url, "--checkpoint-every=2s", "--metrics-port", port, "train.py", tmp_path)
     with started(*command, cwd=tmp_path, env=server.env) as run:
@@ -96,15 +128,8 @@ def test_a_job_lives_on_s3_through_a_kill_and_an_outage(server, tmp_path):
         (tmp_path / "hurry").touch()
         assert run.wait(120) == 0
 
-    def stored(name):
-        return server.files.cat(f"{url}/{name}")
-
     assert "after 1 restarts" in (tmp_path / "output").read_text()
-    assert exported_weights(io.BytesIO(stored("export/model.keras"))) == exported_weights(
-        tmp_path / "local/export/model.keras"
-    )
-    assert stored("files/log.csv") == (tmp_path / "local/files/log.csv").read_bytes()
-    assert stored("files/loaded-by-1") == b"yes"
+    assert_it_ended_like(calm, server, url)
     assert [it["problem"] for it in rerail("checkpoints", "verify", url, "--json", env=server.env).json()] == [None] * 3
     sessions = rerail("report", url, "--json", cwd=tmp_path, env=server.env).json()["sessions"]
     assert sessions[1]["resumed"] >= saved

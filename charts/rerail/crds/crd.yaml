@@ -141,6 +141,11 @@ spec:
                 default: true
                 description: False imports TensorFlow anew in each session, which makes a recovery seconds slower.
                 type: boolean
+              understudy:
+                default: false
+                description: Runs the next session's script ahead, beside training, for faster recoveries at twice
+                  the memory.
+                type: boolean
               checkpoint:
                 properties:
                   claimName:
@@ -305,7 +310,7 @@ spec:
                       type: string
                     agent:
                       type: string
-                  required:
+                  required: &id002
                   - pod
                   - uid
                   - address
@@ -443,6 +448,36 @@ spec:
                 - waiting
                 - suspended
                 type: string
+              understudies:
+                properties:
+                  session:
+                    type: string
+                  members:
+                    items:
+                      properties:
+                        pod:
+                          type: string
+                        uid:
+                          type: string
+                        node:
+                          type: string
+                        address:
+                          type: string
+                        agent:
+                          type: string
+                      required: *id002
+                      type: object
+                    type: array
+                  started:
+                    format: date-time
+                    type: string
+                  failed:
+                    type: boolean
+                required:
+                - session
+                - members
+                - started
+                type: object
               retryTime:
                 format: date-time
                 type: string

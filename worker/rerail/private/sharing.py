@@ -8,6 +8,7 @@ clipping, accumulation and loss scaling see what they would see in one process.
 
 import contextlib
 import itertools
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -30,7 +31,8 @@ _STATELESS = {
     "truncated_normal": "StatelessTruncatedNormal",
 }
 _LASTING_KEYS = 1 << 30
-_exchanges = [itertools.count()]
+_exchanges = itertools.count()
+"""Those of the step that is being traced."""
 
 
 def total(values: Any) -> Any:
@@ -45,7 +47,7 @@ def total(values: Any) -> Any:
     # TensorFlow takes a new key for each exchange, which costs a round trip to rank 0 and is never forgotten. These
     # follow from the place in the step, and so are alike in every rank's trace, whenever that was made.
     def lasting_key(_: object) -> int:
-        return _LASTING_KEYS + zlib.crc32(repr((next(_exchanges[-1]), kinds)).encode()) % _LASTING_KEYS
+        return _LASTING_KEYS + zlib.crc32(repr((next(_exchanges), kinds)).encode()) % _LASTING_KEYS
 
     with mock.patch.object(CollectiveReplicaLauncher, "_next_instance_key", lasting_key):
         return replica.all_reduce("SUM", values)
@@ -67,7 +69,7 @@ def sharing(share: Any, *, seeds: Any, applied: list[Any], own_shapes: bool) -> 
     changes = [*_optimizers(share, applied, seats), *_random_ops(seeds), *_means(share)]
     if tf.distribute.get_replica_context().num_replicas_in_sync > 1:
         changes += [*_losses(share, own_shapes), (keras_nn, "_compute_moments_sync", _moments(share))]
-    _exchanges[:] = [itertools.count()]
+    changes.append((sys.modules[__name__], "_exchanges", itertools.count()))
     with contextlib.ExitStack() as stack:
         for owner, name, replacement in changes:
             stack.enter_context(mock.patch.object(owner, name, replacement))

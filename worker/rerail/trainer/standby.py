@@ -18,6 +18,11 @@ import tempfile
 from rerail.protocol import LAUNCH_HEADER, Launch
 from rerail.trainer.channel import kill_group
 
+_MODULES = (
+    "numpy.random",
+    "rerail.trainer.script",
+    *(f"rerail.training.{name}" for name in ("setup", "fitting", "loops", "exporting")),
+)
 _CHATTER = re.compile(rb"WARNING: All log messages before|I0000 ")
 """What importing TensorFlow prints at any log level."""
 
@@ -39,8 +44,12 @@ def _warm_up() -> None:
     stderr, said = os.dup(2), tempfile.TemporaryFile()  # noqa: SIM115
     os.dup2(said.fileno(), 2)
     try:
-        for module in ("rerail.trainer.script", "rerail.training.fitting", "rerail.training.exporting"):
+        for module in _MODULES:
             importlib.import_module(module)
+
+        from rerail.private import kernels
+
+        kernels.register()
     finally:
         gc.freeze()  # or each trainer's first collection would touch, and so copy, every page
         gc.enable()

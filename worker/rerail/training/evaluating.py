@@ -78,13 +78,8 @@ class Evaluation:
         while batch := feed.next():
             index = feed.batch - 1
             callbacks.call("on_test_batch_begin", index, {})
-            votes = [
-                model.stop_evaluating,
-                *(stage.votes() if stage else [False] * (VOTES - 2)),
-                feed.source.rows_ahead(),
-            ]
-            logs, (stops, *counts, ahead) = self._step(batch, feed.spec(batch), votes)
-            feed.source.expect(ahead)
+            votes = [model.stop_evaluating, *(stage.votes() if stage else [False] * (VOTES - 1))]
+            logs, (stops, *counts) = self._step(batch, feed.spec(batch), votes)
             if stage:
                 stage.count(counts)
                 stage.reporter.pulse()

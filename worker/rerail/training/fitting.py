@@ -252,9 +252,7 @@ class _Loop:
 
     def _make_step(self, batch: Batch, stopping: bool, before: list[Any]) -> int:
         started = clocks()
-        own = [stopping, *self.stage.votes(), self._feed.source.rows_ahead()]
-        logs, (stops, *votes, ahead) = self._step(batch, self._feed.spec(batch), own)
-        self._feed.source.expect(ahead)
+        logs, (stops, *votes) = self._step(batch, self._feed.spec(batch), [stopping, *self.stage.votes()])
         if stops == self._run.group.workers:
             tensors.assign((it.variable for it in self._state.entries), before)
         else:

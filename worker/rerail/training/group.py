@@ -17,6 +17,7 @@ from rerail.trainer.session import Session
 
 _GROUP_KEY = 7001
 _SHORT_WORDS = 64
+_SUM = {"merge_op": "Add", "final_op": "Id"}
 _PEER_SIGNS = ("collective ops is aborted", "grpc", "/job:worker")
 
 
@@ -46,11 +47,14 @@ class Group:
             self._channel.waiting = False
 
     def _collective(self, op: Any, **arguments: Any) -> np.ndarray:
+        with self.together():
+            return self._run(op, next(self._keys), **arguments)
+
+    def _run(self, op: Any, key: int, **arguments: Any) -> np.ndarray:
         if op in (tf.raw_ops.CollectiveGatherV2, tf.raw_ops.CollectiveReduceV2):
             arguments["ordering_token"] = []
-        with self.together(), tf.device("CPU:0"):
-            result = op(group_size=self.workers, group_key=_GROUP_KEY, instance_key=next(self._keys), **arguments)
-            return np.asarray(result)
+        with tf.device("CPU:0"):
+            return np.asarray(op(group_size=self.workers, group_key=_GROUP_KEY, instance_key=key, **arguments))
 
     def gather(self, value: Any) -> list[Any]:
         """Each rank's JSON value. A short one takes one round and a longer one two."""
@@ -71,34 +75,25 @@ class Group:
         """Sums over all ranks, in double precision."""
         flat = np.concatenate([np.zeros(1), *(np.ravel(array).astype("float64") for array in arrays)])
         if self.workers > 1:
-            flat = self._collective(tf.raw_ops.CollectiveReduceV2, input=flat, merge_op="Add", final_op="Id")
+            flat = self._collective(tf.raw_ops.CollectiveReduceV2, input=flat, **_SUM)
         parts = np.split(flat, np.cumsum([1, *(array.size for array in arrays)]))[1:-1]
         return [part.reshape(array.shape) for part, array in zip(parts, arrays, strict=True)]
 
-    def count_meanwhile(self, votes: Sequence[int]) -> Future[list[int]]:
+    def count_meanwhile(self, votes: Sequence[int]) -> Future[np.ndarray]:
         """Sums over all ranks in another thread, so that it need not hold a step up."""
-        future: Future[list[int]] = Future()
-        key = next(self._keys)
+        future: Future[np.ndarray] = Future()
+        own, key = np.array(votes, "int32"), next(self._keys)
 
         def count() -> None:
             try:
-                with tf.device("CPU:0"):
-                    group = {
-                        "group_size": self.workers,
-                        "group_key": _GROUP_KEY,
-                        "instance_key": key,
-                        "ordering_token": [],
-                    }
-                    sums = tf.raw_ops.CollectiveReduceV2(
-                        input=np.array(votes, "int32"), merge_op="Add", final_op="Id", **group
-                    )
-                future.set_result(sums.numpy().tolist())
+                future.set_result(self._run(tf.raw_ops.CollectiveReduceV2, key, input=own, **_SUM))
             except Exception as error:
                 future.set_exception(error)
 
         if self.workers == 1:
-            future.set_result(list(votes))
+            future.set_result(own)
         else:
+            # Not a pool's thread, which the interpreter would wait for if the script left its loop early.
             threading.Thread(target=count, name="rerail-votes", daemon=True).start()
         return future
 

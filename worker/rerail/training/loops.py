@@ -62,7 +62,7 @@ def _epochs(stage: Stage) -> Iterator[Any]:
             with group.together():
                 yield batch.data if batch.rows else rows.take(batch.data, range(0))
             with group.together():
-                *votes, ahead = counting.result()
+                *votes, ahead = counting.result().tolist()
             stage.note_step(batch, started, {})
             stage.feed.source.expect(ahead)
             stage.count(votes)

@@ -15,15 +15,17 @@ from rerail.training import tensors
 from rerail.training.group import Group
 
 Logs = dict[str, Any]
-VOTES = 6
-"""Whether to stop, the four of `Stage.votes`, and the rows of the next batch."""
+VOTES = 5
+"""Whether to stop, and the four of `Stage.votes`."""
+_COUNTS = VOTES + 1
+"""With the rows of the next batch."""
 
 
 class Step:
     """The ranks' votes and logs travel with the gradients where they can, and else in one small all-reduce."""
 
     def __init__(self, method: Callable[[Any], Any], group: Group, seeds: Any, source: Source | None = None) -> None:
-        self._regular = bool(source and source.regular)
+        self._source, self._regular = source, bool(source and source.regular)
         self._own_shapes = bool(source and not (source.regular or source.same_on_all_ranks))
         self._method, self._group, self._seeds = method, group, seeds
         self._traces: list[tuple[Any, Any]] = []
@@ -45,7 +47,7 @@ class Step:
         # Code that builds its variables on the way, such as a loss scale, acts otherwise once they exist.
         for _ in range(2):
             self._made.clear()
-            function = tf.function(step, autograph=False).get_concrete_function(spec, tf.TensorSpec([VOTES + 1]))
+            function = tf.function(step, autograph=False).get_concrete_function(spec, tf.TensorSpec([_COUNTS + 1]))
             if not self._made:
                 break
         self._traces.append((spec, function))
@@ -77,18 +79,22 @@ class Step:
         """Returns the logs, averaged over the workers by their rows, and the sum of each vote."""
         function = self.trace(spec)
         before = None if batch.rows else tensors.snapshot(self._unshared)
-        ballot = np.array([batch.rows / batch.total, *votes], "float32")
+        own_ahead = self._source.rows_ahead() if self._source else 0
+        ballot = np.array([batch.rows / batch.total, *votes, own_ahead], "float32")
         with self._group.together():
             result = np.asarray(
                 calling.call(function, (batch.data, ballot)) if self._regular else function(batch.data, ballot)
             )
         if before is not None:
             tensors.assign(self._unshared, before)
-        logs, start = {}, VOTES
+        logs, start = {}, _COUNTS
         for name, shape in self._shapes.items():
             values = result[start : (start := start + math.prod(shape))]
             logs[name] = values.reshape(shape) if shape else float(values[0])
-        return logs, [int(count) for count in result[:VOTES]]
+        *counts, rows_ahead = map(int, result[:_COUNTS])
+        if self._source:
+            self._source.expect(rows_ahead)
+        return logs, counts
 
 
 def flatten(logs: Logs) -> Logs:
