@@ -37,7 +37,7 @@ class Line:
 
 class Counted(apis.Api):
     lists = outdated = 0
-    """How many lists were made, and how many of them are to give a version that the server has long forgotten."""
+    """How many lists were made, and how many of them are to give a version from before the server knew the kind."""
 
     async def call(self, *arguments, **query):
         page = await super().call(*arguments, **query)
@@ -49,7 +49,7 @@ class Counted(apis.Api):
 
 @contextlib.asynccontextmanager
 async def following(namespace, label, outdated=0):
-    """Yields the adapter, the line, and the names of the labelled ConfigMaps as the follower knows them."""
+    """Yields the adapter, the line, and the names of the labelled jobs as the follower knows them."""
     settings = client.Configuration()
     await config.load_kube_config(KUBECONFIG, client_configuration=settings)
     real = urllib.parse.urlsplit(settings.host)
@@ -62,7 +62,7 @@ async def following(namespace, label, outdated=0):
     def seen(item):
         names[item["metadata"]["uid"]] = item["metadata"]["name"]
 
-    url = apis.path("configmaps", namespace.name)
+    url = apis.path("trainingjobs", namespace.name)
     task = asyncio.create_task(Follower(api, url, seen=seen, gone=names.pop, labelSelector=label).run())
     try:
         yield api, line, names
@@ -73,7 +73,7 @@ async def following(namespace, label, outdated=0):
 
 
 async def make(namespace, name, label):
-    item = namespace.object("ConfigMap", name)
+    item = namespace.manifest(name, suspend=True)
     item["metadata"]["labels"] = {label: ""}
     await asyncio.to_thread(apply, item)
 
@@ -84,17 +84,17 @@ async def until(condition):
             await asyncio.sleep(0.05)
 
 
-def test_a_stalled_watch_is_given_up_and_what_it_missed_is_caught_up(shared_namespace, monkeypatch):
+def test_a_stalled_watch_is_given_up_and_what_it_missed_is_caught_up(namespace, monkeypatch):
     monkeypatch.setattr(apis, "WATCH_SECONDS", 9)
 
     async def story():
-        async with following(shared_namespace, "stalled") as (api, line, names):
+        async with following(namespace, "stalled") as (api, line, names):
             await until(lambda: api.lists)
-            await make(shared_namespace, "before", "stalled")
+            await make(namespace, "before", "stalled")
             await until(lambda: names)
             line.stall()
-            await make(shared_namespace, "after", "stalled")
-            await asyncio.to_thread(shared_namespace.kubectl, "delete", "configmap", "before")
+            await make(namespace, "after", "stalled")
+            await asyncio.to_thread(namespace.kubectl, "delete", "trainingjob", "before")
             assert (list(names.values()), api.lists) == (["before"], 1)
             await until(lambda: list(names.values()) == ["after"])
             assert api.lists == 2
@@ -102,14 +102,14 @@ def test_a_stalled_watch_is_given_up_and_what_it_missed_is_caught_up(shared_name
     asyncio.run(story())
 
 
-def test_after_each_410_it_waits_longer_and_lists_again(shared_namespace, caplog):
+def test_after_each_410_it_waits_longer_and_lists_again(namespace, caplog):
     async def story():
-        async with following(shared_namespace, "expired", outdated=3) as (api, _, names):
+        async with following(namespace, "expired", outdated=3) as (api, _, names):
             clock = asyncio.get_running_loop().time
             started = clock()
             await until(lambda: api.lists == 4)
             assert clock() - started >= 0.5 + 1 + 2
-            await make(shared_namespace, "later", "expired")
+            await make(namespace, "later", "expired")
             await until(lambda: names)
             assert api.lists == 4
 
