@@ -117,20 +117,24 @@ def frozen():
 
 def goodput():
     """The new steps of five minutes, over what the pace of the five seconds before each kill would have made."""
+    with with_rerail(STEPS=30000) as trial:
+        wanted = trial.digest("digest-8000")
     for name, flags in MODES.items():
         with with_rerail(*flags, STEPS=30000) as trial:
             trial.train(650)
+            agents = [footprint(trial.processes[0])["agent"]]
             first, calm = trial.steps()[-1], []
             for number in range(20):
                 time.sleep(max(0, first.time + 15 * number + 7.5 - time.time()))
-                calm.append([it.time for it in trial.steps() if it.time > time.time() - 5])
+                calm.append([it.time for it in trial.steps()[-1000:] if it.time > time.time() - 5])
                 kill(trial)
             time.sleep(first.time + 300 - time.time())
             last = trial.steps()[-1]
+            agents.append(footprint(trial.processes[0])["agent"])
+            identical = trial.digest("digest-8000") == wanted
         pace = sum(len(it) - 1 for it in calm) / sum(it[-1] - it[0] for it in calm)
-        record(
-            f"goodput, a kill every 15 s, {name}", [(last.what - first.what) / pace / (last.time - first.time)], "share"
-        )
+        share = (last.what - first.what) / pace / (last.time - first.time)
+        record(f"goodput, a kill every 15 s, {name}", [share], "share", identical=identical, agents=agents)
 
 
 def growth():

@@ -87,8 +87,8 @@ class Trial:
             **({} if None in times else {name: edges[n + 1] - edges[n] for n, name in enumerate((*PHASES, "step"))}),
         }
 
-    def digest(self):
-        path = self.out / "digest"
+    def digest(self, name="digest"):
+        path = self.out / name
         return wait_for(lambda: path.exists() and path.read_text(), "the end", 900)
 
 

@@ -57,9 +57,8 @@ class Killer:
                 self.kills[-1].seconds = round(time.monotonic() - self._time, 2)
         due = len(self.kills) < len(self._marks) and lead.progress.step >= self._marks[len(self.kills)]
         if any(it.understudy_port for it in agents.values()):  # or the drill might never try them
-            due &= all(
-                it.understudy and (it.understudy.ready or it.understudy.failure is not None) for it in agents.values()
-            )
+            failed = bool(job.status.understudies and job.status.understudies.failed)
+            due &= failed or all(it.understudy and it.understudy.ready for it in agents.values())
         if due and lead.commit and lead.progress.activity != "script" and not any(it.exit for it in agents.values()):
             rank = (self.kills[-1].rank + 1) % len(agents) if self.kills else self._ranks.randrange(len(agents))
             if pid := agents[rank].pid:

@@ -115,6 +115,7 @@ class Status(Model):
     update_time: datetime | None = None
     spending: Use = "waiting"
     understudies: Understudies | None = None
+    no_room_for_understudies: str | None = None
     retry_time: datetime | None = None
     avoided_nodes: dict[str, datetime] = {}
     slow_rank: int | None = None

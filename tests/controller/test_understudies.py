@@ -41,13 +41,39 @@ def test_none_serves_once_a_pod_is_lost(world):
     assert world.reach("Running").promotions == 0
 
 
-def test_a_failure_is_told_once_and_not_tried_again(world):
+def test_a_failure_is_told_once_frees_the_others_and_is_not_tried_again(world):
     spoil(world, 1, ready=False, failure="ValueError: no")
     for _ in range(3):
-        assert not any(it.understudy for _, it in world.decide().assign)
+        world.decide()
+        assert not any(pod.agent.understudy for pod in world.pods.values())
     (event,) = [it for it in world.events if it.reason == "UnderstudyFailed"]
     assert event.message.endswith("rank 1's understudy ended: ValueError: no")
     assert (world.status.phase, world.status.failures) == ("Running", 0)
+
+
+def test_a_moment_of_silence_does_not_give_a_members_part_to_the_spare():
+    world = World(understudies=True, workers=2, spares=1).train_to(15)
+    planned = world.status.understudies
+    world.change(world.pod(1), silent_since=world.now)
+    assert not world.decide().assign
+    assert world.status.understudies == planned
+
+
+def test_a_worker_that_becomes_a_spare_keeps_none(world):
+    former = world.pod(2).uid
+    world.edit(workers=2, spares=1)
+    world.run(lambda it: it.status.session[:4] == "0002").train_to(25)
+    assert world.pods[former].agent.understudy is None
+
+
+def test_there_are_none_from_running_out_of_memory_to_the_next_edit(world):
+    world.end(world.pod(1), "oom")
+    world.decide()
+    world.train_to(25)
+    assert not any(pod.agent.understudy for pod in world.pods.values())
+    assert world.reasons().count("UnderstudyFailed") == 1
+    world.edit(revision="more-memory")
+    assert world.run(lambda it: it.status.understudies).status.phase == "Running"
 
 
 def hand_over(world, grace):

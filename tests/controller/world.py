@@ -75,7 +75,7 @@ class World:
         if pod.silent_since:
             return
         if assignment.understudy:
-            state = UnderstudyState(group=assignment.group())
+            state = None if assignment.order == "exit" else UnderstudyState(group=assignment.group())
             self.hear(pod, understudy=state, understudy_port=agent.understudy_port + 1)
             return
         assert self.owners.setdefault((assignment.session, assignment.rank), pod.uid) == pod.uid, (

@@ -113,3 +113,21 @@ def test_what_would_surprise_after_a_restart_is_said_before_step_1(restart, tmp_
     said = capsys.readouterr().err
     assert "its shuffle buffers take" in said
     assert "give each ModelCheckpoint a path of its own" in said
+
+
+def test_an_understudy_waits_before_the_hooks_of_a_fit_without_epochs(restart, tmp_path):
+    from rerail.protocol import Assignment, Settings
+    from rerail.trainer import session
+
+    real = Assignment(session="0001-aaaaaa", rank=0, peers=["127.0.0.1:1"])
+    session.current.assignment = real.model_copy(update={"understudy": True})
+    session.current.settings = Settings(directory=str(tmp_path))
+    session.current.channel.cue.set_result(real)
+    seen = []
+    hook = rerail.on_rank_zero(
+        keras.callbacks.LambdaCallback(on_train_begin=lambda _: seen.append(session.current.ahead))
+    )
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    rerail.fit(model, np.ones((4, 1)), np.ones(4), epochs=0, callbacks=[hook])
+    assert (seen, hook.model) == ([False], model)

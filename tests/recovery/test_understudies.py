@@ -44,6 +44,7 @@ def seen(tmp_path_factory):
                     (files / "spoilt").touch()
             else:
                 wait_for(lambda: "understudy ended" in (home / "output").read_text(), "the warning")
+                wait_for(lambda: len(command.children(recursive=True)) == 6, "rank 0's understudy to be ended")
                 (files / "spoilt").unlink()
             seen.before.append(
                 SimpleNamespace(

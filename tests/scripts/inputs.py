@@ -82,9 +82,10 @@ def uneven_shards_and_a_worker_without_any():
 
 @program(faithful=False)
 def shards_padded_to_lengths_of_their_own():
-    def shard(context):
-        lengths = tf.data.Dataset.range(ROWS).map(lambda row: 2 + row // 6 % (2 + context.input_pipeline_id))
+    def shard(context, kinds=2):
+        lengths = tf.data.Dataset.range(ROWS).map(lambda row: 2 + row // 6 % (kinds + context.input_pipeline_id))
         rows = lengths.map(lambda length: (tf.ones([length, 4]), tf.zeros([length], "int32")))
         return rows.shard(context.num_input_pipelines, context.input_pipeline_id).padded_batch(2)
 
-    return classifier(shape=(None, 4)), {"x": shard}
+    # In validation rank 0's shape never changes, so it traces once and the others twice.
+    return classifier(shape=(None, 4)), {"x": shard, "validation_data": lambda context: shard(context, kinds=1)}

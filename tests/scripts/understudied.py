@@ -1,4 +1,4 @@
-"""Notes what it does before training, waits for the test at three steps, and raises early on while `spoilt` exists."""
+"""Notes what it does before training, waits for the test at some steps, and raises early on while `spoilt` exists."""
 
 import os
 import time

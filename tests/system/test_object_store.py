@@ -14,11 +14,16 @@ SCRIPT = """
 import os, sys, time, keras, numpy as np, rerail
 from pathlib import Path
 signals, files = Path(sys.argv[1]), rerail.directory()
+with rerail.rank_zero_first():
+    if rerail.rank() == 0:
+        diary = open(files / "diary", "a", buffering=1)
+        diary.write("begun\\n")
 x = np.random.default_rng(0).normal(size=(400, 4)).astype("float32")
 model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(8), keras.layers.Dropout(0.2), keras.layers.Dense(1)])
 model.compile("adam", "mse")
 pace = keras.callbacks.LambdaCallback(
     on_train_begin=lambda _: (signals / f"pid-{rerail.rank()}").write_text(str(os.getpid())),
+    on_epoch_end=lambda epoch, _: rerail.rank() or diary.write(f"{epoch}\\n"),
     on_train_batch_end=lambda *_: (signals / "hurry").exists() or time.sleep(0.1),
 )
 writers = [keras.callbacks.CSVLogger(files / "log.csv"), keras.callbacks.ModelCheckpoint(files / "deep/best.keras")]
@@ -105,6 +110,7 @@ def test_an_understudy_gets_the_files_that_were_written_while_it_waited(server, 
         (tmp_path / "hurry").touch()
         assert run.wait(120) == 0
     assert_it_ended_like(calm, server, url)
+    assert set(server.files.cat(f"{url}/files/diary").split()) == set((calm / "files/diary").read_bytes().split())
 
 
 def test_a_job_lives_on_s3_through_a_kill_and_an_outage(server, calm, tmp_path):

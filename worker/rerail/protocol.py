@@ -90,7 +90,10 @@ class Assignment(Message):
     after: str | None = None
     """Why the session before this one ended, for the journal."""
     understudy: bool = False
-    """The session has not begun and may never: run the script ahead, beside the trainer, and wait."""
+    """The session has not begun and may never: run the script ahead, beside the trainer, and wait.
+
+    With the order `exit`: end the understudy alone.
+    """
 
     def group(self) -> str:
         """An understudy can only become the trainer of the very group that it has met."""

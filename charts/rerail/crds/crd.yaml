@@ -478,6 +478,8 @@ spec:
                 - members
                 - started
                 type: object
+              noRoomForUnderstudies:
+                type: string
               retryTime:
                 format: date-time
                 type: string

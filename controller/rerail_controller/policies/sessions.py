@@ -60,6 +60,8 @@ def end(turn: Turn, verdict: Verdict) -> None:
         return
     if cause.reason == "NodeLost" and cause.node:
         status.avoided_nodes[cause.node] = turn.now + _AVOID_NODE_FOR  # the scheduler still believes in it
+    if cause.reason == "OutOfMemory":
+        understudies.note_out_of_memory(turn)
     status.phase = "Recovering"
     outcome.count(turn, verdict)
     if not status.finished:

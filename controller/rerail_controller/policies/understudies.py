@@ -18,6 +18,8 @@ def plan(turn: Turn) -> None:
     status = turn.status
     if status.phase != "Running" or status.order not in ("train", "handover"):
         return
+    if status.no_room_for_understudies == turn.job.revision or any(not it or it.silent_since for it in turn.members()):
+        return
     pods = casting.next_pods(turn)
     if not pods or not all(pod.agent and pod.agent.understudy_port for pod in pods):
         return
@@ -31,6 +33,14 @@ def plan(turn: Turn) -> None:
                 f"the next recovery will run the script anew, since rank {rank}'s understudy ended: {state.failure}"
             )
             turn.events.append(Event("UnderstudyFailed", message, warning=True))
+
+
+def note_out_of_memory(turn: Turn) -> None:
+    """A script that fits in its pod once but not twice would die again in each session."""
+    if turn.status.understudies:
+        turn.status.understudies, turn.status.no_room_for_understudies = None, turn.job.revision
+        message = "a worker ran out of memory, so there are no more understudies until an edit gives the job new pods"
+        turn.events.append(Event("UnderstudyFailed", message, warning=True))
 
 
 def _planned_for(turn: Turn, pods: list[Pod]) -> bool:
@@ -54,7 +64,7 @@ def _states(turn: Turn) -> list[tuple[Pod | None, UnderstudyState | None]]:
 def ready(turn: Turn, pods: list[Pod]) -> list[Member]:
     """The members of a session of these pods, if an understudy waits in each."""
     planned = turn.status.understudies
-    if planned and _planned_for(turn, pods) and all(it and it.ready for _, it in _states(turn)):
+    if planned and not planned.failed and _planned_for(turn, pods) and all(it and it.ready for _, it in _states(turn)):
         return planned.members
     return []
 
@@ -64,16 +74,24 @@ def under_way(turn: Turn) -> bool:
     planned, pods = turn.status.understudies, casting.next_pods(turn)
     if not planned or not _planned_for(turn, pods) or turn.now - planned.started > _WORTH_WAITING:
         return False
-    return not (ready(turn, pods) or any(it and it.failure is not None for _, it in _states(turn)))
+    return not (planned.failed or ready(turn, pods) or any(it and it.failure is not None for _, it in _states(turn)))
 
 
 def assignments(turn: Turn) -> list[tuple[Pod, Assignment]]:
-    planned = turn.status.understudies
-    if not planned or turn.status.order not in ("train", "handover"):
+    """Starts those that are planned, and ends those that can never serve."""
+    status, planned = turn.status, turn.status.understudies
+    if not status.session or status.order not in ("train", "handover"):
         return []
-    common = casting.assignment(turn, planned.session, planned.members)
-    return [
-        (pod, common.model_copy(update={"rank": rank, "understudy": True}))
-        for rank, (pod, state) in enumerate(_states(turn))
-        if pod and not (state or pod.silent_since or pod.leaving or pod.ended)
-    ]
+    found, wanted = [], set()
+    if planned and not planned.failed:
+        wanted = {it.uid for it in planned.members}
+        common = casting.assignment(turn, planned.session, planned.members)
+        found = [
+            (pod, common.model_copy(update={"rank": rank, "understudy": True}))
+            for rank, (pod, state) in enumerate(_states(turn))
+            if pod and not state
+        ]
+    if idle := [pod for pod in turn.observed.pods if pod.agent and pod.agent.understudy and pod.uid not in wanted]:
+        dismissal = casting.assignment(turn, status.session, status.members)
+        found += [(pod, dismissal.model_copy(update={"understudy": True, "order": "exit"})) for pod in idle]
+    return [(pod, it) for pod, it in found if not (pod.silent_since or pod.leaving or pod.ended)]

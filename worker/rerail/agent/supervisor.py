@@ -109,6 +109,10 @@ class Supervisor:
     async def assign(self, new: Assignment) -> None:
         async with self._assigning:
             old = self._assignment
+            if new.understudy and new.order == "exit":
+                self._understudy.dismiss()
+                self._changed()
+                return
             if old and new.session != old.session and session_number(new.session) <= session_number(old.session):
                 raise StaleSessionError(f"session {new.session} is not newer than {old.session}")
             if new.understudy:
@@ -239,8 +243,8 @@ class Supervisor:
             self.trainer.note_status(status)
         elif (understudy := self._understudy.trainer) and understudy.pid == pid:
             understudy.note_status(status)
-            if self.trainer:
-                self.trainer.forget_oom_kills()
+            if self.trainer and status == -signal.SIGKILL:
+                self.trainer.discount_oom_kill()
 
     async def _watch(self) -> None:
         while True:

@@ -75,8 +75,10 @@ class Trainer:
         self.progressed = self._alive = time.monotonic()
         _show(self._held or b"")
         self._held = None
-        self.forget_oom_kills()
+        self._oom_kills = _oom_kills()
         self._set_oom_score(None)
+        if self.exit:
+            self.log.end(self.exit)
 
     def _set_oom_score(self, score: int | None) -> None:
         """None for the agent's own."""
@@ -85,9 +87,9 @@ class Trainer:
             if not self._status.done():
                 Path(f"/proc/{self.pid}/oom_score_adj").write_text(text)
 
-    def forget_oom_kills(self) -> None:
-        """Those so far were another process's."""
-        self._oom_kills = _oom_kills()
+    def discount_oom_kill(self) -> None:
+        """If there has been one, it was of another process."""
+        self._oom_kills = min(self._oom_kills + 1, _oom_kills())
 
     def tell(self, order: str) -> None:
         if self._orders and not self.exit:
@@ -125,7 +127,8 @@ class Trainer:
         if not self.exit:
             self.exit = how.model_copy(update={"message": how.message[-_MESSAGE_LIMIT:]})
             self.ended = time.monotonic()
-            self.log.end(self.exit)
+            if self._held is None:
+                self.log.end(self.exit)
             self._changed()
 
     async def _read(self, reports: asyncio.StreamReader) -> None:

@@ -8,7 +8,6 @@ clipping, accumulation and loss scaling see what they would see in one process.
 
 import contextlib
 import itertools
-import sys
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -32,7 +31,7 @@ _STATELESS = {
 }
 _LASTING_KEYS = 1 << 30
 _exchanges = itertools.count()
-"""Those of the step that is being traced."""
+"""Numbers the exchanges of the step that is being traced, including those that follow its `sharing` block."""
 
 
 def total(values: Any) -> Any:
@@ -65,11 +64,12 @@ def sharing(share: Any, *, seeds: Any, applied: list[Any], own_shapes: bool) -> 
     With `own_shapes`, the workers' rows may differ in shape, and so may the traces that they run in one step.
     It yields a list that gains a seat for each exchange of gradients.
     """
+    global _exchanges
+    _exchanges = itertools.count()
     seats: list[riding.Seat] = []
     changes = [*_optimizers(share, applied, seats), *_random_ops(seeds), *_means(share)]
     if tf.distribute.get_replica_context().num_replicas_in_sync > 1:
         changes += [*_losses(share, own_shapes), (keras_nn, "_compute_moments_sync", _moments(share))]
-    changes.append((sys.modules[__name__], "_exchanges", itertools.count()))
     with contextlib.ExitStack() as stack:
         for owner, name, replacement in changes:
             stack.enter_context(mock.patch.object(owner, name, replacement))

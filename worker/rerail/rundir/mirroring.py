@@ -38,20 +38,20 @@ class Mirror:
             self._synced |= {name: [local[name], remote[name]] for name in changed if name in remote}
             self._notes.write_text(json.dumps(self._synced))
 
-    def pull(self) -> None:
-        """Leaves alone what has changed here since the last sync."""
+    def pull(self, *, outdated: bool = False) -> None:
+        """Leaves alone what has changed here since the last sync. For an `outdated` copy, a change there wins."""
         with self._lock:
             local, remote = self._local(), self._store.versions("files")
             fetched = []
             for name in filter(stores.stays_inside, remote.keys() | self._synced.keys()):
                 own, theirs = self._synced.get(name, [None, None])
-                if local.get(name) != own or remote.get(name) == theirs:
+                if (local.get(name) != own and not outdated) or remote.get(name) == theirs:
                     continue
                 if name in remote:
                     stores.fetch(self._store, "files", [name], self.folder)
                     fetched.append(name)
                 else:
-                    (self.folder / name).unlink()
+                    (self.folder / name).unlink(missing_ok=True)
                     del self._synced[name]
             local = self._local()
             self._synced |= {name: [local[name], remote[name]] for name in fetched}

@@ -48,7 +48,8 @@ class Session:
         if self.ahead:
             self.channel.send(Report(ready=True))
             self.assignment = self.channel.cue.result()
-            self.pull_files()
+            if self._mirror:
+                self._mirror.pull(outdated=True)
             for action in self._put_off:
                 action()
 
@@ -80,7 +81,7 @@ class Session:
         return self._mirror
 
     def push_files(self) -> None:
-        if self._mirror:
+        if self._mirror and not self.ahead:
             self._mirror.push()
 
     def pull_files(self) -> None:

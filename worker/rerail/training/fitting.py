@@ -80,6 +80,7 @@ def fit(
             stack.callback(loop.stage.close)
             loop.train(range(0, epochs + 1, validation_freq) if isinstance(validation_freq, int) else validation_freq)
         else:
+            run.join()
             hooks.call("on_train_begin", {})
             hooks.call("on_train_end", {})
     run.last_model = model

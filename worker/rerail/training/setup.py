@@ -19,6 +19,8 @@ from rerail.rundir.stores import is_url
 
 def configure(launch: Launch) -> None:
     settings, assignment = launch.settings, launch.assignment
+    if assignment.understudy and tf.config.list_physical_devices("GPU"):
+        raise RerailError("an understudy cannot share its trainer's GPU")
     directory = RunDirectory.at(settings.directory)
     if directory.store.local and not directory.store.local.is_dir():
         raise RerailError(f"run directory {directory} is gone: restore it from a copy, or start again")
