@@ -9,6 +9,7 @@ import typer
 
 from rerail.checks.findings import FILE, Finding
 from rerail.rundir.directory import RunDirectory
+from rerail.trainer.chatter import without_chatter
 from rerail_cli.output import FAILED, Json, fail, out, print_json, say
 from rerail_cli.running import INTERRUPTED
 from rerail_cli.scripts import Command, Script, Seed
@@ -70,7 +71,8 @@ def _check_resume(script: Script, folder: str, seed: int, findings: list[Finding
     if not (killed.restarts and killed.sessions[-1].resumed_step):
         notes.append("the resume was not checked, because training stops within its first few steps")
         return
-    from rerail.inspection import comparing
+    with without_chatter():
+        from rerail.inspection import comparing
 
     runs = [comparing.final_state(RunDirectory.at(f"{folder}/{mode}")) for mode in ("calm", "killed")]
     if differing := comparing.differences(*runs):

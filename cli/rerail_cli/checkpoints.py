@@ -13,6 +13,7 @@ from rerail.errors import DamagedError
 from rerail.rundir import lineage
 from rerail.rundir.directory import MANIFEST, RunDirectory
 from rerail.rundir.names import CheckpointName
+from rerail.trainer.chatter import without_chatter
 from rerail_cli.cluster import steering
 from rerail_cli.cluster.connecting import Context, Kubeconfig, Namespace, on_cluster
 from rerail_cli.output import FAILED, WRONG_CALL, Json, fail, out, print_json, print_table, say, size
@@ -111,7 +112,8 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """A checkpoint's tensors and data position."""
-    from rerail.inspection import bundles
+    with without_chatter():
+        from rerail.inspection import bundles
 
     directory = RunDirectory.at(location)
     name = pick(directory, step) if directory.sessions() else None
@@ -172,7 +174,8 @@ def export(
         fail(f"{output} exists already", WRONG_CALL)
     name = pick(directory, step)
 
-    from rerail.inspection import rebuilding
+    with without_chatter():
+        from rerail.inspection import rebuilding
 
     rebuilding.export(directory, name, output, form)
     say(f"wrote step {name.step} to {output}", None)

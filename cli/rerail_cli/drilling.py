@@ -14,6 +14,7 @@ from typing import Annotated, Any
 import typer
 
 from rerail.rundir.directory import RunDirectory
+from rerail.trainer.chatter import without_chatter
 from rerail_cli.cluster import steering
 from rerail_cli.cluster.connecting import Context, Kubeconfig, Namespace, on_cluster
 from rerail_cli.output import FAILED, WRONG_CALL, Json, fail, out, print_json, print_table, say
@@ -149,7 +150,8 @@ def drill(
             script, f"{folder}/killed", "killed", controls, killer, seed=seed, every=every, understudy=understudy
         )
 
-        from rerail.inspection import comparing
+        with without_chatter():
+            from rerail.inspection import comparing
 
         runs = [comparing.final_state(RunDirectory.at(f"{folder}/{name}")) for name in ("undisturbed", "killed")]
     differences = comparing.differences(*runs)

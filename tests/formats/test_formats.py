@@ -32,3 +32,8 @@ def test_the_job_is_read_whole_and_keeps_its_pods(folder):
     spec = JobSpec.model_validate(job["spec"])
     assert spec.model_dump(mode="json", exclude_unset=True) == job["spec"]
     assert spec.revision() == job["revision"]
+
+
+def test_inspecting_it_prints_nothing_of_tensorflows_own():
+    done = rerail("checkpoints", "inspect", ROOT / "tests/formats/1/run")
+    assert ("metrics/loss/count" in done.stdout, done.stderr) == (True, "")

@@ -8,23 +8,20 @@ import contextlib
 import gc
 import importlib
 import os
-import re
 import select
 import signal
 import socket
 import sys
-import tempfile
 
 from rerail.protocol import LAUNCH_HEADER, Launch
 from rerail.trainer.channel import kill_group
+from rerail.trainer.chatter import without_chatter
 
 _MODULES = (
     "numpy.random",
     "rerail.trainer.script",
     *(f"rerail.training.{name}" for name in ("setup", "fitting", "loops", "exporting")),
 )
-_CHATTER = re.compile(rb"WARNING: All log messages before|I0000 ")
-"""What importing TensorFlow prints at any log level."""
 
 
 def main() -> None:
@@ -41,24 +38,15 @@ def main() -> None:
 
 def _warm_up() -> None:
     gc.disable()
-    stderr, said = os.dup(2), tempfile.TemporaryFile()  # noqa: SIM115
-    os.dup2(said.fileno(), 2)
-    try:
+    with without_chatter():
         for module in _MODULES:
             importlib.import_module(module)
 
         from rerail.private import kernels
 
         kernels.register()
-    finally:
-        gc.freeze()  # or each trainer's first collection would touch, and so copy, every page
-        gc.enable()
-        os.dup2(stderr, 2)
-        os.close(stderr)
-        with said:
-            said.seek(0)
-            sys.stderr.buffer.writelines(line for line in said if not _CHATTER.match(line))
-            sys.stderr.flush()
+    gc.freeze()  # or each trainer's first collection would touch, and so copy, every page
+    gc.enable()
 
 
 def _serve(agent: socket.socket) -> tuple[Launch, socket.socket]:
