@@ -35,5 +35,5 @@ def test_the_job_is_read_whole_and_keeps_its_pods(folder):
 
 
 def test_inspecting_it_prints_nothing_of_tensorflows_own():
-    done = rerail("checkpoints", "inspect", ROOT / "tests/formats/1/run")
+    done = rerail("checkpoints", "inspect", Path(__file__).parent / "1/run")
     assert ("metrics/loss/count" in done.stdout, done.stderr) == (True, "")

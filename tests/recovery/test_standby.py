@@ -1,0 +1,25 @@
+"""The process that trainers are forked from can die too."""
+
+import psutil
+
+from tests.launching import SCRIPTS, exported_weights, rerail, resumed_steps, started, wait_for_steps
+
+
+def test_a_killed_standby_is_replaced_and_the_bits_are_the_same(undisturbed_run, tmp_path):
+    folder = tmp_path / "run"
+    options = ("--dir", folder, "--checkpoint-every=10steps")
+    with started("run", *options, SCRIPTS / "paced.py", "--epochs=3", cwd=tmp_path) as command:
+        wait_for_steps(folder, 25)
+        psutil.Process(int((folder / "files/pid-1").read_text())).parent().kill()
+        wait_for_steps(folder, 1, session=2)
+        (folder / "files/hurry").touch()
+        assert command.wait(120) == 0
+    assert 10 <= resumed_steps(folder)[1] < 150
+    assert exported_weights(folder / "export/model.keras") == exported_weights(undisturbed_run / "export/model.keras")
+
+
+def test_a_tensorflow_that_cannot_be_imported_fails_the_job_at_once_with_its_error(tmp_path):
+    (tmp_path / "tensorflow.py").write_text("raise ImportError('libcudart is missing')")
+    said = rerail("run", SCRIPTS / "paced.py", cwd=tmp_path, env={"PYTHONPATH": str(tmp_path)}, expect=1)
+    assert "TensorFlow and Keras cannot be imported" in said.stderr
+    assert "libcudart is missing" in said.stdout + said.stderr
