@@ -131,3 +131,21 @@ def test_an_understudy_waits_before_the_hooks_of_a_fit_without_epochs(restart, t
     model.compile("sgd", "mse")
     rerail.fit(model, np.ones((4, 1)), np.ones(4), epochs=0, callbacks=[hook])
     assert (seen, hook.model) == ([False], model)
+
+
+def test_an_appending_log_keeps_its_old_rows_and_gets_none_twice_when_no_checkpoint_was_made(restart, tmp_path):
+    def run(stop_at=None):
+        def begin(epoch, _):
+            if epoch == stop_at:
+                raise KeyboardInterrupt
+
+        restart(tmp_path / "run", every="1000steps")
+        callbacks = [keras.callbacks.CSVLogger(log, append=True), Hook(on_epoch_begin=begin)]
+        with contextlib.suppress(KeyboardInterrupt):
+            rerail.fit(make(), X, Y, 4, epochs=3, verbose=0, callbacks=callbacks)
+        return [row.split(",")[0] for row in log.read_text().splitlines()]
+
+    (log := tmp_path / "log.csv").write_text("epoch,loss\nold,1.0\n")
+    assert run(stop_at=2) == ["epoch", "old", "0", "1"]
+    assert committed_steps(tmp_path / "run") == []
+    assert run() == ["epoch", "old", "0", "1", "2"]

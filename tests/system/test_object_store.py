@@ -1,13 +1,17 @@
 """A whole job on a real S3 server, with kills and with the server going away."""
 
+import contextlib
 import io
 import os
+import shutil
 import signal
 import subprocess
 
 import fsspec
 import pytest
 
+from rerail.rundir import stores
+from rerail.rundir.mirroring import Mirror
 from tests.launching import SCRIPTS, exported_weights, fetch, free_port, metric, rerail, started, wait_for
 
 SCRIPT = """
@@ -148,3 +152,61 @@ def test_a_missing_bucket_and_a_wrong_key_get_one_message(server, url, change):
     said = rerail("run", "--dir", url, SCRIPTS / "paced.py", env=server.env | change, expect=1).stderr
     assert said.startswith(f"rerail: error: cannot write to {url}")
     assert "Traceback" not in said
+
+
+@pytest.fixture
+def store(server, monkeypatch, tmp_path):
+    """One that runs the next of its `interruptions` between opening an object and reading it."""
+
+    class Interrupted(stores.ObjectStore):
+        @contextlib.contextmanager
+        def open(self, path):
+            with super().open(path) as file:
+                if self.interruptions:
+                    self.interruptions.pop(0)()
+                yield file
+
+    for name, value in server.env.items():
+        monkeypatch.setenv(name, value)
+    store = Interrupted(f"s3://bucket/{tmp_path.name}")
+    store.interruptions = []
+    store.replace("files/diary", b"first")
+    return store
+
+
+def test_an_object_that_is_replaced_under_its_reader_is_read_again(store, tmp_path):
+    store.interruptions = [lambda: store.replace("files/diary", b"the second")]
+    assert stores.read(store, "files/diary", 4) == b"second"
+
+    store.interruptions = [lambda: store.replace("files/diary", b"third")]
+    (mirror := Mirror(store, tmp_path)).pull()
+    assert (mirror.folder / "diary").read_bytes() == b"third"
+
+    store.interruptions = [lambda: store.replace("files/diary", os.urandom(8))] * 100
+    with pytest.raises(OSError, match="changes faster than it can be read"):
+        stores.read(store, "files/diary")
+
+
+def test_an_object_that_is_removed_under_a_download_is_left_out(store, tmp_path):
+    store.interruptions = [lambda: store.remove("files/diary")]
+    (mirror := Mirror(store, tmp_path)).pull()
+    mirror.push()
+    assert list(mirror.folder.iterdir()) == []
+    assert store.versions("files") == {}
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_half_a_download_is_never_uploaded(store, tmp_path, killed):
+    def fail():
+        (mirror.folder / "diary").write_bytes(b"fi")
+        shutil.copytree(tmp_path / "failed", tmp_path / "killed")  # as a kill at this moment would leave it
+        raise ConnectionError
+
+    store.interruptions, mirror = [fail], Mirror(store, tmp_path / "failed")
+    with pytest.raises(ConnectionError):
+        mirror.pull()
+    if killed:
+        mirror = Mirror(store, tmp_path / "killed")
+    mirror.push()
+    mirror.pull()
+    assert stores.read(store, "files/diary") == (mirror.folder / "diary").read_bytes() == b"first"

@@ -62,7 +62,7 @@ def test_every_alert_is_tested():
 
 def test_a_live_runs_metrics_are_the_documented_ones_and_follow_the_conventions(program, tmp_path):
     port = free_port()
-    with started("run", "--metrics-port", port, SCRIPTS / "paced.py", cwd=tmp_path):
+    with started("run", "--understudy", "--metrics-port", port, SCRIPTS / "paced.py", cwd=tmp_path):
         wait_for(lambda: metric(port, "rerail_checkpoint_step"), "a checkpoint")
         page = fetch(f"http://127.0.0.1:{port}/metrics")
     subprocess.run([program("promtool"), "check", "metrics"], input=page, text=True, check=True)

@@ -7,6 +7,9 @@ from pathlib import Path
 
 from rerail.rundir import stores
 
+_ARRIVING = ["", ""]
+"""In place of the versions of a file whose download has begun, which must never be taken for the script's work."""
+
 
 class Mirror:
     """The last writer of a file wins. What was synced is noted on disk, so that the next trainer moves only changes."""
@@ -20,6 +23,15 @@ class Mirror:
         """Each file's local and remote version."""
         with contextlib.suppress(FileNotFoundError, ValueError):
             self._synced = json.loads(self._notes.read_bytes())
+        self._drop_unfinished()
+
+    def _note(self) -> None:
+        stores.FolderStore(str(self._notes.parent)).replace(self._notes.name, json.dumps(self._synced).encode())
+
+    def _drop_unfinished(self) -> None:
+        for name in [name for name, versions in self._synced.items() if versions == _ARRIVING]:
+            (self.folder / name).unlink(missing_ok=True)
+            del self._synced[name]
 
     def _local(self) -> dict[str, str]:
         return stores.FolderStore(str(self.folder)).versions("")
@@ -36,23 +48,27 @@ class Mirror:
                 del self._synced[name]
             remote = self._store.versions("files") if changed else {}
             self._synced |= {name: [local[name], remote[name]] for name in changed if name in remote}
-            self._notes.write_text(json.dumps(self._synced))
+            self._note()
 
     def pull(self, *, outdated: bool = False) -> None:
         """Leaves alone what has changed here since the last sync. For an `outdated` copy, a change there wins."""
         with self._lock:
             local, remote = self._local(), self._store.versions("files")
-            fetched = []
+            wanted = []
             for name in filter(stores.stays_inside, remote.keys() | self._synced.keys()):
                 own, theirs = self._synced.get(name, [None, None])
-                if (local.get(name) != own and not outdated) or remote.get(name) == theirs:
-                    continue
-                if name in remote:
-                    stores.fetch(self._store, "files", [name], self.folder)
-                    fetched.append(name)
-                else:
-                    (self.folder / name).unlink(missing_ok=True)
-                    del self._synced[name]
-            local = self._local()
-            self._synced |= {name: [local[name], remote[name]] for name in fetched}
-            self._notes.write_text(json.dumps(self._synced))
+                if (local.get(name) == own or outdated) and remote.get(name) != theirs:
+                    wanted.append(name)
+            self._synced |= dict.fromkeys(wanted, _ARRIVING)
+            self._note()
+            fetched = []
+            try:
+                for name in remote.keys() & wanted:
+                    with contextlib.suppress(FileNotFoundError):  # another rank has removed it since
+                        stores.fetch(self._store, "files", [name], self.folder)
+                        fetched.append(name)
+            finally:
+                local = self._local()
+                self._synced |= {name: [local[name], remote[name]] for name in fetched}
+                self._drop_unfinished()
+                self._note()

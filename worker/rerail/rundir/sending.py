@@ -37,9 +37,7 @@ def lines(store: stores.Store, offsets: dict[str, int], rank: int | None) -> Ite
         path = journal.log_path(session, own, "log")
         size = int(versions.get(path.removeprefix("logs/"), "0").partition(" ")[0])
         if rank in (None, own) and size > offsets.get(path, 0):
-            with store.open(path) as file:
-                file.seek(offsets.get(path, 0))
-                *whole, _ = file.read().split(b"\n")
+            *whole, _ = stores.read(store, path, offsets.get(path, 0)).split(b"\n")
             offsets[path] = offsets.get(path, 0) + sum(len(line) + 1 for line in whole)
             for line in whole:
                 text = line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace")

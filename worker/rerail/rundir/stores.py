@@ -1,19 +1,24 @@
 """Where a run directory's bytes live: a file system, or an object store behind fsspec."""
 
 import contextlib
+import errno
+import functools
 import hashlib
 import os
 import shutil
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import IO, Protocol
+from typing import IO, Protocol, TypeVar
 
 from rerail.errors import RerailError
 from rerail.rundir.records import FileRecord
 
+T = TypeVar("T")
+
 _CHUNK = 4 << 20
+_REREADS = 10
 
 
 class Store(Protocol):
@@ -184,9 +189,24 @@ def chunks_of(file: IO[bytes]) -> Iterator[bytes]:
     return iter(lambda: file.read(_CHUNK), b"")
 
 
-def read(store: Store, path: str) -> bytes:
-    with store.open(path) as file:
+def _consume(store: Store, path: str, reader: Callable[[IO[bytes]], T]) -> T:
+    """Begins again where an object is replaced under the reader, which S3's client reports as EBUSY."""
+    for _ in range(_REREADS):
+        try:
+            with store.open(path) as file:
+                return reader(file)
+        except OSError as error:
+            if error.errno != errno.EBUSY:
+                raise
+    raise OSError(errno.EBUSY, f"{store.location}/{path} changes faster than it can be read")
+
+
+def read(store: Store, path: str, start: int = 0) -> bytes:
+    def rest(file: IO[bytes]) -> bytes:
+        file.seek(start)
         return file.read()
+
+    return _consume(store, path, rest)
 
 
 def upload(store: Store, source: Path, path: str) -> FileRecord:
@@ -217,6 +237,10 @@ def fetch(store: Store, folder: str, names: Iterable[str], scratch: Path) -> Pat
         return store.local / folder
     for name in names:
         (scratch / name).parent.mkdir(parents=True, exist_ok=True)
-        with store.open(f"{folder}/{name}") as source, (scratch / name).open("wb") as target:
-            target.writelines(chunks_of(source))
+        _consume(store, f"{folder}/{name}", functools.partial(_copy, scratch / name))
     return scratch
+
+
+def _copy(target: Path, source: IO[bytes]) -> None:
+    with target.open("wb") as file:  # in place, since a script may hold it open
+        file.writelines(chunks_of(source))
