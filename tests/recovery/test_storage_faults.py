@@ -93,3 +93,19 @@ def test_workers_that_do_not_see_the_same_directory_fail_at_the_start(tmp_path):
     )
     said = rerail("run", "apart.py", cwd=tmp_path, expect=1).stderr
     assert "rank 1 does not see the files that rank 0 wrote to the claim training" in said
+
+
+def test_a_job_whose_export_cannot_be_published_exports_again(tmp_path):
+    (tmp_path / "once.py").write_text(
+        "import keras, numpy, os, rerail\n"
+        "model = keras.Sequential([keras.layers.Dense(1)])\n"
+        "model.compile('sgd', 'mse')\n"
+        "rerail.fit(model, numpy.ones((4, 1)), numpy.ones(4))\n"
+        "rerail.export(model)\n"
+        "if os.environ['RERAIL_SESSION'].startswith('0001'):\n"
+        "    next(rerail.directory().parent.rglob('model.keras')).unlink()\n"
+    )
+    said = rerail("run", "--workers=1", "--dir=run", "once.py", cwd=tmp_path).stderr
+    assert f"could not write {tmp_path}/run/export" in said
+    assert "after 1 restarts" in said
+    assert exported_weights(tmp_path / "run/export/model.keras")
