@@ -255,3 +255,20 @@ def test_a_job_that_trains_on_while_it_finds_no_room_to_grow_says_so(world):
     world.obstacle = "exceeded quota"
     status = world.decide(crash_after=0).status
     assert (status.phase, status.message) == ("Running", "short of pods: exceeded quota")
+
+
+@pytest.mark.parametrize(
+    ("waiting", "seconds", "named"),
+    [
+        ("ContainerCreating", 5, False),
+        ("PodInitializing", 5, False),
+        ("ContainerCreating", 90, True),
+        ("ErrImagePull", 5, True),
+    ],
+)
+def test_a_spare_that_is_only_starting_is_no_shortage(waiting, seconds, named):
+    world = World(workers=2, spares=1).train_to(15)
+    (spare,) = (pod for pod in world.pods.values() if pod.uid not in uids(world))
+    world.change(spare, waiting=waiting, agent=None, host=None, created=world.now - timedelta(seconds=seconds))
+    status = world.decide().status
+    assert (status.phase, status.message) == ("Running", f"short of pods: pod {spare.name}: {waiting}" * named)

@@ -1,8 +1,12 @@
 """The parts of the status that only restate the rest, for people and for `kubectl wait`."""
 
-from rerail_controller.model import Turn
+from datetime import timedelta
+
+from rerail_controller.model import Pod, Turn
 from rerail_controller.policies import health, outcome
 from rerail_controller.status import Condition, Use
+
+_USUAL_START = timedelta(seconds=60)
 
 
 def refresh(turn: Turn) -> None:
@@ -58,13 +62,20 @@ def _message(turn: Turn) -> str:
     status = turn.status
     if status.phase == "Suspended":
         return ""
-    waiting = next(
-        (f"pod {pod.name}: {pod.waiting}" for pod in turn.observed.pods if pod.waiting and not pod.leaving), None
-    )
+    waiting = [pod for pod in turn.observed.pods if pod.waiting and not pod.leaving]
     if status.phase == "Running":
-        return f"short of pods: {reason}" if (reason := turn.observed.obstacle or waiting) else ""
-    if not status.order and (reason := turn.observed.obstacle or waiting):
+        reason = _reason(turn, [pod for pod in waiting if not _just_starting(turn, pod)])
+        return reason and f"short of pods: {reason}"
+    if not status.order and (reason := _reason(turn, waiting)):
         return reason
     if status.phase == "Recovering" and status.last_failure:
         return outcome.summary(status.last_failure)
     return "starting the script" if status.order else "waiting for pods"
+
+
+def _reason(turn: Turn, waiting: list[Pod]) -> str:
+    return turn.observed.obstacle or next((f"pod {pod.name}: {pod.waiting}" for pod in waiting), "")
+
+
+def _just_starting(turn: Turn, pod: Pod) -> bool:
+    return pod.waiting in ("ContainerCreating", "PodInitializing") and turn.now - pod.created < _USUAL_START
