@@ -80,8 +80,9 @@ def reference(steps, **options):
 
 
 def steady():
+    """Three times the trials, since the difference sought is smaller than the machine's drift."""
     rates = {"rerail": [], "bare loop": []}
-    for _ in range(TRIALS):
+    for _ in range(3 * TRIALS):
         for name, contestant in zip(rates, (with_rerail, bare), strict=True):
             with contestant(STEPS=900) as trial:
                 trial.train(550)
