@@ -90,3 +90,12 @@ def test_sessions_only_grow_and_counters_outlive_a_trainer(agent):
     agent("/assignment", assignment(agent, "0006-aaaaaa"))
     assert state(agent)["pid"] != pid
     assert metrics(agent)["rerail_steps_total",] >= before["rerail_steps_total",] > 0
+
+
+def test_a_sessions_first_commit_ends_a_long_poll_and_later_ones_do_not(agent):
+    seen = json.loads(agent("/assignment", assignment(agent, "0007-aaaaaa"))[1])
+    while not seen["commit"]:
+        before, seen = seen, json.loads(agent(f"/state?after={seen['revision']}&wait=20")[1])
+        assert seen["revision"] > before["revision"]
+    wait_for(lambda: state(agent)["commit"] != seen["commit"], "another checkpoint")
+    assert state(agent)["revision"] == seen["revision"]

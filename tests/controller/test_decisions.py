@@ -102,6 +102,19 @@ def test_a_new_checkpoint_forgives_earlier_failures():
     assert world.reach("Succeeded").status.restarts == 3
 
 
+@pytest.mark.parametrize(("gain", "phase", "restarts"), [(1, "Running", 6), (0, "Failed", 2)])
+def test_a_checkpoint_known_only_by_the_resume_from_it_forgives_too(gain, phase, restarts):
+    world = World(workers=1, backoff_limit=3)
+    world.saved = 1
+    for _ in range(6):
+        world.run(lambda it: it.status.phase in ("Running", "Failed"))
+        if not world.status.finished:
+            world.saved += gain  # the manifest is written, and the report of it is not
+            world.end(world.pod(0), "killed")
+    world.run(lambda it: it.status.phase in ("Running", "Failed"))
+    assert (world.status.phase, world.status.restarts) == (phase, restarts)
+
+
 def test_what_no_retry_mends_fails_at_once(world):
     world.end(world.pod(0), "refused", "the training data is empty")
     assert (world.decide().status.phase, world.status.message) == ("Failed", "the training data is empty")

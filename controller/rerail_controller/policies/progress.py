@@ -61,6 +61,9 @@ def _note_resume(turn: Turn, session: SessionSummary, step: int) -> None:
     if status.checkpoint and status.checkpoint.step > step:
         status.checkpoint = None  # it was damaged, or rolled back
     earlier = next((it for it in reversed(status.sessions[:-1]) if it.last_step is not None), None)
+    first = status.first_failure
+    if earlier and first and first.time <= earlier.started and step > (earlier.resumed_step or 0):
+        status.failures, status.first_failure = 0, None  # that session ended before it could report its commit
     if earlier and earlier.last_step and earlier.last_step > step:
         lost, made = earlier.last_step - step, earlier.last_step - (earlier.resumed_step or 0)
         status.steps_lost += lost

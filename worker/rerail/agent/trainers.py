@@ -153,7 +153,9 @@ class Trainer:
             self.ready = True
             self._changed()
         if report.commit:
-            self.commit = report.commit
+            previous, self.commit = self.commit, report.commit
+            if not previous:  # the first clears the count of failures, so it cannot wait for the next poll
+                self._changed()
         if report.notice and len(self.notices) < _NOTICE_LIMIT:
             self.notices.append(report.notice)
             self._changed()
