@@ -36,7 +36,7 @@ def train(megabytes, every, steps):
 
 def costs(megabytes, every):
     steps = every * (TRIALS + 1)
-    plain, saving = train(megabytes, "1h", every), train(megabytes, f"{every}steps", steps)
+    plain, saving = train(megabytes, "1h", steps), train(megabytes, f"{every}steps", steps)
     name = f"{megabytes} MB"
     record(f"{name}, synchronous save", [1000 * it for it in saving["synchronous"]], "ms")
     record(
