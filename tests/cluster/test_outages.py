@@ -78,6 +78,7 @@ def test_a_node_that_loses_power_with_the_only_worker_is_replaced_once_it_is_not
     job.finish()
     (lost,) = job.redone()
     assert 0 <= lost < 2 * EVERY
+    assert [step for _, step in job.steps()].count(1) == 1  # this early, a restart from zero could fit that bound
 
 
 def test_training_outlives_the_controller_and_its_loss_of_the_agents(namespace, undisturbed, controllers_on_node1):
@@ -134,6 +135,8 @@ def test_the_controller_rides_out_the_api_server_being_away(namespace, undisturb
     assert {job.pod(1)} == spare
     assert len(job.pods()) == 3
     assert job.finish() == undisturbed
+    (lost,) = job.redone()
+    assert 0 <= lost < 2 * EVERY
 
 
 def test_a_half_scheduled_group_gives_its_pods_back(namespace):
