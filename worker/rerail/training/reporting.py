@@ -8,6 +8,17 @@ from rerail.training.run import Run
 
 _REPORT_SECONDS = 0.1
 _SMOOTHING = 0.1
+_WAIT_MEMORY_SECONDS = 10.0
+_WAIT_STEP_SECONDS = 1.0
+
+
+def follow_wait(share: float, *, waited: float, seconds: float) -> float:
+    """The share of time spent waiting for other ranks, after one more step of `seconds`.
+
+    It follows the clock, and a long step counts as a short one, so that only a lasting wait moves it far.
+    """
+    weight = min(seconds, _WAIT_STEP_SECONDS) / _WAIT_MEMORY_SECONDS
+    return share + weight * (waited / seconds - share) if seconds else share
 
 
 class Reporter:
@@ -17,7 +28,8 @@ class Reporter:
         self._steps, self._step_seconds, self._input_seconds = 0, 0.0, 0.0
         self._sent = 0.0
         self._last = time.monotonic()
-        self._rows = self._gap = self._idle = 0.0
+        self._rows = self._gap = 0.0
+        self._wait_share = self._base.peer_wait_share
         self._logs: dict[str, Any] = {}
         self.usual_step_seconds = 0.0
 
@@ -32,7 +44,8 @@ class Reporter:
         self._rows += weight * (rows - self._rows)
         self._gap += weight * (now - self._last - self._gap)
         self.usual_step_seconds += weight * (step_seconds - self.usual_step_seconds)
-        self._idle += weight * (max(0.0, step_seconds - cpu_seconds) - self._idle)
+        waited = max(0.0, step_seconds - cpu_seconds)
+        self._wait_share = follow_wait(self._wait_share, waited=waited, seconds=now - self._last)
         self._last = now
         self._logs.update(logs)
         if now - self._sent >= _REPORT_SECONDS or self._run.channel.progress.activity != "training":
@@ -60,7 +73,7 @@ class Reporter:
             step_seconds=self._base.step_seconds + self._step_seconds,
             input_seconds=self._base.input_seconds + self._input_seconds,
             samples_per_second=self._rows / self._gap if self._gap else 0.0,
-            peer_wait_share=self._idle / self._gap if self._gap else 0.0,
+            peer_wait_share=self._wait_share,
             logs=scalars(self._logs),
             **changes,
         )

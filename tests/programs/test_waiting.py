@@ -1,0 +1,51 @@
+"""What a rank reports of its waits for the others. The controller names a slow rank where that passes a half."""
+
+import types
+
+import pytest
+
+from rerail.trainer.channel import Channel
+from rerail.training import reporting
+
+BUSY = (0.01, 0.0)
+
+
+def shares(monkeypatch, *stages):
+    """The share after each step. A step is the seconds that it computed, and those that it waited."""
+    clock = types.SimpleNamespace(now=1.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(reporting, "time", clock)
+    run, seen = types.SimpleNamespace(channel=Channel(), step=0), []
+    for steps in stages:
+        reporter = reporting.Reporter(run, None)
+        for computed, waited in steps:
+            clock.now += computed + waited
+            reporter.note_step(rows=1, step_seconds=computed + waited, cpu_seconds=computed, input_seconds=0, logs={})
+            reporter.send()
+            seen.append(run.channel.progress.peer_wait_share)
+    return seen
+
+
+@pytest.mark.parametrize(
+    "stages",
+    [
+        pytest.param([[BUSY] * 50 + [(0.01, 3)] + [BUSY] * 50], id="one pause"),
+        pytest.param([[BUSY] * 50 + [(0.01, 600)] + [BUSY] * 50], id="one long pause"),
+        pytest.param([[BUSY] * 50, [(0.01, 2)] + [BUSY] * 50], id="a peer that begins a stage late"),
+        pytest.param([[BUSY] * 50 + [(0.01, 0.04)] * 20 + [BUSY] * 50], id="a second of contention"),
+    ],
+)
+def test_a_passing_wait_hardly_counts(monkeypatch, stages):
+    assert 0 < max(shares(monkeypatch, *stages)) <= 0.1
+
+
+@pytest.mark.parametrize(
+    "stages",
+    [
+        pytest.param([[(0.002, 0.008)] * 1200], id="fast steps"),
+        pytest.param([[(2, 8)] * 12], id="slow steps"),
+        pytest.param([([BUSY] * 10 + [(0, 0.4)]) * 24], id="frequent stalls"),
+        pytest.param([[(0.02, 0.08)] * 20] * 6, id="short stages"),
+    ],
+)
+def test_a_lasting_wait_shows_in_twelve_seconds_or_twelve_long_steps(monkeypatch, stages):
+    assert 0.5 < shares(monkeypatch, *stages)[-1] < 0.8
