@@ -6,7 +6,6 @@ from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import numpy as np
 import typer
 
 from rerail.errors import DamagedError
@@ -113,6 +112,8 @@ def inspect(
 ) -> None:
     """A checkpoint's tensors and data position."""
     with without_chatter():
+        import numpy as np
+
         from rerail.inspection import bundles
 
     directory = RunDirectory.at(location)

@@ -110,9 +110,9 @@ def test_preparing_a_function_runs_none_of_it():
     assert calling.call(function, [tf.constant([1.0, 2.0])]).numpy().tolist() == [2, 3]
 
 
-def test_the_package_the_agent_the_controller_and_the_command_load_no_tensorflow():
+def test_the_package_the_agent_the_controller_and_the_command_load_no_tensorflow_and_no_kubernetes_client():
     program = (
         "import sys, rerail, rerail.agent.__main__, rerail_controller.__main__, rerail_cli.main; rerail.rank();"
-        "print([it for it in ('tensorflow', 'keras') if it in sys.modules])"
+        "print([it for it in ('tensorflow', 'keras', 'kubernetes') if it in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"

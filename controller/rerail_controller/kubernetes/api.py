@@ -1,4 +1,7 @@
-"""The one adapter to the Kubernetes client. Objects are plain dicts."""
+"""The one adapter to the Kubernetes client. Objects are plain dicts.
+
+The client is imported on first use, so that commands which need no cluster start sooner.
+"""
 
 import contextlib
 import json
@@ -6,7 +9,6 @@ from collections.abc import AsyncIterator
 from typing import Any, Self
 
 import aiohttp
-from kubernetes.aio import client, config
 
 from rerail.errors import RerailError
 from rerail_controller.spec import GROUP, PLURAL, VERSION
@@ -36,18 +38,24 @@ def path(resource: str, namespace: str | None = None, name: str | None = None, p
 
 class Api:
     def __init__(self, configuration: Any) -> None:
+        from kubernetes.aio import client
+
         configuration.connection_pool_maxsize = 64
         self._client = client.ApiClient(configuration)
         self.default_namespace = "default"
 
     @classmethod
     def in_cluster(cls) -> Self:
+        from kubernetes.aio import client, config
+
         configuration = client.Configuration()
         config.load_incluster_config(client_configuration=configuration)
         return cls(configuration)
 
     @classmethod
     async def from_kubeconfig(cls, file: str, context: str | None = None) -> Self:
+        from kubernetes.aio import client, config
+
         configuration = client.Configuration()
         try:
             loader = await config.load_kube_config(file, context, configuration)

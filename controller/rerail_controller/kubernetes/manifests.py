@@ -7,8 +7,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kubernetes.utils import parse_quantity
-
 from rerail.errors import RerailError
 from rerail.protocol import AGENT_PORT, SETTINGS_VARIABLE, TOKEN_VARIABLE, Settings
 from rerail_controller.spec import GROUP, KIND, VERSION, JobSpec
@@ -111,6 +109,8 @@ def trainer_of(spec: Object) -> Object:
 
 
 def _make_worker(owner: Owner, spec: Object, container: Object) -> None:
+    from kubernetes.utils import parse_quantity  # late, as in `api`
+
     job = owner.spec
     for field in ("command", "args"):
         if field in container:
