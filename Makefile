@@ -10,7 +10,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 demo: $(READY) ## Train on handwritten digits twice, the second time under kills, and compare
 	$(BIN)/rerail drill --workers 2 --kills 3 examples/digits.py
 
-test: $(READY) ## Everything that needs only Python
+test: $(READY) ## Needs only Python
 	$(PYTEST) --ignore tests/system --ignore tests/cluster $(ARGS)
 
 test-system: $(READY) ## With the programs and the data that .ci/install lists

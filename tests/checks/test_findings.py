@@ -9,7 +9,7 @@ from rerail.checks.examining import Examination
 from rerail.feeds import choosing
 from rerail.training import fitting
 from rerail.training import run as runs
-from tests.launching import EXAMPLES, SCRIPTS, rerail
+from tests.launching import SCRIPTS, rerail
 
 RANDOM = np.random.default_rng(0)
 X, Y = RANDOM.normal(size=(300, 4)).astype("float32"), RANDOM.integers(3, size=300)
@@ -97,7 +97,3 @@ def test_the_command_finds_what_takes_two_workers_and_touches_nothing(tmp_path):
     assert found.keys() == {"shards-overlap", "shards-miss-rows", "update-differs", "inexact-resume"}
     assert "0.50 times its size" in found["update-differs"]["evidence"]
     assert not list(tmp_path.iterdir())
-
-
-def test_the_command_finds_nothing_in_the_digits_example():
-    assert rerail("check", "--json", EXAMPLES / "digits.py").json() == {"passed": True, "findings": [], "notes": []}

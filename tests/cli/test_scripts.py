@@ -1,8 +1,8 @@
-"""A script runs as under Python, and a hand-written loop has the promises of `fit`."""
+"""A script runs as under Python."""
 
 import json
 
-from tests.launching import EXAMPLES, rerail
+from tests.launching import rerail
 
 MODULE = """
 import json, os, sys, time
@@ -36,10 +36,3 @@ def test_a_module_with_siblings_absl_and_a_download(tmp_path):
     (line,) = [it.removeprefix("[rank 1] ") for it in result.stdout.splitlines() if "__main__" in it]
     assert json.loads(line) == ["__main__", "project", 7, "--workers", ["a b"], True, "whole"]
     assert "never called rerail.fit" in result.stderr
-
-
-def test_a_drill_of_the_hand_written_loop():
-    result = rerail("drill", "--kills=2", "--json", EXAMPLES / "custom_loop.py").json()
-    assert result["identical"]
-    assert result["digests"][0] == result["digests"][1]
-    assert [0 < it["checkpoint"] <= it["resumed"] < result["steps"] for it in result["kills"]] == [True, True]

@@ -29,6 +29,20 @@ def test_fashion_mnist_passes_88_percent_while_it_is_killed(tmp_path):
     assert [0 < before <= step < 3 * 469 for before, step in zip(saved, resumed, strict=True)] == [True, True]
 
 
-@pytest.mark.parametrize("name", ["custom_loop.py", "fashion_mnist.py"])
-def test_check_finds_nothing(name):
-    assert rerail("check", "--json", EXAMPLES / name).json()["findings"] == []
+@pytest.mark.parametrize(
+    ("name", "notes"),
+    [
+        ("digits.py", []),
+        ("custom_loop.py", ["the update of a hand-written loop is not compared between one worker and two"]),
+        ("fashion_mnist.py", []),
+    ],
+)
+def test_check_finds_nothing(name, notes):
+    assert rerail("check", "--json", EXAMPLES / name).json() == {"passed": True, "findings": [], "notes": notes}
+
+
+def test_a_drill_of_the_hand_written_loop():
+    result = rerail("drill", "--kills=2", "--json", EXAMPLES / "custom_loop.py").json()
+    assert result["identical"]
+    assert result["digests"][0] == result["digests"][1]
+    assert [0 < it["checkpoint"] <= it["resumed"] < result["steps"] for it in result["kills"]] == [True, True]
