@@ -47,7 +47,7 @@ SAVED = {
     "repeated twice": lambda _: D.range(6).shuffle(6).repeat(2),
     "cached, endless": lambda _: D.range(12).cache().shuffle(12).repeat(),
     "ragged source": lambda _: D.from_tensor_slices(tf.ragged.range(range(12))).shuffle(12).map(tf.size),
-    "sampled": lambda _: D.sample_from_datasets([D.range(6), D.range(6, 12)], rerandomize_each_iteration=True),
+    "sampled, endless": lambda _: D.sample_from_datasets([D.range(6), D.counter(6)], rerandomize_each_iteration=True),
     "lookup table": looked_up,
 }
 REPLAYED = {
@@ -57,6 +57,7 @@ REPLAYED = {
     "tf.random in a branch": lambda _: D.range(12).map(
         lambda i: tf.cond(i >= 0, lambda: tf.random.normal([]), lambda: 0.0)
     ),
+    "sampled": lambda _: D.sample_from_datasets([D.range(6), D.range(6, 12)], rerandomize_each_iteration=True),
     "keras layer": brightened,
     "py_function": lambda _: D.range(12).shuffle(12).map(lambda i: tf.py_function(lambda j: j, [i], tf.int64)),
     "from_generator": lambda _: D.from_generator(drawn, output_signature=tf.TensorSpec([], tf.int64)),

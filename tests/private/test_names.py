@@ -36,6 +36,7 @@ HOLDERS = [
     (lambda: DATASET().cache(), "_filename"),
     (lambda: DATASET().batch(1), "_drop_remainder"),
     (lambda: DATASET().shuffle(1), "_buffer_size _seed _seed2 _reshuffle_each_iteration"),
+    (lambda: tf.data.Dataset.sample_from_datasets([DATASET()] * 2), "_data_inputs _stop_on_empty_dataset"),
     (keras.Sequential, "_flatten_layers _distribute_strategy _flatten_metrics_in_order"),
     (lambda: keras.Variable(1.0), "_value"),
     (optimizer, "_var_key _trainable_variables _trainable_variables_indices _distribution_strategy _learning_rate"),

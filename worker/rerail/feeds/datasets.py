@@ -37,6 +37,8 @@ class GlobalDataset(Source):
         seeds = {id(it): it for function in functions for it in function.variables if variables.is_seed(it)}
         self._seeds = [(variable, variable.numpy()) for variable in seeds.values()]
         self._reseeded = self._reseed() if pipelines.has_order_of_its_own(dataset) else None
+        if part := pipelines.misrestored(dataset):  # after the reseeding, whose order must stay that of stored runs
+            self.replay_reason = self.replay_reason or f"TensorFlow cannot restore {part}"
         self._iterator: Any = None
         self._ahead: Any = None
 
@@ -98,7 +100,7 @@ class GlobalDataset(Source):
         return None
 
     def resume(self, number: int, index: int, state: bytes | None) -> rows.Batch | None:
-        if state is not None:
+        if state is not None and self.replay_reason is None:
             self.open(number)
             with contextlib.suppress(tf.errors.OpError):  # the pipeline was edited
                 iterators.restore(self._iterator, state)
@@ -170,7 +172,7 @@ class WorkerDataset(GlobalDataset):
     def resume(self, number: int, index: int, state: bytes | None) -> rows.Batch | None:
         """Alone, unlike `read`: one rank may replay while another restores."""
         self.open(number)
-        if state is not None:
+        if state is not None and self.replay_reason is None:
             with contextlib.suppress(tf.errors.OpError, ValueError):
                 self._ahead, self._primed = iterators.restore(self._iterator, state), True
                 return None

@@ -8,7 +8,7 @@ _IGNORE_EXTERNAL_STATE = 1
 
 
 def capture(iterator: Any, ahead: Any = None) -> list[Any]:
-    """Exact only for a pipeline that has no hidden state; `pipelines.hidden_state` tells.
+    """Exact only for a pipeline in which `pipelines.hidden_state` and `pipelines.misrestored` find nothing.
 
     `ahead` is an element that has been read and not used yet.
     """

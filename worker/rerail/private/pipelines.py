@@ -55,6 +55,25 @@ def hidden_state(dataset: Any) -> str | None:
     return f"it uses {min(ops)}" if ops else None
 
 
+def misrestored(dataset: Any) -> str | None:
+    """The part whose iterator TensorFlow saves and restores without an error, but wrongly."""
+    nested = op_types(functions(dataset))
+    kinds = " ".join([*(type(stage).__name__ for stage in stages(dataset)), *nested])
+    if "csvdataset" in kinds.lower():  # after a header, it skips a buffer's worth of rows
+        return "a CSV reader"
+    if "SnapshotDataset" in kinds:  # it yields empty elements
+        return "a snapshot"
+    # It forgets which inputs have run out, and then waits for their end for ever.
+    if "DirectedInterleaveDataset" in nested or any(map(_drains_all, _named(dataset, "DirectedInterleaveDataset"))):
+        return "a mix of datasets that run out"
+    return None
+
+
+def _drains_all(mix: Any) -> bool:
+    endless = any(it.cardinality() == tf.data.INFINITE_CARDINALITY for it in mix._data_inputs)
+    return not (endless or mix._stop_on_empty_dataset)
+
+
 def runs_python(ops: Iterable[str]) -> bool:
     return any("PyFunc" in op or op == "GeneratorDataset" for op in ops)
 
