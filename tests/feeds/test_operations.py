@@ -108,10 +108,13 @@ def test_it_resumes_at_each_element(name, tmp_path):
         assert epoch(resumed) == stream[start:-1]
 
 
-def test_a_stored_state_that_would_be_restored_wrongly_is_not_used(tmp_path):
+@pytest.mark.parametrize("per_worker", [False, True])
+def test_a_stored_state_that_would_be_restored_wrongly_is_not_used(per_worker, tmp_path):
     dataset = unprefetched(REPLAYED["CSV with a header"](tmp_path))
-    feed, iterator = feed_of(dataset), iter(dataset)
+    given = (lambda _: dataset) if per_worker else dataset
+    feed, iterator = feed_of(given), iter(dataset)
     assert read(feed) == next(iterator).numpy().tolist() == [11]
-    resumed = feed_of(dataset)
-    assert resumed.resume(feed.position(), iterators.encode(iterators.capture(iterator)))
+    state = iterators.capture(iterator, next(iterator) if per_worker else None)
+    resumed = feed_of(given)
+    assert resumed.resume(feed.position(), iterators.encode(state))
     assert epoch(resumed) == epoch(feed)

@@ -25,8 +25,9 @@ class GlobalDataset(Source):
         self.endless = cardinality == tf.data.INFINITE_CARDINALITY
         self.regular = all(map(_fixed_row_shape, rows.leaves(dataset.element_spec)))
         functions = pipelines.functions(dataset)
-        self.draws_in_background = pipelines.runs_python(pipelines.op_types(functions))
-        self.replay_reason = pipelines.hidden_state(dataset)
+        nested = pipelines.op_types(functions)
+        self.draws_in_background = pipelines.runs_python(nested)
+        self.replay_reason = pipelines.hidden_state(nested)
         caches = pipelines.caches(dataset)
         self.writes_files = any(caches)
         if self.writes_files or (caches and not self.endless):
@@ -36,8 +37,9 @@ class GlobalDataset(Source):
         # Keras's random layers: each pass sets their seeds, and a preview advances only their counters.
         seeds = {id(it): it for function in functions for it in function.variables if variables.is_seed(it)}
         self._seeds = [(variable, variable.numpy()) for variable in seeds.values()]
-        self._reseeded = self._reseed() if pipelines.has_order_of_its_own(dataset) else None
-        if part := pipelines.misrestored(dataset):  # after the reseeding, whose order must stay that of stored runs
+        self._reseeded = self._reseed() if pipelines.has_order_of_its_own(dataset, nested) else None
+        # After the reseeding, whose order must stay that of stored runs.
+        if part := pipelines.misrestored(dataset, nested):
             self.replay_reason = self.replay_reason or f"TensorFlow cannot restore {part}"
         self._iterator: Any = None
         self._ahead: Any = None

@@ -1,4 +1,4 @@
-"""Looking inside a `tf.data.Dataset`."""
+"""Looking inside a `tf.data.Dataset`. Where an argument is named `nested`, it is the `op_types` of its `functions`."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -45,19 +45,22 @@ def is_random(op: str) -> bool:
     return bool(RANDOM_OP.fullmatch(op)) and is_stateful(op)
 
 
-def hidden_state(dataset: Any) -> str | None:
+def _draws(ops: Iterable[str]) -> bool:
+    return any(is_random(op) or op == "AssignVariableOp" for op in ops)
+
+
+def hidden_state(nested: set[str]) -> str | None:
     """What a saved iterator would leave out, in the user's words."""
-    ops = {op for op in op_types(functions(dataset)) if is_stateful(op) and not _HARMLESS_OP.fullmatch(op)}
+    ops = {op for op in nested if is_stateful(op) and not _HARMLESS_OP.fullmatch(op)}
     if runs_python(ops):
         return "it calls Python"
-    if any(is_random(op) or op == "AssignVariableOp" for op in ops):
+    if _draws(ops):
         return "it draws random numbers"
     return f"it uses {min(ops)}" if ops else None
 
 
-def misrestored(dataset: Any) -> str | None:
+def misrestored(dataset: Any, nested: set[str]) -> str | None:
     """The part whose iterator TensorFlow saves and restores without an error, but wrongly."""
-    nested = op_types(functions(dataset))
     kinds = " ".join([*(type(stage).__name__ for stage in stages(dataset)), *nested])
     if "csvdataset" in kinds.lower():  # after a header, it skips a buffer's worth of rows
         return "a CSV reader"
@@ -83,11 +86,10 @@ def caches(dataset: Any) -> list[str]:
     return [stage._filename.numpy().decode() for stage in stages(dataset) if type(stage).__name__ == "CacheDataset"]
 
 
-def has_order_of_its_own(dataset: Any) -> bool:
+def has_order_of_its_own(dataset: Any, nested: set[str]) -> bool:
     """Whether iterating over it twice, or in two processes at once, can differ from doing so once."""
     kinds = " ".join(type(stage).__name__ for stage in stages(dataset))
-    random = any(is_random(op) or op == "AssignVariableOp" for op in op_types(functions(dataset)))
-    return random or any(caches(dataset)) or "Shuffle" in kinds or "Random" in kinds
+    return _draws(nested) or any(caches(dataset)) or "Shuffle" in kinds or "Random" in kinds
 
 
 def embedded_bytes(dataset: Any) -> int:
