@@ -54,6 +54,7 @@ def with_rerail(*flags, workers=2, **variables):
 
 
 def bare(**variables):
+    variables["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"  # as in rerail, so that only the loops differ
     cluster = {"worker": [f"127.0.0.1:{free_port()}" for _ in range(2)]}
     configs = [json.dumps({"cluster": cluster, "task": {"type": "worker", "index": rank}}) for rank in range(2)]
     return running(

@@ -1,8 +1,14 @@
-"""The process that trainers are forked from can die too."""
+"""The process that trainers are forked from."""
+
+import re
+from pathlib import Path
 
 import psutil
+import pytest
 
 from tests.launching import SCRIPTS, exported_weights, rerail, resumed_steps, started, wait_for_steps
+
+HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 
 
 def test_a_killed_standby_is_replaced_and_the_bits_are_the_same(undisturbed_run, tmp_path):
@@ -23,3 +29,13 @@ def test_a_tensorflow_that_cannot_be_imported_fails_the_job_at_once_with_its_err
     said = rerail("run", SCRIPTS / "paced.py", cwd=tmp_path, env={"PYTHONPATH": str(tmp_path)}, expect=1)
     assert "TensorFlow and Keras cannot be imported" in said.stderr
     assert "libcudart is missing" in said.stdout + said.stderr
+
+
+@pytest.mark.skipif(not (HUGE_PAGES.exists() and "[madvise]" in HUGE_PAGES.read_text()), reason="asking has no effect")
+@pytest.mark.parametrize(("env", "asks"), [({}, True), ({"GLIBC_TUNABLES": ""}, False)])
+def test_a_trainer_asks_for_huge_pages_unless_told_otherwise(env, asks, tmp_path):
+    (tmp_path / "maps.py").write_text("open('maps', 'w').write(open('/proc/self/smaps').read())")
+    rerail("run", "--workers=1", "maps.py", cwd=tmp_path, env=env)
+    flags = re.findall(r"\[heap\].*?VmFlags:([^\n]*)", (tmp_path / "maps").read_text(), re.DOTALL)
+    assert flags
+    assert any("hg" in it.split() for it in flags) == asks
