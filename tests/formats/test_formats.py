@@ -4,13 +4,25 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+import tensorflow as tf
 
 from rerail_controller.spec import JobSpec
 from rerail_controller.status import Status
-from tests.launching import in_process, rerail, resumed_steps
+from tests.launching import SCRIPTS, in_process, rerail, resumed_steps
 
 FORMATS = pytest.mark.parametrize("folder", sorted(Path(__file__).parent.glob("[0-9]*")), ids=lambda it: it.name)
+
+# Places in result.json: the bias in front of BatchNorm, and the moving mean that follows it. That bias has a gradient
+# of zero, so Adam moves it by rounding error alone, and where it ends depends on the CPU.
+ROUNDING_NOISE = [9, 10, 15, 16]
+
+
+def stored_weights(prefix):
+    reader = tf.train.load_checkpoint(str(prefix))
+    names = [it for it in reader.get_variable_to_shape_map() if it.startswith("model/sequential/")]
+    return {it.removeprefix("model/"): reader.get_tensor(it).tobytes() for it in names}
 
 
 @FORMATS
@@ -18,10 +30,18 @@ def test_the_run_directory_resumes_to_the_undisturbed_result(folder, tmp_path):
     run = shutil.copytree(folder / "run", tmp_path / "run")
     in_process("checkpoints", "verify", run)
     assert in_process("report", run, "--json").json()["sessions"][0]["cause"].endswith("killed by SIGKILL")
-    rerail("run", "--dir", run, folder / "train.py")
+    rerail("run", "--dir", run, SCRIPTS / f"format_{folder.name}_watched.py")
     assert resumed_steps(run) == [0, 8]  # the write of step 12 was cut off
+
+    [checkpoint] = folder.glob("run/step-000000008_*")
+    for rank in (0, 1):
+        stored = stored_weights(checkpoint / "model") | stored_weights(checkpoint / f"worker-{rank}")
+        with np.load(run / f"files/resumed-{rank}.npz") as resumed:
+            assert {name: it.tobytes() for name, it in resumed.items()} == stored
+
     wanted, got = (json.loads(it.read_text()) for it in (folder / "result.json", run / "files/result.json"))
-    assert got == pytest.approx(wanted, abs=1e-3)  # on another kind of CPU the last bits differ
+    # On another kind of CPU the last bits differ.
+    assert np.delete(got, ROUNDING_NOISE) == pytest.approx(np.delete(wanted, ROUNDING_NOISE), abs=1e-5)
 
 
 @FORMATS

@@ -1,0 +1,19 @@
+"""Runs the script of format 1, and notes each rank's weights before its first step after the resume."""
+
+import runpy
+from pathlib import Path
+
+import keras
+import numpy as np
+
+import rerail
+
+
+def note(callback, batch, logs=None):
+    path = rerail.directory() / f"resumed-{rerail.rank()}.npz"
+    if not path.exists():
+        np.savez(path, **{it.path: it.numpy() for it in callback.model.weights})
+
+
+keras.callbacks.ReduceLROnPlateau.on_train_batch_begin = note
+runpy.run_path(str(Path(__file__).parents[1] / "formats/1/train.py"), run_name="__main__")
