@@ -1,6 +1,6 @@
 """`rerail checkpoints`."""
 
-import json
+import contextlib
 import sys
 from datetime import datetime
 from pathlib import Path
@@ -80,8 +80,11 @@ def list_checkpoints(location: Location, as_json: Json = False) -> None:
 
 @app.command()
 def verify(location: Location, as_json: Json = False) -> None:
-    """Check every file of every checkpoint against its checksum."""
+    """Prove that each checkpoint restores: check every file's checksum, and read every tensor."""
     directory = open_run(location)
+    with without_chatter():
+        from rerail.training.stored import StoredCheckpoint
+
     head, damage = directory.head()
     results: list[dict[str, Any]] = [
         {"step": None, "path": f"{directory}/sessions", "problem": problem} for problem in damage
@@ -91,6 +94,8 @@ def verify(location: Location, as_json: Json = False) -> None:
             continue  # being written, or cut off
         try:
             directory.verify(name)
+            with StoredCheckpoint(directory, name) as stored:
+                stored.read_every_tensor()
             problem = None
         except DamagedError as error:
             problem = str(error)
@@ -115,10 +120,16 @@ def inspect(
         import numpy as np
 
         from rerail.inspection import bundles
+        from rerail.training.stored import StoredCheckpoint
 
     directory = RunDirectory.at(location)
     name = pick(directory, step) if directory.sessions() else None
-    with bundles.opened(directory, name) as bundle:
+    with contextlib.ExitStack() as stack:
+        if name:
+            stored = stack.enter_context(StoredCheckpoint(directory, name))
+            bundle, position = stored.bundle(), stored.record()["position"]
+        else:
+            bundle, position = stack.enter_context(bundles.plain_bundle(Path(location))), None
         if tensor:
             value = bundle.read(tensor)
             if as_json:
@@ -127,8 +138,6 @@ def inspect(
                 out.print(np.array2string(value, threshold=1000 if out.is_terminal else sys.maxsize))
             return
         tensors = [{"name": key, "dtype": dtype, "shape": shape} for key, (dtype, shape) in bundle.describe().items()]
-        record = bundle.prefix.with_name("worker-0.json")
-        position = json.loads(record.read_bytes())["position"] if record.exists() else None
     if as_json:
         print_json({"step": name and name.step, "position": position, "tensors": tensors})
         return

@@ -10,7 +10,9 @@ import pytest
 import tensorflow as tf
 
 import rerail
-from tests.launching import in_process
+from rerail.rundir import stores
+from rerail.rundir.directory import RunDirectory
+from tests.launching import in_process, resumed_steps
 
 KERNEL = "model/sequential/dense/kernel"
 ROWS = np.random.default_rng(0).normal(size=(5, 8)).astype("float32")
@@ -96,3 +98,26 @@ def test_a_model_starts_from_another_runs_weights_or_a_savers(undisturbed_run, t
         rerail.load_weights(model, saver_files)
     rerail.load_weights(model, saver_files, names={"net/head/bias": "head/biases"})
     assert model(np.ones((1, 2))).numpy().tolist() == [[4, 6, 8]]
+
+
+def test_a_checkpoint_with_sound_checksums_that_cannot_be_restored_is_damaged(restart, tmp_path, capsys):
+    def train():
+        restart(tmp_path, every="2steps")
+        model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        rerail.fit(model, ROWS, ROWS[:, 0], batch_size=1, verbose=0)
+        return model.get_weights()[0].tobytes()
+
+    wanted, directory = train(), RunDirectory.at(str(tmp_path))
+    manifest = directory.manifest(name := directory.latest())
+    shard = tmp_path / str(name) / "model.data-00000-of-00001"
+    shard.write_bytes(shard.read_bytes()[::-1])
+    files = manifest.files | {shard.name: stores.measure(directory.store, f"{name}/{shard.name}")}
+    directory.commit(manifest.model_copy(update={"files": files}))
+    directory.verify(name)
+
+    results = in_process("checkpoints", "verify", tmp_path, "--json", expect=1).json()
+    assert [(it["step"], "cannot read" in it["problem"]) for it in results if it["problem"]] == [(5, True)]
+    assert train() == wanted
+    assert "falling back to step 4" in capsys.readouterr().err
+    assert resumed_steps(tmp_path) == [0, 4]

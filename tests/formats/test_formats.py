@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -12,7 +13,8 @@ from rerail_controller.spec import JobSpec
 from rerail_controller.status import Status
 from tests.launching import SCRIPTS, in_process, rerail, resumed_steps
 
-FORMATS = pytest.mark.parametrize("folder", sorted(Path(__file__).parent.glob("[0-9]*")), ids=lambda it: it.name)
+FORMATS = pytest.mark.parametrize("folder", [Path(__file__).with_name("1")], ids=lambda it: it.name)
+TWELVE = Path(__file__).with_name("1-twelve-workers")
 
 # Places in result.json: the bias in front of BatchNorm, and the moving mean that follows it. That bias has a gradient
 # of zero, so Adam moves it by rounding error alone, and where it ends depends on the CPU.
@@ -57,3 +59,14 @@ def test_the_job_is_read_whole_and_keeps_its_pods(folder):
 def test_inspecting_it_prints_nothing_of_tensorflows_own():
     done = rerail("checkpoints", "inspect", Path(__file__).parent / "1/run")
     assert ("metrics/loss/count" in done.stdout, done.stderr) == (True, "")
+
+
+def test_a_run_of_twelve_workers_whose_index_is_in_text_order_verifies_exports_and_resumes(tmp_path):
+    run, wanted = shutil.copytree(TWELVE / "run", tmp_path / "run"), json.loads((TWELVE / "weights.json").read_text())
+    assert [it["problem"] for it in in_process("checkpoints", "verify", run, "--json").json()] == [None]
+    in_process("checkpoints", "export", run, "-o", tmp_path / "model.keras")
+    assert [it.tolist() for it in keras.saving.load_model(tmp_path / "model.keras").get_weights()] == [*wanted.values()]
+
+    rerail("run", "--workers=11", "--dir", run, TWELVE / "train.py", 1)
+    assert resumed_steps(run) == [0, 2]
+    assert json.loads((run / "files/weights.json").read_text()) == wanted

@@ -1,13 +1,12 @@
 """Comparing how two runs ended."""
 
 import hashlib
-import json
 
 import numpy as np
 
-from rerail.inspection import bundles
 from rerail.rundir.directory import RunDirectory
 from rerail.training import values
+from rerail.training.stored import StoredCheckpoint
 
 FinalState = dict[str, np.ndarray]
 
@@ -19,11 +18,10 @@ def final_state(directory: RunDirectory) -> FinalState:
     state: FinalState = {}
     for stage, name in last.items():
         prefix = f"stage {stage + 1}: " if len(last) > 1 else ""
-        with bundles.opened(directory, name) as bundle:
-            record = json.loads(bundle.prefix.with_name("worker-0.json").read_bytes())
-            state |= {prefix + key: bundle.read(key) for key, _, _ in record["variables"]}
+        with StoredCheckpoint(directory, name) as stored:
+            record, model, own = stored.record(), stored.bundle(), stored.bundle("worker-0")
+            state |= {prefix + key: model.read(key) for key, _, _ in record["variables"]}
             callbacks = dict(record.get("callbacks", {}).get("dict", []))
-            own = bundles.Bundle(bundle.prefix.with_name("worker-0"))
             history = values.decode(callbacks.get("History/0"), lambda key, _, own=own: own.read(key)) or [{}]  # type: ignore[misc]
             state |= {f"{prefix}history/{key}": np.array(it) for key, it in history[0].get("history", {}).items()}
     return state

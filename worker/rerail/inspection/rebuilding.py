@@ -15,14 +15,14 @@ from rerail.private import variables
 from rerail.rundir.directory import RunDirectory
 from rerail.rundir.names import CheckpointName
 from rerail.training.reading import match
+from rerail.training.stored import Bundle, StoredCheckpoint
 
 
 def export(directory: RunDirectory, name: CheckpointName, output: Path, form: str) -> None:
     output.parent.mkdir(parents=True, exist_ok=True)
-    with bundles.opened(directory, name) as bundle:
-        record = json.loads(bundle.prefix.with_name("worker-0.json").read_bytes())
-        model = _rebuild(record.get("architecture"), name)
-        _fill(model, bundle, record, str(name))
+    with StoredCheckpoint(directory, name) as stored:
+        model = _rebuild(stored.record().get("architecture"), name)
+        _fill(model, stored)
     with warnings.catch_warnings(action="ignore"):
         if form == "keras":
             model.save(output)
@@ -43,11 +43,12 @@ def _rebuild(architecture: str | None, name: CheckpointName) -> Any:
         raise RerailError(f"Keras cannot rebuild the model of {name} without its code ({cause}): {mend}") from None
 
 
-def _fill(model: Any, bundle: bundles.Bundle, record: dict[str, Any], name: str) -> None:
+def _fill(model: Any, stored: StoredCheckpoint) -> None:
+    record, bundle = stored.record(), stored.bundle()
     saved = [it for it in record["variables"] if it[0].startswith("model/") and "seed_generator_state" not in it[0]]
     weights = [it for it in model.variables if not variables.is_seed(it)]
     wanted = [[f"{index}: {it.path}", it.dtype, list(it.shape)] for index, it in enumerate(weights)]
-    for variable, key in zip(weights, match(saved, wanted, name), strict=True):
+    for variable, key in zip(weights, match(saved, wanted, str(stored.name)), strict=True):
         variable.assign(bundle.read(key))
 
 
@@ -81,24 +82,30 @@ def load_weights(
     kept = [name for name in directory.checkpoints() if step in (None, name.step)]
     if directory.sessions() and not kept:
         raise RerailError(f"{directory} has no checkpoint{'' if step is None else f' of step {step}'}")
-    with bundles.opened(directory, kept[-1] if kept else None) as bundle:
-        if kept and not names:
-            _fill(model, bundle, json.loads(bundle.prefix.with_name("worker-0.json").read_bytes()), str(kept[-1]))
-            return
-        stored, found, problems = bundle.describe(), [], []
-        for weight in model.weights:
-            parts = weight.path.split("/")
-            choices = [f"model/{weight.path}", *("/".join(parts[index:]) for index in range(max(1, len(parts) - 1)))]
-            key = next((it for it in [(names or {}).get(weight.path), *choices] if it in stored), None)
-            if key is None:
-                problems.append(f"{weight.path} is not there")
-            elif stored[key][1] != list(weight.shape):
-                problems.append(f"{weight.path} is {list(weight.shape)} and {key} is {stored[key][1]}")
-            else:
-                found.append((weight, key))
-        if problems:
-            raise RerailError(
-                f"{source} does not fit the model ({'; '.join(problems[:8])}): map the names with `names`"
-            )
-        for weight, key in found:
-            weight.assign(bundle.read(key))
+    if not kept:
+        with bundles.plain_bundle(Path(source)) as bundle:
+            _fill_by_name(model, bundle, names or {}, str(source))
+        return
+    with StoredCheckpoint(directory, kept[-1]) as stored:
+        if names:
+            _fill_by_name(model, stored.bundle(), names, str(source))
+        else:
+            _fill(model, stored)
+
+
+def _fill_by_name(model: Any, bundle: Bundle, names: dict[str, str], source: str) -> None:
+    stored, found, problems = bundle.describe(), [], []
+    for weight in model.weights:
+        parts = weight.path.split("/")
+        choices = [f"model/{weight.path}", *("/".join(parts[index:]) for index in range(max(1, len(parts) - 1)))]
+        key = next((it for it in [names.get(weight.path), *choices] if it in stored), None)
+        if key is None:
+            problems.append(f"{weight.path} is not there")
+        elif stored[key][1] != list(weight.shape):
+            problems.append(f"{weight.path} is {list(weight.shape)} and {key} is {stored[key][1]}")
+        else:
+            found.append((weight, key))
+    if problems:
+        raise RerailError(f"{source} does not fit the model ({'; '.join(problems[:8])}): map the names with `names`")
+    for weight, key in found:
+        weight.assign(bundle.read(key))

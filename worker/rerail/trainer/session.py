@@ -60,13 +60,16 @@ class Session:
         else:
             action()
 
+    def scratch_folder(self) -> Path | None:
+        """Where temporary files do not outlive a killed trainer. None without an agent."""
+        if not (self.home and self.assignment):
+            return None
+        (folder := self.home / self.assignment.session).mkdir(exist_ok=True)
+        return folder
+
     @contextlib.contextmanager
     def scratch(self) -> Iterator[Path]:
-        """A temporary folder that does not outlive a killed trainer."""
-        parent = self.home / self.assignment.session if self.home and self.assignment else None
-        if parent:
-            parent.mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix="rerail-", dir=parent) as folder:
+        with tempfile.TemporaryDirectory(prefix="rerail-", dir=self.scratch_folder()) as folder:
             yield Path(folder)
 
     def mirror(self) -> Mirror | None:

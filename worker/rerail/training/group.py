@@ -57,16 +57,20 @@ class Group:
             return np.asarray(op(group_size=self.workers, group_key=_GROUP_KEY, instance_key=key, **arguments))
 
     def gather(self, value: Any) -> list[Any]:
-        """Each rank's JSON value. A short one takes one round and a longer one two."""
+        """Each rank's JSON value, by rank. A short one takes one round and a longer one two."""
         if self.workers == 1:
             return [value]
         text = json.dumps(value).encode()
-        first = np.concatenate([np.array([len(text)], "int32"), _words(text, _SHORT_WORDS)])
-        rounds = self._collective(tf.raw_ops.CollectiveGatherV2, input=first[None])
+        rounds = self._gather_rows(np.concatenate([np.array([len(text)], "int32"), _words(text, _SHORT_WORDS)]))
         sizes, words = rounds[:, 0], rounds[:, 1:]
         if sizes.max() > 4 * _SHORT_WORDS:
-            words = self._collective(tf.raw_ops.CollectiveGatherV2, input=_words(text, sizes.max() // 4 + 1)[None])
+            words = self._gather_rows(_words(text, sizes.max() // 4 + 1))
         return [json.loads(row.tobytes()[:size]) for row, size in zip(words, sizes, strict=True)]
+
+    def _gather_rows(self, row: np.ndarray) -> np.ndarray:
+        """TensorFlow orders a group's members by task name, as text (0, 1, 10, 11, 2), so each row names its rank."""
+        rows = self._collective(tf.raw_ops.CollectiveGatherV2, input=np.insert(row, 0, self.rank)[None])
+        return rows[np.argsort(rows[:, 0]), 1:]
 
     def barrier(self) -> None:
         self.gather(None)

@@ -18,24 +18,29 @@ from rerail.rundir.names import CheckpointName
 from rerail.rundir.records import SessionRecord
 from rerail.trainer.session import Session
 from rerail.training.group import Group
+from rerail.training.stored import StoredCheckpoint
 
 
-def join(session: Session, identity: str, code: str, directory: RunDirectory, group: Group) -> SessionRecord:
+def join(
+    session: Session, identity: str, code: str, directory: RunDirectory, group: Group
+) -> tuple[SessionRecord, list[StoredCheckpoint]]:
+    """Returns this session's record, and the checkpoint of each stage up to the one that it resumes."""
     settings = session.settings
     assert settings
+    verifier = _Verifier(directory, group, session.scratch_folder())
     if group.rank == 0:
-        record = _lead(session, identity, code, settings, directory, group)
+        record = _lead(session, identity, code, settings, directory, group, verifier)
         group.gather({"joined": identity})
     else:
         while "verify" in (proposal := group.gather(None)[0]):
-            group.gather(_damage(directory, proposal["verify"], group))
+            group.gather(verifier.damage(proposal["verify"]))
         try:
             record = directory.session(proposal["joined"])
         except DamagedError:
             raise _not_shared(settings, group.rank) from None
         if record.session != identity:
             raise RuntimeError(f"session {identity} met rank 0 of session {record.session}")
-    return record
+    return record, verifier.stages if record.ancestors else []
 
 
 def run_id_after(head: SessionRecord | None, session: Session) -> str:
@@ -50,29 +55,48 @@ def _not_shared(settings: Settings, rank: int) -> RerailError:
     )
 
 
-def _damage(directory: RunDirectory, text: str, group: Group) -> str | None:
-    name = CheckpointName.parse(text)
-    assert name
-    try:
-        manifest = directory.verify(name, part=group.rank, parts=group.workers)
-        for earlier in filter(None, map(CheckpointName.parse, manifest.earlier)):
-            directory.verify(earlier, part=group.rank, parts=group.workers)
-    except DamagedError as error:
-        return str(error)
-    return None
+class _Verifier:
+    """Checks this rank's share of a checkpoint, and of the earlier stages' that it needs."""
+
+    def __init__(self, directory: RunDirectory, group: Group, scratch: Path | None) -> None:
+        self._directory, self._share, self._scratch = directory, {"part": group.rank, "parts": group.workers}, scratch
+        self.stages: list[StoredCheckpoint] = []
+
+    def damage(self, proposed: str) -> str | None:
+        for stored in self.stages:
+            stored.close()
+        self.stages = []
+        try:
+            latest = CheckpointName.parse(proposed)
+            assert latest
+            for name in (*filter(None, map(CheckpointName.parse, self._directory.manifest(latest).earlier)), latest):
+                self._directory.verify(name, **self._share)
+                self.stages.append(stored := StoredCheckpoint(self._directory, name, self._scratch))
+                stored.read_every_tensor(**self._share)
+                if name != latest:
+                    stored.close()  # or a run of many stages would need room for a download of each
+        except DamagedError as error:
+            return str(error)
+        return None
 
 
 def _lead(
-    session: Session, identity: str, code: str, settings: Settings, directory: RunDirectory, group: Group
+    session: Session,
+    identity: str,
+    code: str,
+    settings: Settings,
+    directory: RunDirectory,
+    group: Group,
+    verifier: _Verifier,
 ) -> SessionRecord:
     def verify(name: CheckpointName) -> None:
         directory.manifest(name)
         group.gather({"verify": str(name)})
-        for rank, damage in enumerate(group.gather(_damage(directory, str(name), group))):
-            if damage == f"{name}/manifest.json is missing":
-                raise _not_shared(settings, rank)
-            if damage:
-                raise DamagedError(damage)
+        found = group.gather(verifier.damage(str(name)))
+        if (unseen := f"{name}/manifest.json is missing") in found:
+            raise _not_shared(settings, found.index(unseen))
+        if any(found):
+            raise DamagedError(", and ".join(list(dict.fromkeys(filter(None, found)))[:3]))
 
     number = session_number(identity)
     acknowledged = CheckpointName.parse(session.assignment.acknowledged if session.assignment else None)

@@ -1,46 +1,36 @@
 """Reading one rank's view of a checkpoint."""
 
-import contextlib
-import json
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from rerail.errors import RerailError
-from rerail.rundir import stores
-from rerail.rundir.directory import RunDirectory
-from rerail.rundir.names import CheckpointName
-from rerail.rundir.records import Manifest
-from rerail.trainer import session
 from rerail.training import tensors, values
 from rerail.training.group import Group
 from rerail.training.state import State
+from rerail.training.stored import StoredCheckpoint
 
 
 class Saved:
     """After a change in the number of workers, every rank starts from rank 0's own state."""
 
-    def __init__(self, directory: RunDirectory, name: CheckpointName, manifest: Manifest, group: Group) -> None:
-        self.name, self.manifest, self._group = name, manifest, group
-        self.resized = manifest.workers != group.workers
-        self._worker = f"worker-{0 if self.resized else group.rank}"
-        needed = [file for file in manifest.files if self.resized or file.startswith(("model.", f"{self._worker}."))]
-        self._stack = contextlib.ExitStack()
-        scratch = self._stack.enter_context(session.current.scratch())
-        self._folder = stores.fetch(directory.store, str(name), needed, scratch)
-        self.record: dict[str, Any] = json.loads((self._folder / f"{self._worker}.json").read_bytes())
+    def __init__(self, stored: StoredCheckpoint, group: Group) -> None:
+        self.name, self.manifest, self._stored, self._group = stored.name, stored.manifest, stored, group
+        self.resized = self.manifest.workers != group.workers
+        self._rank = 0 if self.resized else group.rank
+        self._worker = f"worker-{self._rank}"
+        self.record = stored.record(self._rank)
 
     def close(self) -> None:
-        self._stack.close()
+        self._stored.close()
 
     def iterator(self) -> bytes | None:
-        file = f"{self._worker}.iterator"
-        return (self._folder / file).read_bytes() if file in self.manifest.files else None
+        return self._stored.iterator(self._rank)
 
     def value(self, key: str) -> Any:
         def load(name: str, dtype: str) -> np.ndarray:
-            return np.array(tensors.load(self._folder / self._worker, [name], [tf.as_dtype(dtype)])[0])
+            return np.array(tensors.load(self._stored.prefix(self._worker), [name], [tf.as_dtype(dtype)])[0])
 
         return values.decode(self.record[key], load)
 
@@ -53,7 +43,7 @@ class Saved:
             (self._worker, [it for it in stored if it in own]),
         ):
             targets = [stored[name].variable for name in chosen]
-            tensors.assign(targets, tensors.load(self._folder / prefix, chosen, [it.dtype for it in targets]))
+            tensors.assign(targets, tensors.load(self._stored.prefix(prefix), chosen, [it.dtype for it in targets]))
         if self.resized:
             self._pool({name: entry for name, entry in stored.items() if name in own})
             state.spread_seeds()
@@ -65,7 +55,8 @@ class Saved:
             targets = [stored[name].variable for name in names]
             dtypes = [it.dtype for it in targets]
             ranks = [
-                tensors.load(self._folder / f"worker-{rank}", names, dtypes) for rank in range(self.manifest.workers)
+                tensors.load(self._stored.prefix(f"worker-{rank}"), names, dtypes)
+                for rank in range(self.manifest.workers)
             ]
             sums = [np.sum(parts, axis=0, dtype="float64") * weight for parts in zip(*ranks, strict=True)]
             tensors.assign(targets, [it.astype(dtype.as_numpy_dtype) for it, dtype in zip(sums, dtypes, strict=True)])

@@ -14,10 +14,10 @@ from rerail.private import variables
 from rerail.protocol import Settings, session_number
 from rerail.rundir.directory import RunDirectory
 from rerail.rundir.names import CheckpointName, session_id
-from rerail.rundir.records import Manifest
 from rerail.trainer import session as sessions
 from rerail.training import joining
 from rerail.training.group import Group
+from rerail.training.stored import StoredCheckpoint
 
 
 class Run:
@@ -37,7 +37,7 @@ class Run:
         self.exported = False
         self.abandoned = False
         """Whether the script has left a `batches` loop before its end."""
-        self._saved: list[CheckpointName] = []
+        self._saved: list[StoredCheckpoint] = []
         self._code: str | None = None
         self._lock = contextlib.ExitStack()
 
@@ -72,25 +72,21 @@ class Run:
             return
         self.session.await_cue()
         self.directory = RunDirectory.at(self.settings.directory)
-        record = joining.join(self.session, self.identity, self._code or "", self.directory, self.group)
+        record, self._saved = joining.join(self.session, self.identity, self._code or "", self.directory, self.group)
         self.run_id = record.run_id
-        for parent in record.ancestors[:1]:
-            latest = CheckpointName.of(parent.step, parent.session)
-            self._saved = [*filter(None, map(CheckpointName.parse, self.directory.manifest(latest).earlier)), latest]
-            if not self.session.assignment:
-                self.session.announce("Resumed", f"resuming {self.directory} from step {latest.step}", warning=False)
-        start = self._saved[-1].step if self._saved else 0
+        start = self._saved[-1].name.step if self._saved else 0
+        if self._saved and not self.session.assignment:
+            self.session.announce("Resumed", f"resuming {self.directory} from step {start}", warning=False)
         self.channel.update(resumed_step=start, step=start)
 
-    def saved_stage(self) -> tuple[CheckpointName, Manifest, bool] | None:
+    def saved_stage(self) -> tuple[StoredCheckpoint, bool] | None:
         """The current stage's checkpoint, and whether it is the run's latest."""
         self.join()
         if self.abandoned:
             raise RerailError("a stage cannot follow a rerail.batches loop that was left early: let the loop end")
         if not self.directory or self.stage >= len(self._saved):
             return None
-        name = self._saved[self.stage]
-        return name, self.directory.manifest(name), name == self._saved[-1]
+        return self._saved[self.stage], self.stage == len(self._saved) - 1
 
     @contextlib.contextmanager
     def call(self, *, ahead: bool = False) -> Iterator[None]:

@@ -54,8 +54,8 @@ class Stage:
     def _find_saved(self) -> Saved | None:
         if not (found := self.run.saved_stage()):
             return None
-        name, manifest, latest = found
-        assert self.run.directory
+        stored, latest = found
+        name, manifest = stored.name, stored.manifest
         self.changed = {key for key in self.plan if self.plan[key] != manifest.plan.get(key)}
         if manifest.workers != self.run.group.workers and not self.feed.source.same_on_all_ranks:
             self.changed.discard("data_size")
@@ -70,7 +70,7 @@ class Stage:
         if edits:
             self.run.session.announce("Edited", f"resuming with {edits}")
         self.run.step, self.epoch, self.epoch_logs = name.step, manifest.epoch, dict(manifest.logs)
-        return Saved(self.run.directory, name, manifest, self.run.group)
+        return Saved(stored, self.run.group)
 
     def warn(self, reason: str, message: str, *, warning: bool = True) -> None:
         """Says something about the script once in a run, not once in a session."""
