@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from rerail.errors import RerailError
-from rerail_cli import documents
+from rerail_cli import documents, names
 from rerail_cli.output import Json, print_json, say
 from rerail_controller.kubernetes.manifests import CHECKPOINTS, CONTAINER, Object
 
@@ -38,6 +38,8 @@ def convert(
                 cause = f"it has no {error}" if isinstance(error, KeyError) else error
                 raise RerailError(f"{conversion.name} in {file} is not shaped like a TFJob: {cause}") from None
             notes += [f"{conversion.name}: {note}" for note in conversion.notes]
+        else:
+            names.check(item)
     if as_json:
         print_json({"apiVersion": "v1", "kind": "List", "items": objects})
     else:
@@ -69,11 +71,9 @@ class _Conversion:
         old = self._tfjob["metadata"]
         if not (old.get("name") or old.get("generateName")):
             raise RerailError("it has no metadata.name")
-        self.name = str(old.get("name") or old["generateName"].rstrip("-"))
+        self.name = str(old.get("name") or old["generateName"].rstrip("-."))
         if "name" not in old:
             self.notes.append("generateName became the name, because a job's name picks the run that it resumes")
-        if len(self.name) > 63:
-            raise RerailError("a job's name can have at most 63 characters")
         annotations = {key: it for key, it in (old.get("annotations") or {}).items() if key not in _STAMPED}
         kept = {"namespace": old.get("namespace"), "labels": old.get("labels"), "annotations": annotations}
         return {"name": self.name, **{key: it for key, it in kept.items() if it}}

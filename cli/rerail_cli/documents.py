@@ -1,5 +1,6 @@
 """Reading and writing Kubernetes YAML."""
 
+import contextlib
 import json
 import sys
 from collections.abc import Iterable
@@ -10,17 +11,31 @@ import yaml
 from pydantic import ValidationError
 
 from rerail.errors import RerailError
+from rerail_cli import names
+from rerail_controller.kubernetes import limits
 from rerail_controller.kubernetes.manifests import Object
-from rerail_controller.spec import GROUP, KIND, VERSION, JobSpec
+from rerail_controller.spec import DEPTH_LIMIT, GROUP, KIND, VERSION, JobSpec, too_deep
 
-_EXPANDED_LIMIT = 4 << 20
+
+class _Loader(yaml.CSafeLoader):
+    """Reads dates, and times like 12:30, as text, as Kubernetes does."""
+
+    def construct_number(self, node: yaml.ScalarNode) -> Any:
+        return node.value if ":" in node.value else yaml.CSafeLoader.yaml_constructors[node.tag](self, node)
+
+
+for _tag in ("int", "float"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_number)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 def read(file: Path) -> list[Object]:
     """Every document that is not empty, with Lists opened and anchors expanded. `-` is stdin."""
     try:
-        data = sys.stdin.buffer.read() if str(file) == "-" else file.read_bytes()
-        documents = [_plain(it, file) for it in yaml.safe_load_all(data) if it is not None]
+        with contextlib.nullcontext(sys.stdin.buffer) if str(file) == "-" else file.open("rb") as stream:
+            data = limits.read_yaml(stream, file)
+        # Through JSON, so that no two places share an object and every key is text.
+        documents = [json.loads(json.dumps(it, default=str)) for it in yaml.load_all(data, _Loader) if it is not None]
     except OSError as error:
         raise RerailError(f"cannot read {file}: {error.strerror}") from None
     except yaml.reader.ReaderError as error:
@@ -34,17 +49,11 @@ def read(file: Path) -> list[Object]:
         for it in documents
         for item in (it["items"] if isinstance(it, dict) and isinstance(it.get("items"), list) else [it])
     ]
+    if any(map(too_deep, opened)):  # aliases can nest one another
+        raise RerailError(f"{file} is nested more than {DEPTH_LIMIT} levels deep, which is the limit")
     if not opened or not all(isinstance(it, dict) for it in opened):
         raise RerailError(f"{file} holds {'something other than' if opened else 'no'} Kubernetes objects")
     return opened
-
-
-def _plain(document: Any, file: Path) -> Any:
-    text = ""
-    for piece in json.JSONEncoder(default=str).iterencode(document):
-        if len(text := text + piece) > _EXPANDED_LIMIT:
-            raise RerailError(f"a document of {file} is larger than Kubernetes allows")
-    return json.loads(text)
 
 
 def training_job(metadata: Object, spec: Object) -> Object:
@@ -53,10 +62,11 @@ def training_job(metadata: Object, spec: Object) -> Object:
     except ValidationError as error:
         first = error.errors()[0]
         raise RerailError(f"the job's {'.'.join(map(str, first['loc']))} is not valid: {first['msg']}") from None
-    return {"apiVersion": f"{GROUP}/{VERSION}", "kind": KIND, "metadata": metadata, "spec": spec}
+    names.check(job := {"apiVersion": f"{GROUP}/{VERSION}", "kind": KIND, "metadata": metadata, "spec": spec})
+    return job
 
 
-class _Dumper(yaml.SafeDumper):
+class _Dumper(yaml.CSafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True
 

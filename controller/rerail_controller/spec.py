@@ -3,14 +3,23 @@
 import hashlib
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 from pydantic.alias_generators import to_camel
 
 from rerail.protocol import EVERY_PATTERN, Retention
 
 GROUP, VERSION, KIND, PLURAL = "rerail.dev", "v1alpha1", "TrainingJob", "trainingjobs"
 
+DEPTH_LIMIT = 100
+"""How deep a user's YAML or JSON may be nested."""
+
 _OBJECT_NAME = r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
+
+
+def too_deep(value: Any, levels: int = DEPTH_LIMIT) -> bool:
+    if not isinstance(value, (dict, list)):
+        return False
+    return not levels or any(too_deep(it, levels - 1) for it in (value.values() if isinstance(value, dict) else value))
 
 
 def rules(*pairs: tuple[str, str]) -> dict[str, Any]:
@@ -120,6 +129,13 @@ class JobSpec(Controls):
     """Where the run directory is, and what it keeps."""
     template: dict[str, Any] = {}
     """A pod template. Its container `trainer` is merged with rerail's."""
+
+    @field_validator("template")
+    @classmethod
+    def _shallow(cls, template: dict[str, Any]) -> dict[str, Any]:
+        if too_deep(template):
+            raise ValueError(f"it is nested more than {DEPTH_LIMIT} levels deep")
+        return template
 
     def revision(self) -> str:
         """Changes when the pods must. Defaults are left out, so that a field added in a later release rolls no job."""

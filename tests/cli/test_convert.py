@@ -1,11 +1,12 @@
 """`rerail convert`."""
 
+import json
 from pathlib import Path
 
 import pytest
 import yaml
 
-from rerail_controller.kubernetes import manifests
+from rerail_controller.kubernetes import limits, manifests
 from rerail_controller.spec import JobSpec
 from tests.launching import in_process
 
@@ -69,4 +70,65 @@ def test_a_module_behind_a_shell_and_a_chief_of_its_own(tmp_path):
 )
 def test_what_cannot_be_converted_says_why(tmp_path, old, new, words):
     result = convert(tmp_path, TFJOB.replace(old, new).replace("#\n", "#"), expect=1)
+    assert (words in result.stderr, result.stdout) == (True, "")
+
+
+LAUGHS = "".join(f"k{n}: &k{n} [{', '.join([f'*k{n - 1}' if n else 'x'] * 10)}]\n" for n in range(9))
+MERGES = "".join(f"m{n}: &m{n} {{<<: [{', '.join([f'*m{n - 1}' if n else '{a: 1}'] * 10)}]}}\n" for n in range(9))
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (lambda: LAUGHS, "more than 250,000 items"),
+        (lambda: MERGES, "more than 250,000 items"),
+        (lambda: "- 1\n" * 300_000, "more than 250,000 items"),
+        (lambda: f"a: &a {'x' * 1_000_000}\nb: [{'*a, ' * 100}]", "more than 16 MiB"),
+        (lambda: "#" * 17_000_000, "larger than 16 MiB"),
+        (lambda: "- " * 1_000_000, "more than 100 levels"),
+        (lambda: "[" * 1_000_000, "nest"),
+        (lambda: f"a: &a {'[' * 90}{']' * 90}\nb: {'[' * 90}*a{']' * 90}", "more than 100 levels"),
+    ],
+)
+def test_a_file_past_a_limit_is_refused_wherever_yaml_is_read(tmp_path, text, words):
+    assert words in convert(tmp_path, text(), expect=1).stderr
+    (tmp_path / "train.py").touch()
+    template = ("--template", tmp_path / "job.yaml", tmp_path / "train.py")
+    assert words in in_process("submit", "--dry-run", *template, expect=2).stderr
+
+
+def test_so_is_a_kubeconfig(tmp_path):
+    (tmp_path / "config").write_text(MERGES)
+    assert "250,000 items" in in_process("status", "job", "--kubeconfig", tmp_path / "config", expect=1).stderr
+
+
+def test_a_stored_job_that_is_nested_too_deep_is_refused_and_hides_no_other():
+    spec = '{"image": "i", "script": "s", "checkpoint": {"url": "s3://b"}, "template": {"a": %s}}'
+    answer = f"[{spec % ('[' * 5000 + json.dumps(']}') + ']' * 5000)}, {spec % json.dumps('[{')}]"
+    deep, usual = limits.parse_answer(answer.encode())
+    assert JobSpec.model_validate(usual).template == {"a": "[{"}
+    with pytest.raises(ValueError, match="nested more than 100 levels"):
+        JobSpec.model_validate(deep)
+
+
+def test_times_and_dates_stay_text(tmp_path):
+    result = convert(tmp_path, TFJOB.replace("--title", "--at, 12:30, 2030-01-01T00:00:00Z"))
+    assert list(yaml.safe_load_all(result.stdout))[1]["spec"]["args"][4:7] == ["--at", "12:30", "2030-01-01T00:00:00Z"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        *(("name: flowers", f"name: {it}", "cannot name a job") for it in ("My_Job", "a..b", "a-", "x" * 64, "blüten")),
+        ("name: flowers", "name: flowers\n  namespace: a.b", "cannot name a namespace"),
+        ("team: vision", "team: computer vision", "cannot be the value of the label team"),
+        ("team: vision", "team: 7", "put it in quotes"),
+        ("team: vision", "my team: vision", "cannot be the key"),
+        ("claimName: models", "claimName: a..b", "cannot name a claim"),
+        ("name: models", "name: Models", "cannot name a PersistentVolumeClaim"),
+    ],
+)
+def test_a_name_that_kubernetes_would_refuse_is_refused(tmp_path, old, new, words):
+    assert old in TFJOB
+    result = convert(tmp_path, TFJOB.replace(old, new), expect=1)
     assert (words in result.stderr, result.stdout) == (True, "")

@@ -83,3 +83,9 @@ def test_an_edit_of_the_code_is_an_edit_of_the_job(project, tmp_path):
 def test_what_cannot_be_submitted_says_why(project, tmp_path, name, content, arguments, words):
     (tmp_path / name).write_text(content)
     assert words in in_process("submit", "--dry-run", *arguments, expect=2).stderr
+
+
+def test_a_script_of_any_name_is_packed_under_one_that_a_configmap_allows(project, tmp_path):
+    (tmp_path / "units=[64,32] é.py").write_text("import helper")
+    objects = dry_run("units=[64,32] é.py")
+    assert packed(objects)[objects["TrainingJob"]["spec"]["script"]] == b"import helper"

@@ -73,6 +73,10 @@ def _mentioned(node: ast.AST, home: Path) -> Iterator[Path]:
                 yield home / node.value
 
 
+def allowed_name(name: str) -> str:
+    return ".".join(re.sub(r"[^\w-]", "_", part, flags=re.ASCII) for part in name.split(".") if part)
+
+
 def pack(files: dict[str, Path]) -> Object:
     """`files` maps each path in the pod's code folder to its source."""
     for name in files:

@@ -10,7 +10,7 @@ import typer
 
 from rerail.errors import RerailError
 from rerail.protocol import PACKAGES_VARIABLE
-from rerail_cli import documents
+from rerail_cli import documents, names
 from rerail_cli.cluster import packing
 from rerail_cli.cluster.connecting import Cluster, Context, Kubeconfig, Namespace, StoredJob, on_cluster
 from rerail_cli.output import WRONG_CALL, Json, fail, print_json, say
@@ -58,7 +58,7 @@ def submit(
             name = name or _job_name(folder.resolve().name)
         script = Script.parse(command)
         files, entry = _files(script, folder)
-        name = _checked(name) if name else _job_name(script.name)
+        names.JOB.check(name := name or _job_name(script.name), "name a job")
         content = packing.pack(files | ({_REQUIREMENTS: requirements} if requirements else {}))
         # A new name for new content: the job sees an edit of its spec, and so checkpoints and rolls.
         code = f"{name}-code-{hashlib.sha256(json.dumps(content).encode()).hexdigest()[:8]}"
@@ -98,12 +98,6 @@ def _job_name(text: str) -> str:
     return re.sub(r"[^a-z0-9]+", "-", text.lower())[:63].strip("-") or "training"
 
 
-def _checked(name: str) -> str:
-    if not re.fullmatch(r"[a-z0-9]([-a-z0-9.]{0,61}[a-z0-9])?", name):
-        raise RerailError(f"{name!r} cannot name a job: use up to 63 small letters, digits, '-' and '.'")
-    return name
-
-
 def _files(script: Script, folder: Path | None) -> tuple[dict[str, Path], Object]:
     """What to pack, and the part of the spec that says what to run."""
     if not script.path:
@@ -115,7 +109,12 @@ def _files(script: Script, folder: Path | None) -> tuple[dict[str, Path], Object
     if not path.is_relative_to(home):
         raise RerailError(f"{script.path} is not in {folder}")
     found = {path, *packing.whole(home)} if folder else packing.needed_by(path, script.args)
-    return {it.relative_to(home).as_posix(): it for it in found}, {"script": path.relative_to(home).as_posix()}
+    files = {it.relative_to(home).as_posix(): it for it in found - {path}}
+    # Nothing imports the script by its name, so it can take one that a ConfigMap allows.
+    entry = path.relative_to(home).with_name(packing.allowed_name(path.name)).as_posix()
+    if entry in files:
+        raise RerailError(f"a ConfigMap would have to hold {path.name} as {entry}, which is another file: rename one")
+    return files | {entry: path}, {"script": entry}
 
 
 def _template(file: Path | None, secrets: list[str], installer: str | None) -> Object:

@@ -5,12 +5,14 @@ The client is imported on first use, so that commands which need no cluster star
 
 import contextlib
 import json
+import os
 from collections.abc import AsyncIterator
 from typing import Any, Self
 
 import aiohttp
 
 from rerail.errors import RerailError
+from rerail_controller.kubernetes import limits
 from rerail_controller.spec import GROUP, PLURAL, VERSION
 
 Object = dict[str, Any]
@@ -58,6 +60,9 @@ class Api:
 
         configuration = client.Configuration()
         try:
+            for part in filter(os.path.isfile, map(os.path.expanduser, file.split(os.pathsep))):
+                with open(part, "rb") as stream:
+                    limits.read_yaml(stream, "it")
             loader = await config.load_kube_config(file, context, configuration)
         except Exception as error:  # the client has no one kind for a file that it cannot use
             raise RerailError(f"cannot use the kubeconfig {file}: {error}") from None
@@ -93,7 +98,7 @@ class Api:
 
     async def call(self, method: str, url: str, body: Any = None, **query: Any) -> Object:
         async with self._open(method, url, body, query, _REQUEST_SECONDS) as response:
-            answer: Object = json.loads(await response.read())
+            answer: Object = limits.parse_answer(await response.read())
             return answer
 
     async def find(self, url: str) -> Object | None:
@@ -132,7 +137,7 @@ class Api:
         }
         async with self._open("GET", url, None, query, WATCH_SECONDS + 10) as response:
             async for line in response.content:
-                event = json.loads(line)
+                event = limits.parse_answer(line)
                 if event["type"] == "ERROR":
                     raise ApiError(event["object"].get("code", 500), event["object"].get("message", ""))
                 yield event["type"], event["object"]
