@@ -86,6 +86,8 @@ class Manifest(Record):
     session: SessionId
     step: int
     stage: int
+    first_step: int | None = None
+    """The step at which its stage began."""
     epoch: int
     batch: int
     finished: bool
@@ -98,5 +100,5 @@ class Manifest(Record):
     plan: dict[str, float | int | str | None] = {}
     """The stage's arguments, by which an edit is noticed."""
     earlier: tuple[CheckpointId, ...] = ()
-    """The last checkpoint of each earlier stage."""
+    """The last checkpoint of each earlier stage that has one."""
     files: dict[FileName, FileRecord] = {}

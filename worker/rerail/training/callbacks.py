@@ -95,6 +95,10 @@ class Callbacks:
         self.model_files = {str(it.filepath) for it in every if isinstance(it, keras.callbacks.ModelCheckpoint)}
         self._hooks: dict[str, list[Callable[..., None]]] = {}
 
+    def leave_out_writers(self) -> None:
+        """For a call that an earlier session has made: later stages may have added to the files that it wrote."""
+        self._named = {name: it for name, it in self._named.items() if not isinstance(it, _WRITERS)}
+
     def call(self, hook: str, *arguments: Any) -> None:
         if hook not in self._hooks:
             self._hooks[hook] = [getattr(callback, hook) for callback in self._named.values()]

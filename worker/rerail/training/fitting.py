@@ -81,6 +81,8 @@ def fit(
             loop.train(range(0, epochs + 1, validation_freq) if isinstance(validation_freq, int) else validation_freq)
         else:
             run.join()
+            if run.repeating:
+                hooks.leave_out_writers()
             hooks.call("on_train_begin", {})
             hooks.call("on_train_end", {})
     run.last_model = model
@@ -186,6 +188,8 @@ class _Loop:
             stage.finish()
             return
 
+        if stage.repeated:
+            callbacks.leave_out_writers()
         model.stop_training = False
         callbacks.rewind_logs(saved.value("callbacks") if saved else None)
         callbacks.call("on_train_begin", {})

@@ -37,7 +37,7 @@ class Run:
         self.exported = False
         self.abandoned = False
         """Whether the script has left a `batches` loop before its end."""
-        self._saved: list[StoredCheckpoint] = []
+        self._saved: dict[int, StoredCheckpoint] = {}
         self._code: str | None = None
         self._lock = contextlib.ExitStack()
 
@@ -72,9 +72,10 @@ class Run:
             return
         self.session.await_cue()
         self.directory = RunDirectory.at(self.settings.directory)
-        record, self._saved = joining.join(self.session, self.identity, self._code or "", self.directory, self.group)
+        record, stages = joining.join(self.session, self.identity, self._code or "", self.directory, self.group)
         self.run_id = record.run_id
-        start = self._saved[-1].name.step if self._saved else 0
+        self._saved = {stored.manifest.stage: stored for stored in stages}
+        start = stages[-1].name.step if stages else 0
         if self._saved and not self.session.assignment:
             self.session.announce("Resumed", f"resuming {self.directory} from step {start}", warning=False)
         self.channel.update(resumed_step=start, step=start)
@@ -84,9 +85,14 @@ class Run:
         self.join()
         if self.abandoned:
             raise RerailError("a stage cannot follow a rerail.batches loop that was left early: let the loop end")
-        if not self.directory or self.stage >= len(self._saved):
+        if self.stage not in self._saved:
             return None
-        return self._saved[self.stage], self.stage == len(self._saved) - 1
+        return self._saved[self.stage], self.stage == max(self._saved)
+
+    @property
+    def repeating(self) -> bool:
+        """Whether an earlier session got past this place in the script, or into the stage that follows it."""
+        return any(stage >= self.stage for stage in self._saved)
 
     @contextlib.contextmanager
     def call(self, *, ahead: bool = False) -> Iterator[None]:

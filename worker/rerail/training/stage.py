@@ -46,8 +46,11 @@ class Stage:
         self.changed: set[str] = set()
         self.done = False
         """Whether an earlier session finished this stage."""
+        self._first_step: int | None = run.step
         self.saved = self._find_saved()
-        self._checkpointer = Checkpointer(run) if run.directory and not self.done else None
+        self.repeated = not self.saved and run.repeating
+        """A stage that made no step, or that an exception ended, has no last checkpoint. It runs again, unsaved."""
+        self._checkpointer = Checkpointer(run) if run.directory and not (self.done or self.repeated) else None
         self.reporter = Reporter(run, self._checkpointer)
         self._pausing = self._resizing = self._just_saved = False
 
@@ -69,12 +72,19 @@ class Stage:
             )
         if edits:
             self.run.session.announce("Edited", f"resuming with {edits}")
+        if manifest.first_step not in (None, self.run.step):
+            self.run.session.announce(
+                "Inexact",
+                f"a stage with no checkpoint ran again and ended at step {self.run.step}, not {manifest.first_step}; "
+                f"stage {self.run.stage + 1} goes on from its own checkpoint, without that change",
+            )
+        self._first_step = manifest.first_step
         self.run.step, self.epoch, self.epoch_logs = name.step, manifest.epoch, dict(manifest.logs)
         return Saved(stored, self.run.group)
 
     def warn(self, reason: str, message: str, *, warning: bool = True) -> None:
         """Says something about the script once in a run, not once in a session."""
-        if not self.saved:
+        if not (self.saved or self.repeated):
             self.run.session.announce(reason, message, warning=warning)
 
     def enter(self) -> None:
@@ -191,7 +201,7 @@ class Stage:
             assert self.saved
             self.run.finals.append(self.saved.name)
             self.reporter.note_logs(self.epoch_logs)
-        elif self._checkpointer:
+        elif self._checkpointer and (self.saved or self.run.step != self._first_step):
             self.reporter.send(activity="saving")
             self._checkpointer.take(lambda: self._snapshot(self.feed.position(), None, finished=True))
             self.run.finals.append(self._checkpointer.confirm())
@@ -199,9 +209,9 @@ class Stage:
         self.state.spread_seeds(-1)
         self.state.align("seed")
         self.reporter.send(stage=self.run.stage, epoch=self.epoch, epochs=self.epochs, total_steps=self.run.step)
-        self.run.stage += 1
 
     def close(self) -> None:
+        self.run.stage += 1
         self.run.channel.unsaved_work = False
         if self._checkpointer:
             self._checkpointer.close()
@@ -230,6 +240,7 @@ class Stage:
             session=self.run.identity,
             step=self.run.step,
             stage=self.run.stage,
+            first_step=self._first_step,
             epoch=self.epoch,
             batch=position.batch,
             finished=finished,

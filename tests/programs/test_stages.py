@@ -1,0 +1,91 @@
+"""Stages that make no step, or that an exception ends, between others. One worker, as under plain `python`."""
+
+import contextlib
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import rerail
+
+X = np.random.default_rng(0).normal(size=(12, 3)).astype("float32")
+Y = X.sum(1)
+Hook = keras.callbacks.LambdaCallback
+ROWS = tf.data.Dataset.from_tensor_slices((X, Y))
+
+
+class Killed(BaseException):
+    pass
+
+
+def stopped_in_on_epoch_begin(model, log):
+    def stop(*_):
+        model.weights[0].assign(model.weights[0] * 2)
+        model.stop_training = True
+
+    return rerail.fit(model, X, Y, 4, epochs=3, verbose=0, callbacks=[Hook(on_epoch_begin=stop), log]).history
+
+
+def no_epochs(model, log):
+    return rerail.fit(model, X, Y, 4, epochs=0, verbose=0, callbacks=[log]).history
+
+
+def no_epochs_left(model, log):
+    return rerail.fit(model, X, Y, 4, epochs=2, initial_epoch=2, verbose=0, callbacks=[log]).history
+
+
+def a_loop_of_no_epochs(model, _):
+    rerail.track("model", model)
+    return list(rerail.batches((X, Y), epochs=0))
+
+
+def empty_data(model, _):
+    for data in ((X[:0], Y[:0]), (ROWS.filter(lambda *_: False).batch(4),)):
+        with pytest.raises(rerail.RerailError, match="is empty"):
+            rerail.fit(model, *data, verbose=0)
+
+
+def ended_by_an_exception(model, log):
+    with pytest.raises(ZeroDivisionError):
+        rerail.fit(model, X, Y, 4, epochs=3, verbose=0, callbacks=[Hook(on_epoch_end=lambda *_: 1 / 0), log])
+
+
+def three_fits(restart, folder, middle, kill_at=None):
+    """Returns what the script ends with, and the steps that its last fit made."""
+
+    def step(*_):
+        made.append(int(model.optimizer.iterations) - begun)
+        if made[-1] == kill_at:
+            raise Killed
+
+    restart(folder / "run", every="1steps")
+    model, made, log = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)]), [], folder / "log.csv"
+    model.compile(keras.optimizers.SGD(0.05), "mse")
+    with contextlib.suppress(Killed):
+        first = rerail.fit(model, X, Y, 4, epochs=2, verbose=0).history
+        second = middle(model, keras.callbacks.CSVLogger(log))
+        begun, hooks = int(model.optimizer.iterations), [Hook(on_train_batch_end=step)]
+        hooks.append(keras.callbacks.CSVLogger(log, append=True))
+        third = rerail.fit(model, X, Y, 4, epochs=3, verbose=0, callbacks=hooks).history
+        return (first, second, third, model.get_weights()[0].tobytes(), log.read_text()), made
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [stopped_in_on_epoch_begin, no_epochs, no_epochs_left, a_loop_of_no_epochs, empty_data, ended_by_an_exception],
+)
+def test_the_stages_around_it_resume_exactly(restart, tmp_path, capsys, middle):
+    calm, _ = three_fits(restart, tmp_path / "calm", middle)
+    assert len(calm[0]["loss"]) == 2
+    assert three_fits(restart, tmp_path / "killed", middle, kill_at=8) is None
+    resumed, made = three_fits(restart, tmp_path / "killed", middle)
+    assert resumed == calm
+    assert made in ([6, 7, 8, 9], [7, 8, 9])
+    assert "warning" not in capsys.readouterr().err
+
+
+def test_one_that_trains_when_it_runs_again_is_named(restart, tmp_path, capsys):
+    three_fits(restart, tmp_path, stopped_in_on_epoch_begin, kill_at=8)
+    three_fits(restart, tmp_path, lambda model, _: rerail.fit(model, X, Y, 4, verbose=0))
+    assert "a stage with no checkpoint ran again and ended at step 9, not 6" in capsys.readouterr().err
