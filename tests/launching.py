@@ -25,6 +25,7 @@ ROOT = Path(__file__).parent.parent
 SCRIPTS = ROOT / "tests" / "scripts"
 EXAMPLES = ROOT / "examples"
 RERAIL = Path(sys.executable).with_name("rerail")
+AWKWARD = "units=[64,32] *? 100%s {0} é"
 POLL_SECONDS = 0.3 if os.environ.get("RERAIL_TEST_KUBECONFIG") else 0.05  # each kubectl takes CPU from the workers
 
 

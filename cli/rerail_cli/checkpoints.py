@@ -1,6 +1,7 @@
 """`rerail checkpoints`."""
 
 import contextlib
+import os
 import sys
 from datetime import datetime
 from pathlib import Path
@@ -180,8 +181,9 @@ def export(
     directory = open_run(location)
     if form == "keras" and output.suffix != ".keras":
         fail(f"a Keras model's file must end in .keras, unlike {output}", WRONG_CALL)
-    if output.exists() or Path(f"{output}.index").exists():
-        fail(f"{output} exists already", WRONG_CALL)
+    saver_files = [Path(f"{output}.{suffix}") for suffix in ("index", "meta", "data-00000-of-00001")]
+    if taken := [str(it) for it in (saver_files if form == "saver" else [output]) if os.path.lexists(it)]:
+        fail(f"{', '.join(taken)} exists already", WRONG_CALL)
     name = pick(directory, step)
 
     with without_chatter():

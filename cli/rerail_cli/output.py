@@ -7,8 +7,12 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 from rich.console import Console
+from rich.control import strip_control_codes
+from rich.segment import Segment, Segments
 from rich.table import Table
 from rich.text import Text
+
+from rerail.text import plain
 
 FAILED, WRONG_CALL = 1, 2
 
@@ -20,7 +24,13 @@ err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr
 
 
 def say(message: str, style: str | None = "dim") -> None:
-    err.print(f"rerail: {message}", style=style)
+    err.print(f"rerail: {plain(message)}", style=style)
+
+
+def print_lines(lines: Sequence[str], console: Console = out) -> None:
+    """A script's output, as one piece: laying it out line by line would cost a second of CPU for each megabyte."""
+    if lines:
+        console.print(Segments([Segment(strip_control_codes("\n".join(lines)) + "\n")]), end="")
 
 
 def fail(message: str, status: int = FAILED) -> NoReturn:
@@ -36,7 +46,7 @@ def print_json(value: Any) -> None:
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     result = Table(*(column.upper() for column in columns), box=None, pad_edge=False)
     for row in rows:
-        result.add_row(*(Text("-" if cell is None else str(cell)) for cell in row))
+        result.add_row(*(Text("-" if cell is None else plain(str(cell))) for cell in row))
     return result
 
 

@@ -86,8 +86,9 @@ def run(
         status = watcher.run(script.name, controls, settings)
 
     if status.phase == "Succeeded":
-        exported = f"; the model is in {directory}/export" if directory.store.list("export") else ""
-        say(f"{status.message} after {status.restarts} restarts{exported}", "green")
+        model = status.export_problem or f"the model is in {directory}/export"
+        ending = f"finished at step {status.step} after {status.restarts} restarts; {model}"
+        say(ending, "yellow" if status.export_problem else "green")
     elif status.phase == "Failed":
         fail(status.message)
     else:

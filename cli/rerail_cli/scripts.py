@@ -56,6 +56,8 @@ class Script:
     def parse(cls, command: list[str] | None) -> "Script":
         if not command or command == ["-m"]:
             fail("name a script, or a module after -m", WRONG_CALL)
+        if garbled := [word for word in command if re.search("[\ud800-\udfff]", word)]:
+            fail(f"{garbled[0]!r} is not UTF-8, which a script's name and arguments must be", WRONG_CALL)
         if command[0] == "-m":
             return cls(None, command[1], tuple(command[2:]))
         if not os.path.isfile(command[0]):

@@ -9,7 +9,8 @@ from typing import Self
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from rerail.protocol import TRACEBACK_FOLLOWS, Settings
-from rerail_cli.output import err, out, say
+from rerail.text import plain
+from rerail_cli.output import err, out, print_lines, say
 from rerail_controller.local import LocalJob
 from rerail_controller.model import Event
 from rerail_controller.spec import Controls
@@ -87,13 +88,15 @@ class Watcher:
         if event.reason not in _UNSAID and not self._quiet:
             say(f"{'warning: ' if event.warning else ''}{event.message}", "yellow" if event.warning else "dim")
 
-    def _output(self, rank: int | None, line: str) -> None:
-        # rerail's own lines come as events too, and a traceback comes once, not from every rank in every session.
-        if line.startswith("rerail: "):
-            (self._in_traceback.add if line == TRACEBACK_FOLLOWS else self._in_traceback.discard)(rank)
-        elif not self._quiet and rank not in self._in_traceback:
-            console = err if err.is_terminal and out.is_terminal else out  # above the bar, not through it
-            console.print(f"[rank {rank}] {line}" if rank else line)
+    def _output(self, rank: int | None, lines: list[str]) -> None:
+        shown = []
+        for line in [] if self._quiet else lines:
+            # rerail's own lines come as events too, and a traceback comes once, not from every rank in every session.
+            if line.startswith("rerail: "):
+                (self._in_traceback.add if line == TRACEBACK_FOLLOWS else self._in_traceback.discard)(rank)
+            elif rank not in self._in_traceback:
+                shown.append(f"[rank {rank}] {line}" if rank else line)
+        print_lines(shown, err if err.is_terminal and out.is_terminal else out)  # above the bar, not through it
 
     def _turn(self, job: LocalJob) -> None:
         self._also(job)
@@ -107,4 +110,4 @@ class Watcher:
             progress = lead.progress
             metrics = "  ".join(f"{name} {value:.4g}" for name, value in list(progress.logs.items())[:3])
             detail = f"step {status.progress}  epoch {progress.epoch}/{progress.epochs}  {metrics}"
-        self._bar.update(self._task, completed=status.step, total=status.total_steps, detail=detail)
+        self._bar.update(self._task, completed=status.step, total=status.total_steps, detail=plain(detail))

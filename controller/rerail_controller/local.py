@@ -15,6 +15,7 @@ from datetime import UTC, datetime, timedelta
 import aiohttp
 
 from rerail.protocol import SETTINGS_VARIABLE, TOKEN_VARIABLE, AgentState, Settings
+from rerail.text import Lines
 from rerail_controller.agents import AgentLink, http_session
 from rerail_controller.decide import decide
 from rerail_controller.model import Ending, Event, Job, Observed, Pod
@@ -43,7 +44,7 @@ class LocalJob:
         settings: Settings,
         *,
         on_event: Callable[[Event], None],
-        on_output: Callable[[int | None, str], None],
+        on_output: Callable[[int | None, list[str]], None],
         on_turn: Callable[["LocalJob"], None],
         tick_seconds: float,
     ) -> None:
@@ -116,14 +117,11 @@ class LocalJob:
 
     async def _pass_on(self, worker: Worker) -> None:
         assert worker.process.stdout
-        rest = b""
+        lines = Lines()
         while True:
             chunk = await worker.process.stdout.read(1 << 16)
-            *lines, rest = (rest + chunk if chunk else rest and rest + b"\n").split(b"\n")
             rank = next((rank for rank, it in enumerate(self.status.members) if it.uid == worker.pod.uid), None)
-            for line in lines:
-                # A progress bar redraws its line. What counts is how it was left.
-                self._on_output(rank, line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace"))
+            self._on_output(rank, lines.add(chunk))
             if not chunk:
                 self._wake.set()
                 return

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 from rerail.protocol import AgentState, Assignment
+from rerail.text import plain
 from rerail_controller.spec import Controls
 from rerail_controller.status import Failure, Status
 
@@ -80,6 +81,9 @@ class Event:
     reason: str
     message: str
     warning: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "message", plain(self.message))  # it may quote a job, and kubectl prints it as it is
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,18 @@
 """A TrainingJob's status, which is also the controller's only memory."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator
 
 from rerail.protocol import Order
+from rerail.text import plain
 from rerail_controller.spec import Model
 
 Phase = Literal["Pending", "Starting", "Running", "Recovering", "Suspended", "Succeeded", "Failed"]
 Use = Literal["training", "startup", "checkpointing", "recovery", "redone", "waiting", "suspended"]
+JobText = Annotated[str, AfterValidator(plain)]
+"""Text that may come from a job, and that kubectl prints as it is."""
 
 
 class Member(Model):
@@ -27,7 +32,7 @@ class Understudies(Model):
 
 class Failure(Model):
     reason: str
-    message: str
+    message: JobText
     time: datetime
     rank: int | None = None
     pod: str | None = None
@@ -52,21 +57,21 @@ class SessionSummary(Model):
     notices: int = 0
     ended: datetime | None = None
     reason: str | None = None
-    message: str | None = None
+    message: JobText | None = None
 
 
 class Condition(Model):
     type: str
     status: Literal["True", "False"]
     reason: str
-    message: str = ""
+    message: JobText = ""
     last_transition_time: datetime
 
 
 class Status(Model):
     phase: Phase = "Pending"
     """Pending, Starting, Running, Recovering, Suspended, Succeeded or Failed."""
-    message: str = ""
+    message: JobText = ""
     """What the job is waiting for, or why it failed."""
     conditions: list[Condition] = []
     """Running, Succeeded, Failed and CheckpointFailing."""
@@ -125,3 +130,8 @@ class Status(Model):
     @property
     def finished(self) -> bool:
         return self.phase in ("Succeeded", "Failed")
+
+    @property
+    def export_problem(self) -> str:
+        """What keeps a job that has succeeded from having its whole model in `export/`, if anything."""
+        return self.message.partition("; ")[2] if self.phase == "Succeeded" else ""

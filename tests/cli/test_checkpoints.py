@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -12,7 +13,7 @@ import tensorflow as tf
 import rerail
 from rerail.rundir import stores
 from rerail.rundir.directory import RunDirectory
-from tests.launching import in_process, resumed_steps
+from tests.launching import AWKWARD, in_process, resumed_steps
 
 KERNEL = "model/sequential/dense/kernel"
 ROWS = np.random.default_rng(0).normal(size=(5, 8)).astype("float32")
@@ -121,3 +122,44 @@ def test_a_checkpoint_with_sound_checksums_that_cannot_be_restored_is_damaged(re
     assert train() == wanted
     assert "falling back to step 4" in capsys.readouterr().err
     assert resumed_steps(tmp_path) == [0, 4]
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        (["report", "-o", "notes.html"], "notes.html"),
+        (["checkpoints", "export", "--format=saver", "-o", "m"], "m.meta"),
+        (["checkpoints", "export", "--format=saver", "-o", "m"], "m.data-00000-of-00001"),
+    ],
+)
+def test_no_command_writes_over_the_users_file(undisturbed_run, tmp_path, monkeypatch, command, name):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / name).write_text("<!doctype html>mine")
+    assert name in in_process(*command, undisturbed_run, expect=2).stderr
+    assert [it.read_text() for it in tmp_path.iterdir()] == ["<!doctype html>mine"]
+
+
+def test_a_report_replaces_an_earlier_one(undisturbed_run, tmp_path):
+    in_process("report", Path(__file__).parents[1] / "formats/1/run", "-o", tmp_path / "report.html")
+    before = (tmp_path / "report.html").read_text()
+    in_process("report", undisturbed_run, "-o", tmp_path / "report.html")
+    assert (tmp_path / "report.html").read_text() != before
+
+
+def test_any_name_works_for_what_is_read_and_written(undisturbed_run, trained, saver_files, tmp_path):
+    run = shutil.copytree(undisturbed_run, tmp_path / AWKWARD)
+    in_process("checkpoints", "verify", run)
+    for form, name in (("keras", "[m].keras"), ("saved-model", "[saved]"), ("saver", "[m]")):
+        in_process("checkpoints", "export", run, "--format", form, "-o", run / name)
+    for source in (run, run / "[m]"):
+        rerail.load_weights(fresh := keras.models.clone_model(trained), source)
+        assert np.array_equal(fresh(ROWS), trained(ROWS))
+    assert "variables/0" in in_process("checkpoints", "inspect", run / "[saved]").stdout
+
+
+def test_the_weights_of_a_hand_written_loop_can_be_loaded(restart, tmp_path, trained):
+    restart(tmp_path)
+    rerail.track("network", trained)
+    list(rerail.batches(ROWS))
+    rerail.load_weights(fresh := keras.models.clone_model(trained), tmp_path)
+    assert np.array_equal(fresh(ROWS), trained(ROWS))

@@ -40,6 +40,7 @@ HOLDERS = [
     (keras.Sequential, "_flatten_layers _distribute_strategy _flatten_metrics_in_order"),
     (lambda: keras.Variable(1.0), "_value"),
     (optimizer, "_var_key _trainable_variables _trainable_variables_indices _distribution_strategy _learning_rate"),
+    (module("tempfile"), "_sanitize_params"),
     (lambda: tf.Graph(), "_functions"),
     (lambda: tf.Operation, "_update_input"),
     (lambda: tf.function(lambda: 1).get_concrete_function(), "_inference_function"),
@@ -73,7 +74,7 @@ def foreign_names(path):
     """Underscored attributes of anything but `self`, and imports from the insides."""
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Attribute) and re.match("_[^_]", node.attr):
-            if getattr(node.value, "id", None) not in ("self", "os", "sys") and node.attr != "_replace":
+            if getattr(node.value, "id", None) not in ("self", "os", "posix", "sys") and node.attr != "_replace":
                 yield node.attr
         elif isinstance(node, ast.ImportFrom) and re.match(r"keras\.src|tensorflow\.(python|core)", node.module or ""):
             yield node.module

@@ -1,27 +1,42 @@
 """The process that trainers are forked from."""
 
 import re
+import shutil
 from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.launching import SCRIPTS, exported_weights, rerail, resumed_steps, started, wait_for_steps
+from tests.launching import AWKWARD, SCRIPTS, exported_weights, rerail, resumed_steps, started, wait_for_steps
 
 HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 
 
-def test_a_killed_standby_is_replaced_and_the_bits_are_the_same(undisturbed_run, tmp_path):
-    folder = tmp_path / "run"
-    options = ("--dir", folder, "--checkpoint-every=10steps")
-    with started("run", *options, SCRIPTS / "paced.py", "--epochs=3", cwd=tmp_path) as command:
+def test_a_killed_standby_and_a_frozen_one_are_replaced_among_the_users_files_under_any_name(undisturbed_run, tmp_path):
+    folder, code = tmp_path / AWKWARD, shutil.copytree(SCRIPTS, tmp_path / f"code {AWKWARD}")
+    script = (code / "paced.py").rename(code / f"{AWKWARD}.py")
+    theirs = [folder / "export/table.csv", folder / "checkpoint/notes.txt"]
+    for file in theirs:
+        file.parent.mkdir(parents=True)
+        file.write_text("mine")
+
+    def trainer():
+        return psutil.Process(int((folder / "files/pid-1").read_text()))
+
+    with started("run", "--dir", folder, "--checkpoint-every=10steps", script, "--epochs=3", cwd=tmp_path) as command:
         wait_for_steps(folder, 25)
-        psutil.Process(int((folder / "files/pid-1").read_text())).parent().kill()
-        wait_for_steps(folder, 1, session=2)
+        trainer().parent().kill()
+        wait_for_steps(folder, 25, session=2)
+        (frozen := trainer().parent()).suspend()
+        trainer().kill()
+        wait_for_steps(folder, 1, session=3)
         (folder / "files/hurry").touch()
         assert command.wait(120) == 0
-    assert 10 <= resumed_steps(folder)[1] < 150
+    assert 10 <= resumed_steps(folder)[1] < resumed_steps(folder)[2] < 150
     assert exported_weights(folder / "export/model.keras") == exported_weights(undisturbed_run / "export/model.keras")
+    assert "rank 1: its standby gave no sign of life" in (tmp_path / "output").read_text()
+    assert not frozen.is_running()
+    assert [file.read_text() for file in theirs] == ["mine", "mine"]
 
 
 def test_a_tensorflow_that_cannot_be_imported_fails_the_job_at_once_with_its_error(tmp_path):

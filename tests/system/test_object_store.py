@@ -11,8 +11,9 @@ import fsspec
 import pytest
 
 from rerail.rundir import stores
+from rerail.rundir.directory import RunDirectory
 from rerail.rundir.mirroring import Mirror
-from tests.launching import SCRIPTS, exported_weights, fetch, free_port, metric, rerail, started, wait_for
+from tests.launching import AWKWARD, SCRIPTS, exported_weights, fetch, free_port, metric, rerail, started, wait_for
 
 SCRIPT = """
 import os, sys, time, keras, numpy as np, rerail
@@ -210,3 +211,23 @@ def test_half_a_download_is_never_uploaded(store, tmp_path, killed):
     mirror.push()
     mirror.pull()
     assert stores.read(store, "files/diary") == (mirror.folder / "diary").read_bytes() == b"first"
+
+
+def test_a_url_of_any_name_resumes_and_keeps_the_users_objects_and_its_neighbours(server, store, tmp_path):
+    (tmp_path / "short.py").write_text(
+        "import keras, numpy, rerail, sys\n"
+        "model = keras.Sequential([keras.layers.Dense(1)])\n"
+        "model.compile('sgd', 'mse')\n"
+        "rerail.fit(model, numpy.ones((4, 1)), numpy.ones(4), batch_size=1, epochs=int(sys.argv[1]))\n"
+    )
+    neighbour = "units=6 ab 100%s {0} é/export/model.keras"  # which the run's name matches as a pattern
+    theirs = [f"{AWKWARD}/export/table.csv", f"{AWKWARD}/checkpoint/notes.txt", neighbour]
+    for name in theirs:
+        store.write(name, [b"mine"])
+    options = ("--workers=1", "--dir", url := f"{store.location}/{AWKWARD}", "--checkpoint-every=1steps", "--keep=2")
+    for more in (["short.py", 1], ["short.py", 2], ["--fresh", "short.py", 1]):
+        said = rerail("run", *options, *more, cwd=tmp_path, env=server.env).stderr
+        assert said.endswith(f"after 0 restarts; the model is in {url}/export\n")
+        assert ("resumed from step 4" in said) == (more[1] == 2)
+    assert [stores.read(store, name) for name in theirs] == [b"mine"] * 3
+    assert [name.step for name in RunDirectory.at(url).found()] == [3, 4, 4, 7, 8]

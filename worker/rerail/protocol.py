@@ -20,6 +20,8 @@ PACKAGES_VARIABLE = "RERAIL_PACKAGES"
 LAUNCH_HEADER = struct.Struct("!I")
 """The length of the `Launch` that follows, from an agent to its standby."""
 TRACEBACK_FOLLOWS = "rerail: the script raised an exception"
+UNFINISHED_SAVE = ".rerail-saving-"
+"""Begins the name of a folder that a model is saved into first, and of a link to it among the temporary files."""
 SESSION_PATTERN = r"[0-9]{4,}-[a-z0-9]{6}"
 CHECKPOINT_PATTERN = rf"step-([0-9]{{9,}})_session-({SESSION_PATTERN})"
 EVERY_PATTERN = r"auto|([1-9][0-9]{0,8})(steps|s|m|h)"
@@ -145,6 +147,7 @@ class Notice(Message):
 class Exit(Message):
     kind: ExitKind
     message: str = ""
+    """Why. For a finished rank 0, what keeps the whole model from being in `export/`, if anything."""
     code: int | None = None
     export: str | None = None
 
@@ -213,6 +216,8 @@ class Launch(Message):
     assignment: Assignment
     scratch: str
     """A folder of the agent's. It removes the part named after a session when that is over, even after a kill."""
+    temporary: str
+    """For the script's temporary files. The agent removes them unless the script reaches its end."""
 
 
 def group_id(session: str, peers: Iterable[str]) -> str:

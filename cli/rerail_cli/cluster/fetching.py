@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import shutil
 import tarfile
 import tempfile
@@ -11,10 +12,12 @@ from typing import IO, Annotated
 
 import typer
 
-from rerail.rundir.stores import stays_inside
+from rerail.rundir import exports
+from rerail.rundir.stores import open_store, stays_inside
+from rerail.text import Lines
 from rerail_cli.cluster.connecting import Cluster, Context, JobName, Kubeconfig, Namespace, on_cluster
 from rerail_cli.cluster.visiting import visiting
-from rerail_cli.output import WRONG_CALL, Json, fail, out, print_json, say, size
+from rerail_cli.output import WRONG_CALL, Json, fail, print_json, print_lines, say, size
 
 _SENDER = "rerail.rundir.sending"
 _LAST_LINES_SECONDS = 4
@@ -54,12 +57,12 @@ def logs(
 
 
 async def _print_lines(chunks: AsyncIterator[bytes], as_json: bool) -> None:
-    rest = b""
+    lines = Lines(longest=math.inf)
     async for chunk in chunks:
-        *lines, rest = (rest + chunk).split(b"\n")
-        for line in lines:
-            entry = json.loads(line)
-            out.print(line.decode() if as_json else f"[{entry['session']} rank {entry['rank']}] {entry['line']}")
+        entries = lines.add(chunk)
+        if not as_json:
+            entries = ["[{session} rank {rank}] {line}".format_map(json.loads(entry)) for entry in entries]
+        print_lines(entries)
 
 
 def download(
@@ -76,7 +79,7 @@ def download(
     if target.exists() and (target.is_file() or any(target.iterdir())):
         fail(f"{target} exists already: remove it, or choose another folder with --output", WRONG_CALL)
 
-    async def work(cluster: Cluster) -> list[str]:
+    async def work(cluster: Cluster) -> tuple[list[str], str]:
         job = await cluster.job(name)
         folders = [] if everything else ["export", "files", "logs", "sessions"]
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -85,14 +88,19 @@ def download(
                 async for chunk in run(_SENDER, "tar", job.owner.run_directory, *folders):
                     archive.write(chunk)
             archive.seek(0)
-            return _unpack(archive, target)
+            return _unpack(archive, target), job.status.export_problem
 
-    files = on_cluster(work, namespace, context, kubeconfig)
+    files, export_problem = on_cluster(work, namespace, context, kubeconfig)
     if not files:
         fail(f"the job {name} has written nothing yet")
     if as_json:
         print_json({"directory": str(target), "files": files})
-    model = f"the model is in {target}/export" if (target / "export").exists() else "no model is exported yet"
+    if export_problem:
+        model = f"on the cluster, {export_problem}{'' if everything else ' (--all fetches that too)'}"
+    elif exports.exported(open_store(str(target)), exports.PUBLISHED):
+        model = f"the model is in {target}/export"
+    else:
+        model = "no model is exported yet"
     say(f"fetched {len(files)} files, {size(sum((target / it).stat().st_size for it in files))}; {model}", None)
 
 

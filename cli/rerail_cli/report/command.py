@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from rerail_cli.checkpoints import Location, open_run
-from rerail_cli.output import Json, print_json, say
+from rerail_cli.output import WRONG_CALL, Json, fail, print_json, say
 from rerail_cli.report import page, story
 
 
@@ -21,6 +21,8 @@ def report(
     directory = open_run(location)
     told = story.read(directory)
     target = output or (directory.store.local or Path()) / "report.html"
+    if target.is_file() and not page.is_report(target):
+        fail(f"{target} exists and is not one of rerail's reports: choose another file with --output", WRONG_CALL)
     target.write_text(page.render(str(directory).rpartition("/")[2], told), "utf-8", errors="replace")
     if as_json:
         sessions = [

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from datetime import datetime
+from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
 
 from rerail_cli.output import duration
@@ -42,6 +43,13 @@ def _tag(name: str, *children: Element | str, **attributes: object) -> Element:
         else:
             element.text = child
     return element
+
+
+def is_report(file: Path) -> bool:
+    """Known by the names of its colours, which every release has used. An empty file holds nothing to lose."""
+    with file.open("rb") as page:
+        start = page.read(4096)
+    return not start or (start.startswith(b"<!doctype html>") and b"--training:" in start and b"--redone:" in start)
 
 
 def render(title: str, story: Story) -> str:

@@ -9,6 +9,7 @@ from rerail.protocol import session_number
 from rerail.rundir import journal
 from rerail.rundir.directory import RunDirectory
 from rerail.rundir.journal import Entry
+from rerail.text import plain
 
 USES = ("training", "checkpointing", "redone", "recovery", "startup", "stopped")
 _GOOD_ENDS = ("finished", "paused")
@@ -105,8 +106,8 @@ def _session(
         samples=[it for _, it in entries if it.event == "progress"],
         commits=[it.step or 0 for _, it in entries if it.event == "commit"],
         failed=failed,
-        cause=cause,
-        detail=detail if "\n" in detail else "",
+        cause=plain(cause),
+        detail=plain(detail) if "\n" in detail else "",
         follows_on=any(it.event == "start" and it.message for _, it in entries),
     )
 

@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 
+from rerail.text import plain
 from rerail_controller.model import Pod, Turn
 from rerail_controller.policies import health, outcome
 from rerail_controller.status import Condition, Use
@@ -18,7 +19,7 @@ def refresh(turn: Turn) -> None:
     status.avoided_nodes = {node: until for node, until in status.avoided_nodes.items() if until > turn.now}
     status.spending = _spending(turn)
     if not status.finished:
-        status.message = _message(turn)
+        status.message = plain(_message(turn))
 
     failed = status.phase == "Failed" and status.last_failure
     error = agent.progress.checkpoint_error if (agent := turn.agents().get(0)) else None

@@ -88,7 +88,8 @@ def conclude(turn: Turn) -> None:
     if len(agents) < len(status.members) or not all(it.exit and it.exit.kind == "finished" for it in agents.values()):
         return
     if status.order == "finish" and agents[0].order == "finish" and agents[0].tidy:
-        _finish(turn, Event("Succeeded", f"finished at step {status.step}"))
+        export_problem = agents[0].exit.message if agents[0].exit else ""
+        _finish(turn, Event("Succeeded", "; ".join(filter(None, [f"finished at step {status.step}", export_problem]))))
         status.phase = "Succeeded"
     else:
         status.order = "finish"

@@ -1,4 +1,4 @@
-"""Wrote `run/`, with twelve workers and a checkpoint every 1000 steps, and `weights.json`, the model that it ended with.
+"""Wrote `run/`, with twelve workers and one epoch, and `weights.json`, the model that it ended with.
 
 That release numbered the shards in the model's index in the order 0, 1, 10, 11, 2, ..., unlike their files.
 """

@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from rerail.agent import temporary
 from rerail.agent.forking import Standby
 from rerail.agent.logs import Log
 from rerail.agent.ports import Ports
@@ -105,6 +106,7 @@ class Supervisor:
             if self.trainer:
                 self.trainer.stop()
                 self.trainer.log.flush()
+                self.trainer.remove_temporary_files()
 
     async def assign(self, new: Assignment) -> None:
         async with self._assigning:
@@ -151,14 +153,18 @@ class Supervisor:
             spent = home if understudy else Path(home, old.launch.assignment.session)
             loop = asyncio.get_running_loop()
             loop.run_in_executor(None, old.log.flush)
+            loop.run_in_executor(None, old.remove_temporary_files)
             loop.run_in_executor(None, shutil.rmtree, spent, True)
         self._earlier = Counter({name: self.total(name) for name in COUNTED})
         self._earlier_commit = self.last_commit()
         self._ports.spend()
         # Together, so that no state shows one session with another's trainer.
         self._assignment = assignment
-        launch = Launch(settings=self.settings, assignment=assignment, scratch=home)
-        self.trainer = understudy or Trainer(launch, self._changed, Log(self._directory.store, assignment))
+        self.trainer = understudy or Trainer(
+            Launch(settings=self.settings, assignment=assignment, scratch=home, temporary=temporary.make()),
+            self._changed,
+            Log(self._directory.store, assignment),
+        )
         self.trainer.log.begin(assignment)
         if understudy:
             understudy.promote(assignment)
@@ -204,12 +210,12 @@ class Supervisor:
                 cause = (
                     "see the worker's log" if status > 0 else f"{signal.strsignal(-status)}, as with too little memory"
                 )
+                cause = "the import froze" if self._standby.frozen else cause
                 self._changed(problem=f"TensorFlow and Keras cannot be imported: {cause}")
                 return
             self._warm.clear()
             for trainer in filter(None, (self.trainer, self._understudy.trainer)):
-                trainer.kill()
-                trainer.note_status(-signal.SIGKILL)
+                trainer.lose_standby(self._standby)
             self._changed()
 
     async def _wait_for_directory(self) -> int:
@@ -288,8 +294,9 @@ class Supervisor:
                 self._directory.prune(name, self.settings.retention)
             except (OSError, RerailError) as error:
                 print(f"rerail: warning: could not prune {self._directory}: {error}", file=sys.stderr, flush=True)
-        if assignment.order == "finish" and ended and ended.export:
-            exports.publish(self._directory.store, ended.export)
+        if assignment.order == "finish" and self.trainer and ended and ended.kind == "finished":
+            problem = exports.publish(self._directory, assignment.session)
+            self.trainer.exit = ended.model_copy(update={"message": problem})
 
 
 async def _answers(address: str) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import signal
 import socket
@@ -10,14 +11,13 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import psutil
-
+from rerail.agent import temporary
 from rerail.agent.forking import Standby, StandbyLostError
 from rerail.agent.logs import Log
+from rerail.agent.pulse import FROZEN_SECONDS, Pulse
 from rerail.protocol import Assignment, Commit, Exit, Launch, Notice, Progress, Report
 from rerail.trainer.channel import kill_group
 
-FROZEN_SECONDS = 10.0
 _MESSAGE_LIMIT = 8000
 _NOTICE_LIMIT = 20
 _HELD_LIMIT = 1 << 20
@@ -37,8 +37,8 @@ class Trainer:
         self.waiting = False
         self.stacks = ""
         self.longest_silence = 0.0
-        self.progressed = self.ended = self._alive = time.monotonic()
-        self._cpu_seconds = 0.0
+        self.progressed = self.ended = time.monotonic()
+        self._pulse = Pulse()
         self._oom_kills = _oom_kills()
         self._tail = b""
         self.ready = False
@@ -62,7 +62,7 @@ class Trainer:
         try:
             self.pid = await standby.launch(self.launch, line=far_line.fileno(), output=far_output)
         except StandbyLostError:
-            self.note_status(-signal.SIGKILL)
+            self.lose_standby(standby)
         finally:
             far_line.close()
             os.close(far_output)
@@ -72,7 +72,8 @@ class Trainer:
     def promote(self, assignment: Assignment) -> None:
         """Makes an understudy the trainer."""
         self.tell(assignment.model_dump_json())
-        self.progressed = self._alive = time.monotonic()
+        self.progressed = time.monotonic()
+        self._pulse.beat()
         _show(self._held or b"")
         self._held = None
         self._oom_kills = _oom_kills()
@@ -105,21 +106,24 @@ class Trainer:
         self._end(Exit(kind="stopped"))
         self.note_status(-signal.SIGKILL)
 
+    def lose_standby(self, standby: Standby) -> None:
+        """Only the standby can learn how a trainer ends, so a trainer does not outlive it."""
+        self.kill()
+        if standby.frozen:
+            self._end(Exit(kind="frozen", message="its standby gave no sign of life"))
+        self.note_status(-signal.SIGKILL)
+
+    def remove_temporary_files(self) -> None:
+        temporary.remove(self.launch.temporary, finished=bool(self.exit and self.exit.kind == "finished"))
+
     def note_status(self, status: int) -> None:
         if not self._status.done():
             self._status.set_result(status)
 
     def check_pulse(self) -> None:
-        """A trainer is frozen if it sends no heartbeat and uses no CPU. A long call that holds the GIL does use it."""
-        if not self.pid or self.exit:
-            return
-        with contextlib.suppress(psutil.Error):
-            process = psutil.Process(self.pid)
-            used = sum(process.cpu_times()[:2])
-            unwatched = self.progress.activity == "script" and process.status() != psutil.STATUS_STOPPED
-            if used != self._cpu_seconds or unwatched:
-                self._cpu_seconds, self._alive = used, time.monotonic()
-        if time.monotonic() - self._alive > FROZEN_SECONDS:
+        """The script's own code may wait for anything, with the GIL held, so there only a stopped process counts."""
+        idle_limit = math.inf if self.progress.activity == "script" else FROZEN_SECONDS
+        if self.pid and not self.exit and self._pulse.frozen(self.pid, idle_limit=idle_limit):
             self._end(Exit(kind="frozen", message=f"no sign of life for {FROZEN_SECONDS:.0f} s\n{self.stacks}".strip()))
             self.kill()
 
@@ -138,7 +142,8 @@ class Trainer:
                     self._take(Report.model_validate_json(line))
 
     def _take(self, report: Report) -> None:
-        now = self._alive = time.monotonic()
+        now = time.monotonic()
+        self._pulse.beat()
         self.log.note(report)
         if report.waiting is not None:
             self.waiting, self.stacks = report.waiting, report.stacks or ""

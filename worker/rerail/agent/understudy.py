@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from rerail.agent import temporary
 from rerail.agent.forking import Standby
 from rerail.agent.logs import Log
 from rerail.agent.ports import Ports
@@ -42,7 +43,8 @@ class Understudy:
             return
         self.dismiss()
         self._ports.spend()
-        launch = Launch(settings=self._settings, assignment=assignment, scratch=tempfile.mkdtemp(dir=self._scratch))
+        scratch = tempfile.mkdtemp(dir=self._scratch)
+        launch = Launch(settings=self._settings, assignment=assignment, scratch=scratch, temporary=temporary.make())
         self.trainer = Trainer(launch, self._note_change, Log(store, assignment))
         await self.trainer.start(standby)
 
@@ -62,4 +64,5 @@ class Understudy:
         trainer, self.trainer = self.trainer, None
         if trainer:
             trainer.stop()
+            asyncio.get_running_loop().run_in_executor(None, trainer.remove_temporary_files)
             asyncio.get_running_loop().run_in_executor(None, shutil.rmtree, trainer.launch.scratch, True)

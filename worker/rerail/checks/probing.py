@@ -11,7 +11,6 @@ import json
 import os
 import signal
 import sys
-import time
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -83,8 +82,7 @@ class _Probe:
     def _end(self) -> NoReturn:
         """Without unwinding the script, whose `finally` blocks and exit handlers may save too."""
         self._run.group.barrier()
-        time.sleep(0.3)  # for the peer to read this rank's part of the barrier
-        os._exit(0)
+        script.exit_at_once()
 
 
 def _bound(function: Any, positional: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:

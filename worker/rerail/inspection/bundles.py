@@ -26,5 +26,5 @@ def _prefix(path: Path) -> Path:
     if not path.is_dir():
         return Path(re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", str(path)))
     if latest := tf.train.get_checkpoint_state(str(path)):
-        return path / latest.model_checkpoint_path
+        return path / str(latest.model_checkpoint_path)
     return path / ("model" if (path / "model.index").exists() else "variables/variables")

@@ -2,6 +2,9 @@
 
 import json
 import os
+import re
+import shutil
+import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
@@ -23,13 +26,16 @@ def export(directory: RunDirectory, name: CheckpointName, output: Path, form: st
     with StoredCheckpoint(directory, name) as stored:
         model = _rebuild(stored.record().get("architecture"), name)
         _fill(model, stored)
-    with warnings.catch_warnings(action="ignore"):
+    # TensorFlow takes some paths as patterns, and a failure must leave no half of a model.
+    with warnings.catch_warnings(action="ignore"), tempfile.TemporaryDirectory(prefix="rerail-") as scratch:
         if form == "keras":
-            model.save(output)
+            model.save(f"{scratch}/model.keras")
         elif form == "saved-model":
-            model.export(output, format="tf_saved_model", verbose=False)
+            model.export(f"{scratch}/model", format="tf_saved_model", verbose=False)
         else:
-            _write_saver_files(model, output)
+            _write_saver_files(model, Path(scratch, "model"))
+        for path in Path(scratch).iterdir():
+            shutil.move(path, f"{output}{path.suffix}" if form == "saver" else output)
 
 
 def _rebuild(architecture: str | None, name: CheckpointName) -> Any:
@@ -45,9 +51,17 @@ def _rebuild(architecture: str | None, name: CheckpointName) -> Any:
 
 def _fill(model: Any, stored: StoredCheckpoint) -> None:
     record, bundle = stored.record(), stored.bundle()
-    saved = [it for it in record["variables"] if it[0].startswith("model/") and "seed_generator_state" not in it[0]]
     weights = [it for it in model.variables if not variables.is_seed(it)]
     wanted = [[f"{index}: {it.path}", it.dtype, list(it.shape)] for index, it in enumerate(weights)]
+    # A `fit` has its model's variables under model/, and a hand-written loop under the name that it tracked.
+    holders: dict[str, list[Any]] = {}
+    for entry in record["variables"]:
+        if (holder := re.match(r"model/|tracked/[^/]+/", entry[0])) and "seed_generator_state" not in entry[0]:
+            holders.setdefault(holder[0], []).append(entry)
+    alike = [name for name, entries in holders.items() if [it[1:] for it in entries] == [it[1:] for it in wanted]]
+    if "model/" not in holders and len(alike) > 1:
+        raise RerailError(f"{' and '.join(alike)} in {stored.name} both fit the model: choose with `names`")
+    saved = holders.get("model/") or (holders[alike[0]] if alike else [])
     for variable, key in zip(weights, match(saved, wanted, str(stored.name)), strict=True):
         variable.assign(bundle.read(key))
 

@@ -18,6 +18,11 @@ from rerail.rundir.names import CheckpointName, session_id, suffix
 from rerail.rundir.records import Manifest, SessionRecord
 
 MANIFEST = "manifest.json"
+POINTER = "checkpoint"
+"""The file that `tf.train.latest_checkpoint` reads."""
+_POINTER_START = 'model_checkpoint_path: "step-'
+_FOLDERS = ("files", "logs", "marks", "sessions")
+_CHECKPOINT_FILE = re.compile(r"manifest\.json|(model|worker-[0-9]+)\.(index|json|iterator|data-[0-9]+-of-[0-9]+)")
 
 
 class RunDirectory:
@@ -35,6 +40,8 @@ class RunDirectory:
     def prepare(self, *, mend: str = "choose another directory") -> None:
         """Makes the directory and proves that it can be written."""
         probe = f".probe-{uuid.uuid4().hex}"
+        if taken := [name for name in _FOLDERS if self.store.local and (self.store.local / name).is_file()]:
+            raise RerailError(f"a run needs the folders {', '.join(taken)} in {self}, where files have those names")
         try:
             if self.store.local:
                 (self.store.local / "files").mkdir(parents=True, exist_ok=True)
@@ -48,11 +55,16 @@ class RunDirectory:
                 raise RerailError(f"cannot write to {self} ({cause}): check the bucket and the credentials") from None
             raise RerailError(f"run directory {self} is not writable by uid {os.getuid()} ({cause}): {mend}") from None
 
+    def lock_file(self, purpose: str = "") -> Path:
+        """An object store has no locks, so for a run in one they hold on this machine alone."""
+        name = f"{purpose and f'.{purpose}'}.lock"
+        stand_in = Path(tempfile.gettempdir(), f"rerail-{os.getuid()}-{suffix(str(self), 16)}{name}")
+        return self.store.local / name if self.store.local else stand_in
+
     @contextlib.contextmanager
     def exclusively(self) -> Iterator[None]:
         """Keeps a second command on this machine out. The kernel drops the lock with its holder."""
-        stand_in = Path(tempfile.gettempdir(), f"rerail-{os.getuid()}-{suffix(str(self), 16)}.lock")
-        with (self.store.local / ".lock" if self.store.local else stand_in).open("a") as file:
+        with self.lock_file().open("a") as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -73,7 +85,7 @@ class RunDirectory:
 
     def _read(self, path: str) -> bytes:
         try:
-            return stores.read(self.store, path)
+            return stores.read_record(self.store, path)
         except FileNotFoundError:
             raise DamagedError(f"{path} is missing") from None
 
@@ -161,18 +173,27 @@ class RunDirectory:
         self.write_session(record)
         if parent:
             self.point_to(parent)
-        else:
-            self.store.remove("checkpoint")
+        elif self.owns_pointer():
+            self.store.remove(POINTER)
         return record
 
+    def owns_pointer(self) -> bool:
+        """False if the user has a file or folder of that name. A crash may have cut rerail's own short."""
+        try:
+            text = stores.read_record(self.store, POINTER).rstrip(b"\0").decode(errors="replace")
+        except FileNotFoundError:
+            return POINTER not in self.store.list("")
+        own = re.fullmatch(rf'{_POINTER_START}[0-9]*(_[-a-z0-9]*(/[a-z]*("\n?)?)?)?', text)
+        return bool(own) or _POINTER_START.startswith(text)
+
     def point_to(self, name: CheckpointName) -> None:
-        """Writes the file that `tf.train.latest_checkpoint` reads."""
-        self.store.replace("checkpoint", f'model_checkpoint_path: "{name}/model"\n'.encode())
+        if self.owns_pointer():
+            self.store.replace(POINTER, f'model_checkpoint_path: "{name}/model"\n'.encode())
 
     def pointed_at(self) -> CheckpointName | None:
         """A checkpoint that is known to have been committed, even if its manifest is gone now."""
         with contextlib.suppress(FileNotFoundError):
-            if match := re.search(CHECKPOINT_PATTERN, stores.read(self.store, "checkpoint").decode(errors="replace")):
+            if match := re.search(CHECKPOINT_PATTERN, stores.read_record(self.store, POINTER).decode("latin-1")):
                 return CheckpointName.parse(match[0])
         return None
 
@@ -184,7 +205,14 @@ class RunDirectory:
         for name in retention.expendable(
             self.found(), record=record, acknowledged=acknowledged, policy=policy, manifest=self.sound_manifest
         ):
-            # The manifest goes first, so that a clean-up that is cut off leaves a partial write, not damage.
-            self.store.remove(f"{name}/{MANIFEST}")
-            self.store.remove(str(name))
-            self._manifests.pop(name, None)
+            self.remove(name)
+
+    def remove(self, name: CheckpointName) -> None:
+        """Leaves whatever the user has put into the checkpoint's folder."""
+        # The manifest goes first, so that a clean-up that is cut off leaves a partial write, not damage.
+        self.store.remove(f"{name}/{MANIFEST}")
+        self._manifests.pop(name, None)
+        files = self.store.list(str(name))
+        own = [f"{name}/{file}" for file in files if _CHECKPOINT_FILE.fullmatch(file)]
+        for path in [str(name)] if len(own) == len(files) else own:
+            self.store.remove(path)

@@ -1,32 +1,117 @@
-"""A session's exported models, and `export/`, the copy of the newest."""
+"""A session's exported models, and `export/`, the copy of the one with which the job succeeded.
 
+`export/` may hold the user's own files too. They are never removed or overwritten.
+"""
+
+import contextlib
+import itertools
 import json
-from pathlib import Path
+import re
+from collections.abc import Collection
+from pathlib import Path, PurePosixPath
 
+from rerail.errors import RerailError
+from rerail.protocol import SESSION_PATTERN
 from rerail.rundir import stores
+from rerail.rundir.directory import RunDirectory
+from rerail.rundir.names import export_name
 
+PUBLISHED = "export"
 _INDEX = "export.json"
 
 
 def store_export(store: stores.Store, folder: str, source: Path) -> None:
     """Adds the files under `source` to an export. The index, written last, lists what is whole."""
     added = [path.relative_to(source).as_posix() for path in sorted(source.rglob("*")) if path.is_file()]
+    listed = exported(store, folder)
+    if folder == PUBLISHED and (taken := _in_the_way(store, [*added, _INDEX], [*listed, _INDEX] if listed else [])):
+        raise RerailError(f"cannot export over {taken}, which rerail did not write: move that away")
     for name in added:
         stores.upload(store, source / name, f"{folder}/{name}")
-    store.write(f"{folder}/{_INDEX}", [json.dumps(sorted({*exported(store, folder), *added})).encode()])
+    store.write(f"{folder}/{_INDEX}", [json.dumps(sorted({*listed, *added})).encode()])
 
 
 def exported(store: stores.Store, folder: str) -> list[str]:
-    try:
-        names: list[str] = json.loads(stores.read(store, f"{folder}/{_INDEX}"))
-    except FileNotFoundError:
-        return []
-    return list(filter(stores.stays_inside, names))
+    """The files of an export. None, if its index is missing or is not rerail's."""
+    with contextlib.suppress(FileNotFoundError, ValueError, RecursionError):
+        names = json.loads(stores.read_record(store, f"{folder}/{_INDEX}"))
+        if isinstance(names, list) and all(isinstance(name, str) for name in names):
+            return list(filter(stores.stays_inside, names))
+    return []
 
 
-def publish(store: stores.Store, folder: str) -> None:
-    names = exported(store, folder)
-    store.remove("export")
+def publish(directory: RunDirectory, session: str) -> str:
+    """Copies a session's export to `export/`. Returns what keeps the whole model from being there, if anything."""
+    store, folder = directory.store, export_name(session)
+    if not (names := exported(store, folder)):
+        return _without_a_model(directory)
+    copies = _copies(store, folder)
+    if taken := _in_the_way(store, [*names, _INDEX], copies):
+        return f"the model is in {directory}/{folder}, because rerail did not write {taken} and leaves it alone"
+    _remove(store, copies)
     for name in [*names, _INDEX]:
         with store.open(f"{folder}/{name}") as file:
-            store.write(f"export/{name}", stores.chunks_of(file))
+            store.write(f"{PUBLISHED}/{name}", stores.chunks_of(file))
+
+    forms = {name.partition("/")[0] for name in names}
+    lacking = [it for form in forms for it in (form.removesuffix(".keras"), f"{form.removesuffix('.keras')}.keras")]
+    if lacking := sorted(set(lacking) - forms):
+        return f"{directory}/{PUBLISHED} has only {', '.join(sorted(forms))}, since {lacking[0]} could not be exported"
+    return ""
+
+
+def _without_a_model(directory: RunDirectory) -> str:
+    stale = f" ({directory}/{PUBLISHED} is from an earlier session)" if exported(directory.store, PUBLISHED) else ""
+    if not (latest := directory.latest()):
+        return f"no model was exported{stale}, and there is no checkpoint"
+    return (
+        f"no model was exported{stale}; its weights are in the checkpoint of step {latest.step}: "
+        f"build the model and call rerail.load_weights(model, {str(directory)!r})"
+    )
+
+
+def _copies(store: stores.Store, newest: str) -> list[str]:
+    """The files in `export/` that rerail put there: whole or cut-off copies of a session's files.
+
+    Where the user has deleted the originals, the index is taken at its word.
+    """
+    folders = [name for name in store.list("") if re.fullmatch(export_name(SESSION_PATTERN), name)]
+    contents = {folder: {*exported(store, folder), _INDEX} for folder in sorted({*folders, newest}, reverse=True)}
+    listed = exported(store, PUBLISHED)
+
+    def is_copy(name: str) -> bool:
+        originals = [folder for folder, names in contents.items() if name in names]
+        if listed and name in (*listed, _INDEX) and set(originals) <= {newest}:
+            return True
+        return any(_begins_like(store, f"{PUBLISHED}/{name}", f"{folder}/{name}") for folder in originals)
+
+    return list(filter(is_copy, store.versions(PUBLISHED)))
+
+
+def _begins_like(store: stores.Store, copy: str, original: str) -> bool:
+    with contextlib.suppress(FileNotFoundError), store.open(copy) as first, store.open(original) as second:
+        pairs = zip(stores.chunks_of(first), itertools.chain(stores.chunks_of(second), [b""]), strict=False)
+        return all(whole.startswith(part) for part, whole in pairs)
+    return False
+
+
+def _in_the_way(store: stores.Store, names: Collection[str], own: Collection[str]) -> str:
+    """The user's files that writing `names` in `export/` would overwrite, or that stand where a folder must be."""
+    if stores.is_file(store, PUBLISHED):
+        return f"{store.location}/{PUBLISHED}"
+    taken = [
+        f"{store.location}/{PUBLISHED}/{other}"
+        for other in sorted(store.versions(PUBLISHED).keys() - set(own))
+        if any(f"{name}/".startswith(f"{other}/") or other.startswith(f"{name}/") for name in names)
+    ]
+    return ", ".join(taken[:5])
+
+
+def _remove(store: stores.Store, copies: list[str]) -> None:
+    """The index goes last, since it may be the only proof that the others are copies."""
+    for name in sorted(copies, key=lambda name: name == _INDEX):
+        store.remove(f"{PUBLISHED}/{name}")
+    folders = {f"{PUBLISHED}/{parent}" for name in copies for parent in PurePosixPath(name).parents[:-1]}
+    for folder in sorted(folders, reverse=True):
+        if not store.list(folder):
+            store.remove(folder)

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from rerail.errors import RerailError
 from rerail.rundir import journal, stores
+from rerail.text import last_drawn
 
 _FOLLOW_SECONDS = 0.5
 
@@ -37,11 +38,11 @@ def lines(store: stores.Store, offsets: dict[str, int], rank: int | None) -> Ite
         path = journal.log_path(session, own, "log")
         size = int(versions.get(path.removeprefix("logs/"), "0").partition(" ")[0])
         if rank in (None, own) and size > offsets.get(path, 0):
-            *whole, _ = stores.read(store, path, offsets.get(path, 0)).split(b"\n")
-            offsets[path] = offsets.get(path, 0) + sum(len(line) + 1 for line in whole)
+            *whole, rest = stores.read(store, path, offsets.get(path, 0)).split(b"\n")
+            redrawn = rest.rstrip(b"\r").rfind(b"\r") + 1  # or each pass would read a progress bar's past again
+            offsets[path] = offsets.get(path, 0) + sum(len(line) + 1 for line in whole) + redrawn
             for line in whole:
-                text = line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace")
-                yield {"session": session, "rank": own, "line": text}
+                yield {"session": session, "rank": own, "line": last_drawn(line)}
 
 
 def main() -> None:

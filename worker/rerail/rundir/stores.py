@@ -8,6 +8,7 @@ import os
 import shutil
 import stat
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO, Protocol, TypeVar
@@ -19,6 +20,8 @@ T = TypeVar("T")
 
 _CHUNK = 4 << 20
 _REREADS = 10
+_PARALLEL_REMOVALS = 16
+_RECORD_LIMIT = 64 << 20
 
 
 class Store(Protocol):
@@ -148,6 +151,8 @@ class ObjectStore:
     @contextlib.contextmanager
     def open(self, path: str) -> Iterator[IO[bytes]]:
         with self._faults(), self._files.open(f"{self._root}/{path}".replace("//", "/"), "rb") as file:
+            if getattr(file, "details", {}).get("type") == "directory":
+                raise FileNotFoundError(errno.ENOENT, "a folder, not a file", path)
             yield file
 
     def versions(self, path: str) -> dict[str, str]:
@@ -169,8 +174,17 @@ class ObjectStore:
         return [name.rstrip("/").rpartition("/")[2] for name in found]
 
     def remove(self, path: str) -> None:
-        with contextlib.suppress(FileNotFoundError), self._faults():
-            self._files.rm(f"{self._root}/{path}", recursive=True)
+        """One object at a time, because fsspec's `rm` takes its path as a glob pattern."""
+
+        def remove_object(name: str) -> None:
+            with contextlib.suppress(FileNotFoundError), self._faults():
+                self._files.rm_file(f"{self._root}/{name}")
+
+        if is_file(self, path):
+            remove_object(path)
+            return
+        with ThreadPoolExecutor(_PARALLEL_REMOVALS) as pool:
+            list(pool.map(remove_object, [f"{path}/{name}" for name in self.versions(path)]))
 
 
 def is_url(location: str) -> bool:
@@ -207,6 +221,17 @@ def read(store: Store, path: str, start: int = 0) -> bytes:
         return file.read()
 
     return _consume(store, path, rest)
+
+
+def read_record(store: Store, path: str) -> bytes:
+    """One of the run's small files. A file of any size could have its name, so only so much is read."""
+    return _consume(store, path, lambda file: file.read(_RECORD_LIMIT))
+
+
+def is_file(store: Store, path: str) -> bool:
+    with contextlib.suppress(FileNotFoundError), store.open(path):
+        return True
+    return False
 
 
 def upload(store: Store, source: Path, path: str) -> FileRecord:

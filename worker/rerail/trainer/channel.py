@@ -1,6 +1,7 @@
 """The trainer's line to its agent."""
 
 import contextlib
+import json
 import os
 import signal
 import socket
@@ -35,13 +36,22 @@ class Channel:
         self.cue: Future[Assignment] = Future()
         """What makes an understudy the trainer."""
         if line:
+            os.register_at_fork(after_in_child=self._disconnect)
             threading.Thread(target=self._listen, args=(line,), name="rerail-orders", daemon=True).start()
             threading.Thread(target=self._beat, name="rerail-heartbeat", daemon=True).start()
+
+    def _disconnect(self) -> None:
+        """A child that the script forks does not speak for the trainer, nor keep its line open."""
+        if self._line:
+            os.close(self._line.detach())
+        self._line = None
 
     def send(self, report: Report) -> None:
         if self._line:
             with self._sending:
-                self._line.sendall(report.model_dump_json(exclude_none=True).encode() + b"\n")
+                # A script's text can hold bytes that are not UTF-8, which pydantic refuses to write as JSON.
+                text = json.dumps(report.model_dump(exclude_none=True), ensure_ascii=False)
+                self._line.sendall(text.encode(errors="replace") + b"\n")
 
     def update(self, **changes: object) -> None:
         self.progress = self.progress.model_copy(update=changes)

@@ -1,50 +1,96 @@
 """Running the user's script as Python would, and saying how it ended."""
 
 import contextlib
+import functools
 import importlib.util
 import os
+import posix
 import runpy
 import socket
 import sys
-import traceback
+import time
 import types
+from collections.abc import Callable
 from pathlib import Path
+from typing import NoReturn
 
 from rerail.errors import RerailError
 from rerail.protocol import TRACEBACK_FOLLOWS, Exit, Launch, Report, Settings
-from rerail.trainer import session
+from rerail.text import plain
+from rerail.trainer import session, tracebacks
 from rerail.trainer.channel import Channel
 
-_PACKAGE = str(Path(__file__).parent.parent)
+_LAST_MESSAGE_SECONDS = 0.3
 
 
 def run(launch: Launch, line: socket.socket) -> None:
     """Returns, for the interpreter to shut down as usual, only if the script succeeded."""
-    channel = Channel(line)
+    channel, pid = Channel(line), os.getpid()
     session.begin(launch, channel)
-    try:
-        from rerail.training import exporting, setup
+
+    def run_script() -> None:
+        from rerail.training import setup
 
         setup.configure(launch)
+        os._exit = functools.partial(_finish_and_exit, pid)
         try:
             execute(launch.settings)
         except SystemExit as request:
             if request.code not in (None, 0):
                 raise
-        export = exporting.finish()
-        session.current.push_files()
-        channel.send(Report(exit=Exit(kind="finished", export=export)))
-    except SystemExit as request:
-        code = request.code if isinstance(request.code, int) else 1
-        if not isinstance(request.code, int):
-            print(request.code, file=sys.stderr)
-        channel.end(Exit(kind="raised", code=code, message=f"the script called sys.exit({request.code!r})"))
-    except RerailError as error:
-        channel.end(Exit(kind="refused", code=1, message=str(error)))
+        if os.getpid() == pid:
+            _finish()
+
+    _report_errors(pid, run_script)
+
+
+def _finish() -> None:
+    from rerail.training import exporting
+
+    export = exporting.finish()
+    session.current.push_files()
+    session.current.channel.send(Report(exit=Exit(kind="finished", export=export)))
+
+
+def _finish_and_exit(pid: int, status: int) -> NoReturn:
+    """`os._exit`, with which scripts get past threads that will not end. It must not cost them their export."""
+    if status == 0 and os.getpid() == pid and session.current.channel.progress.activity == "script":
+        _report_errors(pid, _finish)
+        exit_at_once()
+    posix._exit(status)
+
+
+def exit_at_once() -> NoReturn:
+    """With status 0, and without unwinding the script."""
+    time.sleep(_LAST_MESSAGE_SECONDS)  # the other ranks may still be reading this one's part of the last collective
+    posix._exit(0)
+
+
+def _report_errors(pid: int, action: Callable[[], None]) -> None:
+    """Tells the agent of an exception in the trainer. In a child that the script has forked, Python deals with it."""
+    try:
+        action()
     except BaseException as error:
-        text = _traceback(error)
-        print(f"{TRACEBACK_FOLLOWS}\n{text}\nrerail: session {launch.assignment.session} ends here", file=sys.stderr)
-        channel.end(Exit(kind="raised", code=1, message=text))
+        if os.getpid() != pid:
+            raise
+        session.current.channel.end(_exit_for(error))
+
+
+def _exit_for(error: BaseException) -> Exit:
+    from rerail.training.group import lost_peer
+
+    if session.current.workers > 1 and (lost := lost_peer(error)):
+        return Exit(kind="peer", message=lost)
+    if isinstance(error, SystemExit):
+        if not isinstance(error.code, int):
+            print(error.code, file=sys.stderr)
+        code = error.code if isinstance(error.code, int) else 1
+        return Exit(kind="raised", code=code, message=f"the script called sys.exit({error.code!r})")
+    if isinstance(error, RerailError):
+        return Exit(kind="refused", code=1, message=plain(str(error)))
+    text = tracebacks.describe(error)
+    print(f"{TRACEBACK_FOLLOWS}\n{text}\nrerail: session {os.environ.get('RERAIL_SESSION')} ends here", file=sys.stderr)
+    return Exit(kind="raised", code=1, message=text)
 
 
 def execute(settings: Settings) -> None:
@@ -83,13 +129,3 @@ def _link_data_files(code: Path) -> None:
             with contextlib.suppress(OSError):  # it is there already, or this storage has no links
                 (link := file.relative_to(code)).parent.mkdir(parents=True, exist_ok=True)
                 link.symlink_to(file)
-
-
-def _traceback(error: BaseException) -> str:
-    """Without the frames that only launched the script."""
-    frames = error.__traceback__
-    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith((_PACKAGE, "<frozen")):
-        frames = frames.tb_next
-    if isinstance(error, SyntaxError) and frames and not frames.tb_next:
-        frames = None
-    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()

@@ -14,6 +14,7 @@ from pathlib import Path
 from rerail.protocol import Assignment, Launch, Notice, Report, Settings
 from rerail.rundir import stores
 from rerail.rundir.mirroring import Mirror
+from rerail.text import plain
 from rerail.trainer.channel import Channel
 
 
@@ -95,6 +96,7 @@ class Session:
         """Tells the user once, through rank 0."""
         if self.rank == 0 and message not in self._said:
             self._said.add(message)
+            message = plain(message)
             print(f"rerail: {'warning: ' if warning else ''}{message}", file=sys.stderr, flush=True)
             self.channel.send(Report(notice=Notice(reason=reason, message=message, warning=warning)))
 

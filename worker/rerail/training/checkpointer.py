@@ -149,7 +149,7 @@ class Checkpointer:
                 "CheckpointFailed", f"checkpoints to {self._directory} are failing; training goes on"
             )
             with contextlib.suppress(OSError):
-                self._directory.store.remove(str(name))
+                self._directory.remove(name)
             return
         self._pace.note_cost(cost + time.thread_time() - cpu)
         size = sum(file.size for file in manifest.files.values())

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from rerail.errors import RerailError
-from rerail.rundir import exports, stores
+from rerail.rundir import exports
+from rerail.rundir.directory import RunDirectory
 from rerail.rundir.names import export_name
 from rerail.training import run as runs
 
@@ -26,23 +27,27 @@ def export(model: Any, name: str = "model") -> str:
 def _export(model: Any, name: str, *, strict: bool) -> str:
     run = runs.current()
     run.session.await_cue()
-    store = stores.open_store(run.settings.directory or ".")
-    supervised = run.session.assignment is not None
-    folder = export_name(run.identity) if run.identity else "export"
+    directory = RunDirectory.at(run.settings.directory or ".")
+    folder = export_name(run.identity) if run.identity else exports.PUBLISHED
     if run.group.rank == 0:
-        with run.session.scratch() as scratch:
+        with run.session.scratch() as whole:
             for write in (_write_keras, _write_saved_model):
-                try:
-                    write(model, scratch / name)
-                except Exception as error:
-                    if strict:
-                        raise
-                    run.session.announce("ExportFailed", f"could not export the model: {str(error).strip()[:500]}")
-            exports.store_export(store, folder, scratch)
-        if run.identity and not supervised:
-            exports.publish(store, folder)
+                with run.session.scratch() as partial:
+                    try:
+                        write(model, partial / name)
+                    except Exception as error:
+                        if strict:
+                            raise
+                        run.session.announce("ExportFailed", f"could not export the model: {str(error).strip()[:500]}")
+                    else:
+                        for path in partial.iterdir():
+                            path.rename(whole / path.name)
+            exports.store_export(directory.store, folder, whole)
+        # Under plain `python` no agent will publish it.
+        if run.identity and not run.session.assignment and (problem := exports.publish(directory, run.identity)):
+            run.session.announce("ExportIncomplete", problem)
     run.exported = True
-    return f"{store.location}/{folder}"
+    return f"{directory}/{folder}"
 
 
 def _write_keras(model: Any, path: Path) -> None:

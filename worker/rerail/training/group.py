@@ -21,6 +21,16 @@ _SUM = {"merge_op": "Add", "final_op": "Id"}
 _PEER_SIGNS = ("collective ops is aborted", "grpc", "/job:worker")
 
 
+def lost_peer(error: BaseException | None) -> str | None:
+    """Says so if `error`, or one that led to it, only shows that another rank has gone."""
+    for _ in range(100):  # a chain of exceptions can be a circle
+        lost = isinstance(error, (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError))
+        if lost and any(sign in str(error).lower() for sign in _PEER_SIGNS):
+            return f"lost touch with another rank: {str(error).strip().splitlines()[0][:200]}"
+        error = error and (error.__cause__ or error.__context__)
+    return None
+
+
 class Group:
     def __init__(self, session: Session) -> None:
         self.rank, self.workers, self._channel = session.rank, session.workers, session.channel
@@ -39,9 +49,9 @@ class Group:
         self._channel.waiting = True
         try:
             yield
-        except (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError) as error:
-            if self.workers > 1 and any(sign in error.message.lower() for sign in _PEER_SIGNS):
-                self._channel.end(Exit(kind="peer", message=f"lost touch with another rank: {error.message[-300:]}"))
+        except tf.errors.OpError as error:
+            if self.workers > 1 and (lost := lost_peer(error)):
+                self._channel.end(Exit(kind="peer", message=lost))
             raise
         finally:
             self._channel.waiting = False

@@ -13,7 +13,7 @@ import tensorflow as tf
 from rerail.errors import DamagedError, RerailError
 from rerail.protocol import Settings, session_number
 from rerail.rundir import resuming
-from rerail.rundir.directory import RunDirectory
+from rerail.rundir.directory import POINTER, RunDirectory
 from rerail.rundir.names import CheckpointName
 from rerail.rundir.records import SessionRecord
 from rerail.trainer.session import Session
@@ -121,6 +121,9 @@ def _lead(
         session.announce(
             "CheckpointDamaged", f"{damage}: falling back to step {origin.checkpoint.step if origin.checkpoint else 0}"
         )
+    if not head and not directory.owns_pointer():
+        message = f"{directory}/{POINTER} is not rerail's and stays, so tf.train.latest_checkpoint will miss this run"
+        session.announce("NameTaken", message)
     if head and origin.checkpoint:
         for field, words in _EDITS.items():
             old, new = getattr(head, field), getattr(record, field)

@@ -1,20 +1,17 @@
 """What is fixed before the script's first line: everything outside the script that changes the bits."""
 
-import functools
 import os
-import shutil
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import keras
 import tensorflow as tf
 
 from rerail.errors import RerailError
-from rerail.private import collectives
+from rerail.private import collectives, saving, tempfiles
 from rerail.protocol import Launch, session_number
 from rerail.rundir.directory import RunDirectory
-from rerail.rundir.stores import is_url
+from rerail.trainer import session
+from rerail.trainer.model_files import ModelFiles
 
 
 def configure(launch: Launch) -> None:
@@ -33,22 +30,11 @@ def configure(launch: Launch) -> None:
     if settings.deterministic:
         tf.config.experimental.enable_op_determinism()
     collectives.configure(assignment.peers, assignment.rank)
-    if len(assignment.peers) > 1:
-        for name in ("save", "save_weights"):
-            setattr(keras.Model, name, _whole_at_once(getattr(keras.Model, name), assignment.rank))
+    temporary = Path(launch.temporary)
+    tempfiles.redirect(temporary)
+    files = ModelFiles(directory.lock_file("saving"), temporary)
+    saving.patch(writing=files.writing, reading=files.reading, on_refused_overwrite=_say_not_overwritten)
 
 
-def _whole_at_once(save: Callable[..., Any], rank: int) -> Callable[..., Any]:
-    """A script that was written for one process saves its model on every rank, to one path, at one moment."""
-
-    @functools.wraps(save)
-    def save_and_rename(model: Any, filepath: Any, *arguments: Any, **named: Any) -> Any:
-        one_file = str(filepath).endswith((".keras", ".h5")) and named.keys() <= {"include_optimizer"} and not arguments
-        if not one_file or is_url(str(filepath)):
-            return save(model, filepath, *arguments, **named)
-        target = Path(filepath).resolve()
-        save(model, own := target.with_name(f".rank-{rank}-{Path(filepath).name}"), **named)
-        shutil.move(own, target)
-        return None
-
-    return save_and_rename
+def _say_not_overwritten(path: object) -> None:
+    session.current.announce("NotOverwritten", f"{path} exists and is left as it is, because of overwrite=False")

@@ -1,0 +1,59 @@
+"""Saving and loading models in a script that was written for one process, and so does both on every rank at once."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from rerail.protocol import UNFINISHED_SAVE
+
+
+class ModelFiles:
+    """A save is written beside its target and then moved into place, so neither a kill nor a peer leaves half a file.
+
+    Many formats take several files, so moving them and loading them exclude each other by a lock. No collective can
+    do that, since a script may also save on one rank alone.
+    """
+
+    def __init__(self, lock_file: Path, temporary: Path) -> None:
+        self._lock_file, self._temporary = lock_file, temporary
+
+    @contextlib.contextmanager
+    def writing(self, target: Path) -> Iterator[Path]:
+        """Yields the path to save to, which has the target's name."""
+        target = Path(os.path.abspath(target)) if target.name in ("", "..") else target.absolute()
+        home = target if target.is_dir() else target.parent  # a folder may be a volume of its own
+        home.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=UNFINISHED_SAVE, dir=home) as folder:
+            (link := self._temporary / Path(folder).name).symlink_to(folder)
+            try:
+                yield Path(folder, target.name)
+                with self._locked(fcntl.LOCK_EX):
+                    _move_contents(Path(folder), target.parent)
+            finally:
+                link.unlink()
+
+    def reading(self) -> contextlib.AbstractContextManager[None]:
+        return self._locked(fcntl.LOCK_SH)
+
+    @contextlib.contextmanager
+    def _locked(self, mode: int) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):  # on storage without locks, each single file is still whole
+                fcntl.flock(file := stack.enter_context(self._lock_file.open("a+")), mode)
+                stack.callback(fcntl.flock, file, fcntl.LOCK_UN)  # closing is not enough if the script has forked
+            yield
+
+
+def _move_contents(source: Path, destination: Path) -> None:
+    for path in sorted(source.rglob("*")):
+        place = (destination / path.relative_to(source)).resolve()
+        if path.is_dir():
+            place.mkdir(exist_ok=True)
+        elif place.is_dir():
+            raise IsADirectoryError(f"cannot save the model as {place}, which is a folder")
+        else:
+            shutil.move(path, place)
