@@ -18,7 +18,7 @@ from aiohttp import web
 from benchmarks.trials import TRIALS, record
 from rerail.protocol import AGENT_PORT, AgentState, Assignment, Commit, Exit, Progress
 from rerail_controller.kubernetes.api import Api, path
-from rerail_controller.kubernetes.watching import Follower
+from rerail_controller.kubernetes.follower import Follower
 from tests.cluster.kube import KUBECONFIG, kubectl
 from tests.launching import ROOT, free_port
 

@@ -14,8 +14,8 @@ from rerail.rundir import lineage
 from rerail.rundir.directory import MANIFEST, RunDirectory
 from rerail.rundir.names import CheckpointName
 from rerail.trainer.chatter import without_chatter
-from rerail_cli.cluster import steering
-from rerail_cli.cluster.connecting import Context, Kubeconfig, Namespace, on_cluster
+from rerail_cli.cluster import live_job
+from rerail_cli.cluster.connection import Context, Kubeconfig, Namespace, on_cluster
 from rerail_cli.output import FAILED, WRONG_CALL, Json, fail, out, print_json, print_table, say, size
 
 app = typer.Typer(help="Look into a run directory.", no_args_is_help=True, rich_markup_mode=None)
@@ -160,7 +160,7 @@ def rollback(
 ) -> None:
     """Make the next session resume from an older checkpoint. The newer ones go once it has one of its own."""
     if job and not location:
-        on_cluster(lambda cluster: steering.roll_back(cluster, job, step), namespace, context, kubeconfig)
+        on_cluster(lambda cluster: live_job.roll_back(cluster, job, step), namespace, context, kubeconfig)
     elif location and not job:
         directory = open_run(location)
         with directory.exclusively():

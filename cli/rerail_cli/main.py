@@ -6,10 +6,10 @@ import sys
 import typer
 
 from rerail.errors import RerailError
-from rerail_cli import checking, checkpoints, converting, drilling, running
-from rerail_cli.cluster import fetching, showing, submitting
+from rerail_cli import check, checkpoints, convert, drill, run
+from rerail_cli.cluster import run_files, status, submit
 from rerail_cli.output import FAILED, say
-from rerail_cli.report import command as reporting
+from rerail_cli.report import command as report_command
 from rerail_cli.scripts import ScriptCommand
 
 app = typer.Typer(
@@ -19,11 +19,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command(cls=ScriptCommand)(running.run)
-app.command(cls=ScriptCommand)(drilling.drill)
-app.command(cls=ScriptCommand)(checking.check)
-app.command(cls=ScriptCommand)(submitting.submit)
-for command in (showing.status, fetching.logs, fetching.download, reporting.report, converting.convert):
+app.command(cls=ScriptCommand)(run.run)
+app.command(cls=ScriptCommand)(drill.drill)
+app.command(cls=ScriptCommand)(check.check)
+app.command(cls=ScriptCommand)(submit.submit)
+for command in (status.status, run_files.logs, run_files.download, report_command.report, convert.convert):
     app.command()(command)
 app.add_typer(checkpoints.app, name="checkpoints")
 

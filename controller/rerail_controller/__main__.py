@@ -15,8 +15,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from rerail_controller.agents import http_session
 from rerail_controller.kubernetes.api import Api, ApiError, path
-from rerail_controller.kubernetes.leading import Leader
-from rerail_controller.kubernetes.leasing import Lease
+from rerail_controller.kubernetes.leader import Leader
+from rerail_controller.kubernetes.lease import Lease
 from rerail_controller.metrics import ControllerMetrics
 from rerail_controller.status import Status
 

@@ -1,4 +1,4 @@
-"""The one brain: from what is observed of a job to what must be done. Both back ends run it, and it does no I/O."""
+"""From what is observed of a job to what must be done. Both back ends run it, and it does no I/O."""
 
 from datetime import datetime, timedelta
 
@@ -43,12 +43,12 @@ def _advance(turn: Turn) -> None:
         if verdict := diagnosis.diagnose(turn):
             sessions.end(turn, verdict)
         else:
-            sessions.steer(turn)
+            sessions.choose_order(turn)
             outcome.conclude(turn)
     if not status.order:
         outcome.refuse(turn)
     if not status.order:
-        outcome.count_stillborn(turn)
+        outcome.count_failed_starts(turn)
     if status.order:
         return
 

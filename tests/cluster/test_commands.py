@@ -42,7 +42,7 @@ def test_submit_drill_roll_back_and_fetch_after_the_pods_are_gone(namespace, und
     assert exported_weights(tmp_path / "runs/paced/export/model.keras") == undisturbed
     assert (tmp_path / "runs/paced/files/steps.jsonl").exists()
     assert "was deleted" in rerail("report", "runs/paced", "--json", cwd=tmp_path).json()["sessions"][0]["cause"]
-    wait_for(lambda: "paced-" not in namespace.kubectl("get", "pods"), "the visiting pods to go")
+    wait_for(lambda: "paced-" not in namespace.kubectl("get", "pods"), "the helper pods to go")
     assert "has succeeded" in namespace.rerail("submit", "--claim=training", SCRIPTS / "paced.py", expect=1).stderr
     assert "there is no job pace in" in namespace.rerail("status", "pace", expect=1).stderr
 

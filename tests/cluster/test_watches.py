@@ -7,7 +7,7 @@ import urllib.parse
 from kubernetes.aio import client, config
 
 from rerail_controller.kubernetes import api as apis
-from rerail_controller.kubernetes.watching import Follower
+from rerail_controller.kubernetes.follower import Follower
 from tests.cluster.kube import KUBECONFIG, apply
 
 

@@ -7,7 +7,7 @@ import typer
 
 from rerail_cli.checkpoints import Location, open_run
 from rerail_cli.output import WRONG_CALL, Json, fail, print_json, say
-from rerail_cli.report import page, story
+from rerail_cli.report import page, run_history
 
 
 def report(
@@ -19,14 +19,14 @@ def report(
 ) -> None:
     """Write one self-contained page: loss and metrics, failures, checkpoints, sessions, and where the time went."""
     directory = open_run(location)
-    told = story.read(directory)
+    history = run_history.read(directory)
     target = output or (directory.store.local or Path()) / "report.html"
     if target.is_file() and not page.is_report(target):
         fail(f"{target} exists and is not one of rerail's reports: choose another file with --output", WRONG_CALL)
-    target.write_text(page.render(str(directory).rpartition("/")[2], told), "utf-8", errors="replace")
+    target.write_text(page.render(str(directory).rpartition("/")[2], history), "utf-8", errors="replace")
     if as_json:
         sessions = [
-            {"id": it.id, "resumed": it.resumed, "step": it.last_step, "cause": it.cause} for it in told.sessions
+            {"id": it.id, "resumed": it.resumed, "step": it.last_step, "cause": it.cause} for it in history.sessions
         ]
-        print_json({"path": str(target), "goodput": told.goodput, "seconds": told.seconds, "sessions": sessions})
+        print_json({"path": str(target), "goodput": history.goodput, "seconds": history.seconds, "sessions": sessions})
     say(f"wrote {target}", None)

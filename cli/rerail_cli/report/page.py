@@ -1,4 +1,4 @@
-"""A story as HTML. The page is built as a tree, so users' text cannot become markup, and it runs and loads nothing."""
+"""A run as HTML. The page is built as a tree, so users' text cannot become markup, and it runs and loads nothing."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -7,7 +7,7 @@ from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
 
 from rerail_cli.output import duration
-from rerail_cli.report.story import USES, Story
+from rerail_cli.report.run_history import USES, RunHistory
 
 _WIDTH, _HEIGHT, _LEFT, _BELOW = 480, 220, 52, 24
 _MOST_POINTS, _MOST_MARKS, _MOST_CHARTS = 1000, 200, 24
@@ -52,7 +52,7 @@ def is_report(file: Path) -> bool:
     return not start or (start.startswith(b"<!doctype html>") and b"--training:" in start and b"--redone:" in start)
 
 
-def render(title: str, story: Story) -> str:
+def render(title: str, history: RunHistory) -> str:
     head = _tag(
         "head",
         _tag("meta", charset="utf-8"),
@@ -61,17 +61,19 @@ def render(title: str, story: Story) -> str:
         _tag("title", title),
         _tag("style", _STYLE),
     )
-    body = _tag("body", _tag("h1", title), _figures(story), *_charts(story), *(_time(story) if story.spans else []))
+    body = _tag(
+        "body", _tag("h1", title), _figures(history), *_charts(history), *(_time(history) if history.spans else [])
+    )
     return "<!doctype html>\n" + tostring(_tag("html", head, body, lang="en"), "unicode", "html")
 
 
-def _figures(story: Story) -> Element:
+def _figures(history: RunHistory) -> Element:
     figures = {
-        "steps": f"{max([0, *story.checkpoints, *(it.last_step or 0 for it in story.sessions[-1:])]):,}",
-        "failures": sum(it.failed for it in story.sessions),
-        "steps redone": sum(int(max(0, (it.last_step or 0) - it.kept)) for it in story.sessions),
-        "goodput": "-" if story.goodput is None else f"{story.goodput:.0%}",
-        **{name: f"{curve[-1][1]:.4g}" for name, curve in list(story.curves.items())[:4]},
+        "steps": f"{max([0, *history.checkpoints, *(it.last_step or 0 for it in history.sessions[-1:])]):,}",
+        "failures": sum(it.failed for it in history.sessions),
+        "steps redone": sum(int(max(0, (it.last_step or 0) - it.kept)) for it in history.sessions),
+        "goodput": "-" if history.goodput is None else f"{history.goodput:.0%}",
+        **{name: f"{curve[-1][1]:.4g}" for name, curve in list(history.curves.items())[:4]},
     }
     return _tag("div", *(_tag("div", _tag("b", str(it)), name) for name, it in figures.items()), class_="figures")
 
@@ -81,19 +83,19 @@ def _legend(*entries: tuple[str, str]) -> Element:
     return _tag("div", *keys, class_="legend")
 
 
-def _charts(story: Story) -> Iterator[Element]:
+def _charts(history: RunHistory) -> Iterator[Element]:
     yield _tag("h2", "Loss and metrics, by step")
-    if not story.curves:
+    if not history.curves:
         yield _tag("p", "None are recorded yet.")
         return
-    names = sorted({name.removeprefix("val_") for name in story.curves}, key=lambda it: (it != "loss", it))
+    names = sorted({name.removeprefix("val_") for name in history.curves}, key=lambda it: (it != "loss", it))
     yield _legend(
         ("training", "training: the epoch's running mean"),
         ("redone", "validation"),
         ("recovery", "failure"),
         ("checkpointing", "checkpoint"),
     )
-    figures = (_tag("figure", _tag("figcaption", name), _chart(story, name)) for name in names[:_MOST_CHARTS])
+    figures = (_tag("figure", _tag("figcaption", name), _chart(history, name)) for name in names[:_MOST_CHARTS])
     yield _tag("div", *figures, class_="charts")
 
 
@@ -107,16 +109,16 @@ def _scale(low: float, high: float, start: float, end: float) -> Callable[[float
     return lambda value: start + (value - low) / (high - low) * (end - start)
 
 
-def _chart(story: Story, name: str) -> Element:
+def _chart(history: RunHistory, name: str) -> Element:
     curves = {
-        colour: [point for point in story.curves.get(key, []) if math.isfinite(point[1])]
+        colour: [point for point in history.curves.get(key, []) if math.isfinite(point[1])]
         for colour, key in (("training", name), ("redone", f"val_{name}"))
     }
     values = [value for curve in curves.values() for _, value in curve] or [0]
     margin = 0.05 * (max(values) - min(values)) or 0.05 * abs(values[0]) or 1
     low, high, floor = min(values) - margin, max(values) + margin, _HEIGHT - _BELOW
-    failures = [it for it in story.sessions if it.failed and it.last_step is not None]
-    last = max(5, *story.checkpoints[-1:], *(it.last_step or 0 for it in story.sessions), 0)
+    failures = [it for it in history.sessions if it.failed and it.last_step is not None]
+    last = max(5, *history.checkpoints[-1:], *(it.last_step or 0 for it in history.sessions), 0)
     x, y = _scale(0, last, _LEFT, _WIDTH - 16), _scale(low, high, floor, 4)
 
     svg = _tag("svg", viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=name)
@@ -124,7 +126,7 @@ def _chart(story: Story, name: str) -> Element:
         svg.append(_tag("line", x1=x(0), x2=x(last), y1=y(tick), y2=y(tick), stroke="var(--faint)"))
         svg.append(_tag("text", f"{tick:.4g}", x=_LEFT - 6, y=y(tick) + 4, text_anchor="end"))
     svg.extend(_tag("text", f"{it:,.0f}", x=x(it), y=_HEIGHT - 3, text_anchor="middle") for it in _ticks(0, last))
-    for step in story.checkpoints[:: math.ceil(len(story.checkpoints) / _MOST_MARKS) or 1]:
+    for step in history.checkpoints[:: math.ceil(len(history.checkpoints) / _MOST_MARKS) or 1]:
         place = {"x1": x(step), "x2": x(step), "y1": floor, "y2": floor + 7}
         svg.append(
             _tag(
@@ -156,13 +158,15 @@ def _bar(parts: list[tuple[str, float, str]]) -> Element:
     return svg
 
 
-def _time(story: Story) -> Iterator[Element]:
-    used = [(use, seconds, f"{use} {duration(seconds)}") for use in USES if (seconds := story.seconds[use])]
+def _time(history: RunHistory) -> Iterator[Element]:
+    used = [(use, seconds, f"{use} {duration(seconds)}") for use in USES if (seconds := history.seconds[use])]
     yield _tag("h2", "Where the time went")
     yield _bar(used)
     yield _legend(*((use, label) for use, _, label in used))
     yield _tag("h2", "Sessions, in time")
-    yield _bar([(use, end - start, f"{name}: {use} {duration(end - start)}") for name, use, start, end in story.spans])
+    yield _bar(
+        [(use, end - start, f"{name}: {use} {duration(end - start)}") for name, use, start, end in history.spans]
+    )
     rows = [
         (
             it.id,
@@ -171,7 +175,7 @@ def _time(story: Story) -> Iterator[Element]:
             f"{it.resumed or 0} to {it.last_step}" if it.samples else "none",
             _tag("details", _tag("summary", it.cause), _tag("pre", it.detail)) if it.detail else it.cause,
         )
-        for it in story.sessions
+        for it in history.sessions
     ]
     header = _tag("tr", *(_tag("th", it) for it in ("Session", "Started", "Lasted", "Steps", "Ended by")))
     yield _tag("table", header, *(_tag("tr", *(_tag("td", cell) for cell in row)) for row in rows))

@@ -29,7 +29,7 @@ def diagnose(turn: Turn) -> Verdict | None:
     return (
         _trainer_failure(turn, agents)
         or _lost_pod(turn)
-        or _desertion(turn, agents)
+        or _early_exit(turn, agents)
         or (_pause(turn, agents) if paused else _lost_touch(turn, agents) or _hang(turn, agents))
     )
 
@@ -82,7 +82,7 @@ def _lost_pod(turn: Turn) -> Verdict | None:
     return None
 
 
-def _desertion(turn: Turn, agents: dict[int, AgentState]) -> Verdict | None:
+def _early_exit(turn: Turn, agents: dict[int, AgentState]) -> Verdict | None:
     most = max((it.progress.calls for it in agents.values()), default=0)
     for rank, state in agents.items():
         if state.exit and state.exit.kind == "finished" and state.progress.calls < most:

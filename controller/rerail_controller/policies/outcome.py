@@ -65,7 +65,7 @@ def refuse(turn: Turn) -> None:
         fail(turn, turn.failure("Refused", problem), problem)
 
 
-def count_stillborn(turn: Turn) -> None:
+def count_failed_starts(turn: Turn) -> None:
     """Counts a pod that ended before it had a rank, as under an image that lacks rerail or a low memory limit."""
     members = {member.uid for member in turn.status.members}
     for pod in turn.observed.pods:

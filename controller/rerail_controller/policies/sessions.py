@@ -1,10 +1,10 @@
-"""Beginning, steering and ending sessions."""
+"""Beginning and ending sessions, and choosing their orders."""
 
 from datetime import timedelta
 
 from rerail.protocol import Assignment, Order
 from rerail_controller.model import Event, Pod, Turn
-from rerail_controller.policies import casting, health, outcome, understudies
+from rerail_controller.policies import health, membership, outcome, understudies
 from rerail_controller.policies.diagnosis import Verdict
 from rerail_controller.status import SessionSummary
 
@@ -15,11 +15,11 @@ _AVOID_NODE_FOR = timedelta(minutes=3)
 
 def begin(turn: Turn) -> None:
     """Starts a session if enough pods are warm."""
-    status, pods = turn.status, casting.next_pods(turn)
+    status, pods = turn.status, membership.next_pods(turn)
     if not pods or (status.retry_time and turn.now < status.retry_time):
         return
-    status.members = understudies.ready(turn, pods) or [casting.member(pod) for pod in pods]
-    status.session, status.order = casting.next_session(turn), "train"
+    status.members = understudies.ready(turn, pods) or [membership.member(pod) for pod in pods]
+    status.session, status.order = membership.next_session(turn), "train"
     status.retry_time = status.understudies = None
     status.sessions = [*status.sessions, SessionSummary(id=status.session, started=turn.now)][-_REMEMBERED:]
     if status.phase != "Recovering":
@@ -27,7 +27,7 @@ def begin(turn: Turn) -> None:
     turn.events.append(Event("SessionStarted", f"session {status.session} started with {len(pods)} workers"))
 
 
-def steer(turn: Turn) -> None:
+def choose_order(turn: Turn) -> None:
     """Chooses the order for a session that is sound. A pause is never taken back."""
     if turn.status.order not in ("pause", "finish"):
         understudies.plan(turn)
@@ -83,7 +83,7 @@ def assignments(turn: Turn) -> list[tuple[Pod, Assignment]]:
         or (rank == 0 and pod.agent.acknowledged != acknowledged)
     ]
     after = next((it.message for it in status.sessions[-2:-1]), None)
-    common = casting.assignment(turn, status.session, status.members)
+    common = membership.assignment(turn, status.session, status.members)
     news = {"acknowledged": acknowledged, "order": status.order, "after": after}
     busy = {pod.uid for _, pod in behind}
     return [

@@ -7,7 +7,7 @@ from datetime import timedelta
 
 from rerail.protocol import Assignment, UnderstudyState, group_id
 from rerail_controller.model import Event, Pod, Turn
-from rerail_controller.policies import casting
+from rerail_controller.policies import membership
 from rerail_controller.status import Member, Understudies
 
 _WORTH_WAITING = timedelta(minutes=2)
@@ -20,12 +20,12 @@ def plan(turn: Turn) -> None:
         return
     if status.no_room_for_understudies == turn.job.revision or any(not it or it.silent_since for it in turn.members()):
         return
-    pods = casting.next_pods(turn)
+    pods = membership.next_pods(turn)
     if not pods or not all(pod.agent and pod.agent.understudy_port for pod in pods):
         return
     if not (status.understudies and _planned_for(turn, pods)):
-        members = [casting.member(pod, understudy=True) for pod in pods]
-        status.understudies = Understudies(session=casting.next_session(turn), members=members, started=turn.now)
+        members = [membership.member(pod, understudy=True) for pod in pods]
+        status.understudies = Understudies(session=membership.next_session(turn), members=members, started=turn.now)
     for rank, (_, state) in enumerate(_states(turn)):
         if state and state.failure and not status.understudies.failed:
             status.understudies.failed = True
@@ -47,7 +47,7 @@ def _planned_for(turn: Turn, pods: list[Pod]) -> bool:
     planned = turn.status.understudies
     if not planned or [it.uid for it in planned.members] != [pod.uid for pod in pods]:
         return False
-    return planned.session == casting.next_session(turn)
+    return planned.session == membership.next_session(turn)
 
 
 def _states(turn: Turn) -> list[tuple[Pod | None, UnderstudyState | None]]:
@@ -71,7 +71,7 @@ def ready(turn: Turn, pods: list[Pod]) -> list[Member]:
 
 def under_way(turn: Turn) -> bool:
     """Whether a planned change of session would be shorter a little later."""
-    planned, pods = turn.status.understudies, casting.next_pods(turn)
+    planned, pods = turn.status.understudies, membership.next_pods(turn)
     if not planned or not _planned_for(turn, pods) or turn.now - planned.started > _WORTH_WAITING:
         return False
     return not (planned.failed or ready(turn, pods) or any(it and it.failure is not None for _, it in _states(turn)))
@@ -85,13 +85,13 @@ def assignments(turn: Turn) -> list[tuple[Pod, Assignment]]:
     found, wanted = [], set()
     if planned and not planned.failed:
         wanted = {it.uid for it in planned.members}
-        common = casting.assignment(turn, planned.session, planned.members)
+        common = membership.assignment(turn, planned.session, planned.members)
         found = [
             (pod, common.model_copy(update={"rank": rank, "understudy": True}))
             for rank, (pod, state) in enumerate(_states(turn))
             if pod and not state
         ]
     if idle := [pod for pod in turn.observed.pods if pod.agent and pod.agent.understudy and pod.uid not in wanted]:
-        dismissal = casting.assignment(turn, status.session, status.members)
+        dismissal = membership.assignment(turn, status.session, status.members)
         found += [(pod, dismissal.model_copy(update={"understudy": True, "order": "exit"})) for pod in idle]
     return [(pod, it) for pod, it in found if not (pod.silent_since or pod.leaving or pod.ended)]

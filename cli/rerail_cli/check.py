@@ -11,9 +11,9 @@ from rerail.checks.findings import FILE, Finding
 from rerail.rundir.directory import RunDirectory
 from rerail.trainer.chatter import without_chatter
 from rerail_cli.output import FAILED, Json, fail, out, print_json, say
-from rerail_cli.running import INTERRUPTED
+from rerail_cli.run import INTERRUPTED
 from rerail_cli.scripts import Command, Script, Seed
-from rerail_cli.watching import Watcher
+from rerail_cli.watcher import Watcher
 from rerail_controller.spec import Controls
 from rerail_controller.status import Status
 

@@ -13,7 +13,7 @@ from rerail.rundir.directory import RunDirectory
 from rerail_cli import local_metrics
 from rerail_cli.output import WRONG_CALL, fail, say
 from rerail_cli.scripts import Command, Every, Script, Seed, Understudy, Workers
-from rerail_cli.watching import Watcher
+from rerail_cli.watcher import Watcher
 from rerail_controller.spec import Controls
 
 INTERRUPTED = 130

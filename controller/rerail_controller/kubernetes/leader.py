@@ -7,10 +7,10 @@ from collections.abc import Iterator
 import aiohttp
 
 from rerail_controller.kubernetes.api import Api, Object, path
+from rerail_controller.kubernetes.follower import Follower
 from rerail_controller.kubernetes.manifests import UID_LABEL
-from rerail_controller.kubernetes.observing import read_pod
-from rerail_controller.kubernetes.reconciling import Reconciler, Surroundings
-from rerail_controller.kubernetes.watching import Follower
+from rerail_controller.kubernetes.pod_reader import read_pod
+from rerail_controller.kubernetes.reconciler import Reconciler, Services
 from rerail_controller.metrics import ControllerMetrics
 from rerail_controller.model import Pod
 from rerail_controller.spec import PLURAL
@@ -23,7 +23,7 @@ class Leader:
     def __init__(
         self, api: Api, http: aiohttp.ClientSession, key: bytes, metrics: ControllerMetrics, namespace: str | None
     ) -> None:
-        self._around = Surroundings(api, http, key, metrics, self._pods_of, self._note_pod, self._rival_of)
+        self._services = Services(api, http, key, metrics, self._pods_of, self._note_pod, self._rival_of)
         self._jobs: dict[str, tuple[Reconciler, asyncio.Task[None]]] = {}
         self._pods: defaultdict[str, dict[str, tuple[int, Pod]]] = defaultdict(dict)
         self._owners: dict[str, str] = {}
@@ -56,7 +56,7 @@ class Leader:
         elif uid in self._jobs:
             self._jobs[uid][0].update(item)
         else:
-            job = Reconciler(item, self._around)
+            job = Reconciler(item, self._services)
             self._jobs[uid] = job, asyncio.create_task(self._reconcile(job))
 
     def _job_gone(self, uid: str) -> None:

@@ -15,8 +15,8 @@ import typer
 from rerail.rundir import exports
 from rerail.rundir.stores import open_store, stays_inside
 from rerail.text import Lines
-from rerail_cli.cluster.connecting import Cluster, Context, JobName, Kubeconfig, Namespace, on_cluster
-from rerail_cli.cluster.visiting import visiting
+from rerail_cli.cluster.connection import Cluster, Context, JobName, Kubeconfig, Namespace, on_cluster
+from rerail_cli.cluster.helper_pod import helper_pod
 from rerail_cli.output import WRONG_CALL, Json, fail, print_json, print_lines, say, size
 
 _SENDER = "rerail.rundir.sending"
@@ -38,7 +38,7 @@ def logs(
     async def work(cluster: Cluster) -> None:
         job = await cluster.job(name)
         words = [_SENDER, "logs", job.owner.run_directory, *([] if rank is None else [f"--rank={rank}"])]
-        async with visiting(cluster, job) as run:
+        async with helper_pod(cluster, job) as run:
             if not follow:
                 await _print_lines(run(*words), as_json)
                 return
@@ -84,7 +84,7 @@ def download(
         folders = [] if everything else ["export", "files", "logs", "sessions"]
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=target.parent) as archive:
-            async with visiting(cluster, job) as run:
+            async with helper_pod(cluster, job) as run:
                 async for chunk in run(_SENDER, "tar", job.owner.run_directory, *folders):
                     archive.write(chunk)
             archive.seek(0)

@@ -15,12 +15,12 @@ import typer
 
 from rerail.rundir.directory import RunDirectory
 from rerail.trainer.chatter import without_chatter
-from rerail_cli.cluster import steering
-from rerail_cli.cluster.connecting import Context, Kubeconfig, Namespace, on_cluster
+from rerail_cli.cluster import live_job
+from rerail_cli.cluster.connection import Context, Kubeconfig, Namespace, on_cluster
 from rerail_cli.output import FAILED, WRONG_CALL, Json, fail, out, print_json, print_table, say
-from rerail_cli.running import INTERRUPTED
+from rerail_cli.run import INTERRUPTED
 from rerail_cli.scripts import Command, Script, Seed, Understudy, Workers
-from rerail_cli.watching import Watcher
+from rerail_cli.watcher import Watcher
 from rerail_controller.local import LocalJob
 from rerail_controller.spec import Controls
 from rerail_controller.status import Status
@@ -133,7 +133,7 @@ def drill(
     if job:
         if command:
             fail("name either a script or a --job", WRONG_CALL)
-        made = on_cluster(lambda cluster: steering.kill_pods(cluster, job, kills), namespace, context, kubeconfig)
+        made = on_cluster(lambda cluster: live_job.kill_pods(cluster, job, kills), namespace, context, kubeconfig)
         _judge_live([Kill(**it) for it in made], kills, as_json)
         return
     script = Script.parse(command)

@@ -10,7 +10,7 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from rerail_cli.cluster.connecting import Cluster, Context, JobName, Kubeconfig, Namespace, StoredJob, on_cluster
+from rerail_cli.cluster.connection import Cluster, Context, JobName, Kubeconfig, Namespace, StoredJob, on_cluster
 from rerail_cli.output import FAILED, Json, duration, out, print_json, table, wide
 from rerail_controller.status import Status
 

@@ -16,7 +16,7 @@ from rerail_controller.agents import AgentLink, token_for
 from rerail_controller.decide import decide
 from rerail_controller.kubernetes.api import Api, ApiError, Object, path
 from rerail_controller.kubernetes.manifests import RANK_LABEL, Owner
-from rerail_controller.kubernetes.provisioning import Provisioner
+from rerail_controller.kubernetes.provisioner import Provisioner
 from rerail_controller.metrics import ControllerMetrics
 from rerail_controller.model import Actions, Event, Job, Observed, Pod
 from rerail_controller.spec import GROUP, KIND, PLURAL, VERSION, Controls, JobSpec
@@ -30,7 +30,7 @@ _LONGEST_DELAY_SECONDS = 8.0
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class Services:
     api: Api
     http: aiohttp.ClientSession
     key: bytes
@@ -42,20 +42,20 @@ class Surroundings:
 
 
 class Reconciler:
-    def __init__(self, item: Object, around: Surroundings) -> None:
+    def __init__(self, item: Object, services: Services) -> None:
         metadata = item["metadata"]
         self.namespace, self.name, self.uid = metadata["namespace"], metadata["name"], metadata["uid"]
         self.created: str = metadata["creationTimestamp"]
         self.status = Status()
         self.owner: Owner | None = None
-        self._around, self._api = around, around.api
-        self._token = token_for(around.key, self.uid)
-        self._provisioner = Provisioner(around.api, self._token)
+        self._services, self._api = services, services.api
+        self._token = token_for(services.key, self.uid)
+        self._provisioner = Provisioner(services.api, self._token)
         self._job = Job(self.name, self.uid, Controls(), generation=0)
         self._version = 0
         self._invalid: str | None = None
         self._links: dict[str, AgentLink] = {}
-        self._chores: set[asyncio.Task[None]] = set()
+        self._background_writes: set[asyncio.Task[None]] = set()
         self._labelling: set[str] = set()
         self.wake = asyncio.Event()
         self.update(item)
@@ -87,12 +87,12 @@ class Reconciler:
             while True:
                 self.wake.clear()
                 try:
-                    with self._around.metrics.reconcile_seconds.time():
+                    with self._services.metrics.reconcile_seconds.time():
                         await self._turn()
                     delay = 0.1
                 except Exception as error:
                     if not (isinstance(error, ApiError) and error.status == 409):  # a conflict is only news on its way
-                        self._around.metrics.reconcile_errors.inc()
+                        self._services.metrics.reconcile_errors.inc()
                         log.error(
                             "%s/%s: %s", self.namespace, self.name, error, exc_info=not isinstance(error, ApiError)
                         )
@@ -106,7 +106,7 @@ class Reconciler:
                 link.close()
 
     def _observe(self) -> Observed:
-        pods = self._around.pods_of(self.uid)
+        pods = self._services.pods_of(self.uid)
         for uid in self._links.keys() - {pod.uid for pod in pods}:
             self._links.pop(uid).close()
         heard = []
@@ -114,14 +114,14 @@ class Reconciler:
             if pod.host and pod.uid not in self._links:
                 address = pod.address(pod.agent_port)
                 self._links[pod.uid] = AgentLink(
-                    self._around.http, address, self._token, poll_seconds=_POLL_SECONDS, changed=self.wake.set
+                    self._services.http, address, self._token, poll_seconds=_POLL_SECONDS, changed=self.wake.set
                 )
             if link := self._links.get(pod.uid):
                 if pod.ended:
                     link.close()
                 pod = dataclasses.replace(pod, agent=link.state, silent_since=link.silent_since)
             heard.append(pod)
-        refusal = self._invalid or self._provisioner.refusal or self._around.rival_of(self)
+        refusal = self._invalid or self._provisioner.refusal or self._services.rival_of(self)
         obstacle = self._provisioner.obstacle
         if crowded := self._crowded(pods):
             # Room may come free. Any other reason for keeping them apart will stay.
@@ -145,14 +145,14 @@ class Reconciler:
             await self._store(actions.status, version)
         for pod, assignment in actions.assign:
             self._links[pod.uid].assign(assignment)
-        self._start_chores(actions)
+        self._start_background_writes(actions)
 
         deleted = await asyncio.gather(
             *(self._api.delete(path("pods", self.namespace, it.name), it.uid) for it in actions.delete)
         )
         made = await self._provisioner.create(owner, actions.create, actions.status.avoided_nodes) if owner else []
         for item in filter(None, (*deleted, *made)):
-            self._around.note_pod(item)
+            self._services.note_pod(item)
         if actions.delete_job:
             await self._api.delete(path(PLURAL, self.namespace, self.name), self.uid)
 
@@ -162,23 +162,23 @@ class Reconciler:
         body["status"] = status.model_dump(mode="json", exclude_none=True)
         self.update(await self._api.call("PUT", path(PLURAL, self.namespace, self.name, "status"), body))
 
-    def _start_chores(self, actions: Actions) -> None:
+    def _start_background_writes(self, actions: Actions) -> None:
         """Events and labels only inform, so nothing waits for them."""
         for event in actions.events:
             log.info("%s/%s: %s: %s", self.namespace, self.name, event.reason, event.message)
-        chores: list[Coroutine[Any, Any, None]] = [self._record(actions.events)] if actions.events else []
+        writes: list[Coroutine[Any, Any, None]] = [self._record(actions.events)] if actions.events else []
         if labels := [(pod, rank) for pod, rank in actions.label if pod.uid not in self._labelling]:
             self._labelling.update(pod.uid for pod, _ in labels)
-            chores.append(self._label(labels))
-        for chore in chores:
-            self._chores.add(task := asyncio.create_task(chore))
-            task.add_done_callback(self._chores.discard)
+            writes.append(self._label(labels))
+        for write in writes:
+            self._background_writes.add(task := asyncio.create_task(write))
+            task.add_done_callback(self._background_writes.discard)
 
     async def _label(self, labels: list[tuple[Pod, int | None]]) -> None:
         for pod, rank in labels:
             patch = {"metadata": {"uid": pod.uid, "labels": {RANK_LABEL: None if rank is None else str(rank)}}}
             try:
-                self._around.note_pod(await self._api.call("PATCH", path("pods", self.namespace, pod.name), patch))
+                self._services.note_pod(await self._api.call("PATCH", path("pods", self.namespace, pod.name), patch))
             except ApiError:
                 await asyncio.sleep(_TICK_SECONDS)
             self._labelling.discard(pod.uid)

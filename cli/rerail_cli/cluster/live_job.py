@@ -4,8 +4,8 @@ import time
 from typing import Any
 
 from rerail.errors import RerailError
-from rerail_cli.cluster.connecting import Cluster, StoredJob
-from rerail_cli.cluster.visiting import visiting
+from rerail_cli.cluster.connection import Cluster, StoredJob
+from rerail_cli.cluster.helper_pod import helper_pod
 from rerail_cli.output import say
 from rerail_controller.spec import PLURAL
 
@@ -14,7 +14,7 @@ def _over(job: StoredJob) -> bool:
     return job.status.finished or job.status.phase == "Suspended"
 
 
-def _ripe(job: StoredJob) -> bool:
+def _has_own_checkpoint(job: StoredJob) -> bool:
     """Training, past a checkpoint of this session's own."""
     status = job.status
     return status.phase == "Running" and bool(
@@ -26,7 +26,7 @@ async def kill_pods(cluster: Cluster, name: str, count: int) -> list[dict[str, A
     """Force-deletes one rank's pod after another, and times each recovery."""
     kills: list[dict[str, Any]] = []
     for number in range(count):
-        before = (await cluster.until(name, lambda it: _over(it) or _ripe(it))).status
+        before = (await cluster.until(name, lambda it: _over(it) or _has_own_checkpoint(it))).status
         if before.phase != "Running":
             break
         assert before.checkpoint
@@ -67,7 +67,7 @@ async def roll_back(cluster: Cluster, name: str, step: int) -> None:
     try:
         say(f"suspending {name}")
         job = await cluster.until(name, lambda it: it.status.phase == "Suspended" or it.settled)
-        async with visiting(cluster, job) as run:
+        async with helper_pod(cluster, job) as run:
             async for _ in run("rerail_cli", "checkpoints", "rollback", job.owner.run_directory, f"--step={step}"):
                 pass
     except RerailError as error:

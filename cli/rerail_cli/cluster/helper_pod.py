@@ -7,10 +7,10 @@ from collections.abc import AsyncIterator, Callable
 
 from rerail.errors import RerailError
 from rerail.protocol import SETTINGS_VARIABLE, TOKEN_VARIABLE
-from rerail_cli.cluster.connecting import Cluster, StoredJob
+from rerail_cli.cluster.connection import Cluster, StoredJob
 from rerail_controller.kubernetes import manifests
 from rerail_controller.kubernetes.api import ApiError, Object
-from rerail_controller.kubernetes.observing import read_pod
+from rerail_controller.kubernetes.pod_reader import read_pod
 
 _START_SECONDS = 300
 _LIFE_SECONDS = 12 * 3600
@@ -18,9 +18,9 @@ _LIFE_SECONDS = 12 * 3600
 _HOPELESS = ("ErrImage", "ImagePullBackOff", "InvalidImageName", "CreateContainerConfigError")
 
 
-def visitor(job: StoredJob, one_node: bool) -> Object:
+def _manifest(job: StoredJob, one_node: bool) -> Object:
     """A worker's pod, with its identity and credentials, but not its code, resources or other containers."""
-    pod = manifests.pod(job.owner, f"{job.owner.name[:48].rstrip('.-')}-visit-{secrets.token_hex(3)}")
+    pod = manifests.pod(job.owner, f"{job.owner.name[:47].rstrip('.-')}-helper-{secrets.token_hex(3)}")
     metadata, spec = pod["metadata"], pod["spec"]
     metadata["ownerReferences"][0]["controller"] = False
     del metadata["labels"][manifests.JOB_LABEL]  # the UID's label stays, and keeps the workers on this pod's node
@@ -45,9 +45,9 @@ async def _needs_one_node(cluster: Cluster, job: StoredJob) -> bool:
 
 
 @contextlib.asynccontextmanager
-async def visiting(cluster: Cluster, job: StoredJob) -> AsyncIterator[Callable[..., AsyncIterator[bytes]]]:
+async def helper_pod(cluster: Cluster, job: StoredJob) -> AsyncIterator[Callable[..., AsyncIterator[bytes]]]:
     """Yields a function that runs a Python module in the pod, with arguments, and yields its output."""
-    item = await cluster.api.call("POST", cluster.path("pods"), visitor(job, await _needs_one_node(cluster, job)))
+    item = await cluster.api.call("POST", cluster.path("pods"), _manifest(job, await _needs_one_node(cluster, job)))
     url = cluster.path("pods", item["metadata"]["name"])
     try:
         deadline = asyncio.get_running_loop().time() + _START_SECONDS

@@ -37,7 +37,7 @@ class Session:
 
 
 @dataclass
-class Story:
+class RunHistory:
     sessions: list[Session]
     curves: dict[str, list[tuple[int, float]]] = field(default_factory=dict)
     checkpoints: list[int] = field(default_factory=list)
@@ -51,30 +51,30 @@ class Story:
         return self.seconds["training"] / active if active else None
 
 
-def read(directory: RunDirectory) -> Story:
+def read(directory: RunDirectory) -> RunHistory:
     head, _ = directory.head()
     journals = [it for it in journal.read(directory.store).items() if not head or session_number(it[0]) >= head.root]
     following = [*(entries for _, entries in journals[1:]), []]
-    story = Story([_session(directory, *it, after) for it, after in zip(journals, following, strict=False)])
+    history = RunHistory([_session(directory, *it, after) for it, after in zip(journals, following, strict=False)])
     lowest = math.inf
-    for session in reversed(story.sessions):
+    for session in reversed(history.sessions):
         session.kept, lowest = lowest, min(lowest, math.inf if session.resumed is None else session.resumed)
 
     stored = directory.checkpoints()
-    story.checkpoints = sorted(
-        {*(name.step for name in stored), *(step for it in story.sessions for step in it.commits if step <= it.kept)}
+    history.checkpoints = sorted(
+        {*(name.step for name in stored), *(step for it in history.sessions for step in it.commits if step <= it.kept)}
     )
     points = [
-        (it.step or 0, it.logs or {}) for each in story.sessions for it in each.samples if (it.step or 0) <= each.kept
+        (it.step or 0, it.logs or {}) for each in history.sessions for it in each.samples if (it.step or 0) <= each.kept
     ]
     # Plain `python` keeps no journal.
     for step, logs in points or [(name.step, manifest.logs) for name, manifest in stored.items()]:
         for name, value in logs.items():
-            curve = story.curves.setdefault(name, [])
+            curve = history.curves.setdefault(name, [])
             if not (name.startswith("val_") and curve and curve[-1][1] == value):
                 curve.append((step, value))
-    _account(story)
-    return story
+    _account(history)
+    return history
 
 
 def _session(
@@ -112,17 +112,17 @@ def _session(
     )
 
 
-def _account(story: Story) -> None:
-    clock = story.sessions[0].started if story.sessions else 0.0
+def _account(history: RunHistory) -> None:
+    clock = history.sessions[0].started if history.sessions else 0.0
 
     def spend(session: Session, use: str, until: float) -> None:
         nonlocal clock
         if until > clock:  # the ranks' clocks may disagree
-            story.spans.append((session.id, use, clock, until))
-            story.seconds[use] += until - clock
+            history.spans.append((session.id, use, clock, until))
+            history.seconds[use] += until - clock
             clock = until
 
-    for before, session in zip([None, *story.sessions], story.sessions, strict=False):
+    for before, session in zip([None, *history.sessions], history.sessions, strict=False):
         recovering = bool(before and before.failed and session.follows_on)
         spend(session, "recovery" if recovering else "stopped", session.started)
         times = [it.time for it in session.samples]
@@ -130,10 +130,10 @@ def _account(story: Story) -> None:
         if not times:
             continue
         kept = [it for it in session.samples if (it.step or 0) <= session.kept]
-        trained = story.seconds["training"]
+        trained = history.seconds["training"]
         spend(session, "training", kept[-1].time if kept else 0)
-        blocked = min(story.seconds["training"] - trained, (kept and kept[-1].checkpoint_seconds) or 0)
-        story.seconds["training"] -= blocked
-        story.seconds["checkpointing"] += blocked
+        blocked = min(history.seconds["training"] - trained, (kept and kept[-1].checkpoint_seconds) or 0)
+        history.seconds["training"] -= blocked
+        history.seconds["checkpointing"] += blocked
         spend(session, "redone", times[-1])
         spend(session, "recovery" if session.failed else "training", session.ended)

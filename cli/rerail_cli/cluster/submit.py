@@ -11,8 +11,8 @@ import typer
 from rerail.errors import RerailError
 from rerail.protocol import PACKAGES_VARIABLE
 from rerail_cli import documents, names
-from rerail_cli.cluster import packing
-from rerail_cli.cluster.connecting import Cluster, Context, Kubeconfig, Namespace, StoredJob, on_cluster
+from rerail_cli.cluster import config_map
+from rerail_cli.cluster.connection import Cluster, Context, Kubeconfig, Namespace, StoredJob, on_cluster
 from rerail_cli.output import WRONG_CALL, Json, fail, print_json, say
 from rerail_cli.scripts import Command, Every, Script, Seed, Understudy, Workers
 from rerail_controller.kubernetes import manifests
@@ -54,12 +54,12 @@ def submit(
         fail("give either --claim or --url", WRONG_CALL)
     try:
         if command and command[0] and Path(command[0]).is_dir():
-            folder, command = Path(command[0]), [str(packing.entry_of(Path(command[0]))), *command[1:]]
+            folder, command = Path(command[0]), [str(config_map.entry_of(Path(command[0]))), *command[1:]]
             name = name or _job_name(folder.resolve().name)
         script = Script.parse(command)
         files, entry = _files(script, folder)
         names.JOB.check(name := name or _job_name(script.name), "name a job")
-        content = packing.pack(files | ({_REQUIREMENTS: requirements} if requirements else {}))
+        content = config_map.pack(files | ({_REQUIREMENTS: requirements} if requirements else {}))
         # A new name for new content: the job sees an edit of its spec, and so checkpoints and rolls.
         code = f"{name}-code-{hashlib.sha256(json.dumps(content).encode()).hexdigest()[:8]}"
         place = {"url": url} if url else {"claimName": claim or f"{name}-runs"}
@@ -103,15 +103,15 @@ def _files(script: Script, folder: Path | None) -> tuple[dict[str, Path], Object
     if not script.path:
         if not folder:
             raise RerailError(f"say with --folder where the module {script.module} is")
-        return {it.relative_to(folder).as_posix(): it for it in packing.whole(folder)}, {"module": script.module}
+        return {it.relative_to(folder).as_posix(): it for it in config_map.whole(folder)}, {"module": script.module}
     path = Path(script.path).parent.resolve() / Path(script.path).name
     home = folder.resolve() if folder else path.parent
     if not path.is_relative_to(home):
         raise RerailError(f"{script.path} is not in {folder}")
-    found = {path, *packing.whole(home)} if folder else packing.needed_by(path, script.args)
+    found = {path, *config_map.whole(home)} if folder else config_map.needed_by(path, script.args)
     files = {it.relative_to(home).as_posix(): it for it in found - {path}}
     # Nothing imports the script by its name, so it can take one that a ConfigMap allows.
-    entry = path.relative_to(home).with_name(packing.allowed_name(path.name)).as_posix()
+    entry = path.relative_to(home).with_name(config_map.allowed_name(path.name)).as_posix()
     if entry in files:
         raise RerailError(f"a ConfigMap would have to hold {path.name} as {entry}, which is another file: rename one")
     return files | {entry: path}, {"script": entry}
