@@ -27,13 +27,13 @@ def undisturbed_run(tmp_path_factory):
 @pytest.fixture
 def restart(monkeypatch):
     """Gives this process a new session, as under plain `python`, in a run directory if one is named."""
-    from rerail.trainer import session
+    from rerail.session import identity
     from rerail.training import run
 
     def forget():
         run.current()._lock.close()
         run.current.cache_clear()
-        monkeypatch.setattr(session, "current", session.Session())
+        monkeypatch.setattr(identity, "_current", identity.Session())
 
     def again(directory=None, **settings):
         import keras
@@ -43,7 +43,7 @@ def restart(monkeypatch):
         keras.utils.set_random_seed(0)
         if directory:
             run.current().use_directory(str(directory))
-            session.current.settings = session.current.settings.model_copy(update={"every": "2steps", **settings})
+            identity.current().settings = identity.current().settings.model_copy(update={"every": "2steps", **settings})
 
     again()
     yield again

@@ -1,6 +1,7 @@
 """Running the real `rerail` command, and reading what it leaves."""
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+import uuid
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +20,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 from typer.testing import CliRunner
 
+from rerail.agent import standby
 from rerail.errors import RerailError
 from rerail_cli.main import app
 
@@ -39,19 +42,39 @@ class Result:
         return json.loads(self.stdout)
 
 
-def rerail(*arguments, cwd=None, env=None, expect=0, program=RERAIL):
+@functools.cache
+def _fork_server():
+    """Returns its process, which ends with this one, and the variables that lead a standby to it."""
+    name, folder = f"rerail-test-{uuid.uuid4().hex}", ROOT / "tests/fork_server"
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(f"\0{name}")
+        listener.listen(64)
+        command = [sys.executable, "-P", folder / "server.py", str(listener.fileno())]
+        process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, pass_fds=[listener.fileno()], env=standby.environment()
+        )
+    return process, {"PYTHONPATH": str(folder), "RERAIL_TEST_FORK_SERVER": name}
+
+
+def environment(more=None, *, cold=False):
+    """Unless `cold`, standbys are forked from one process that has imported TensorFlow for all tests."""
+    return os.environ | ({} if cold else _fork_server()[1]) | (more or {})
+
+
+def rerail(*arguments, cwd=None, env=None, expect=0, program=RERAIL, cold=False):
+    env = environment(env, cold=cold or program != RERAIL or arguments[0] not in ("run", "drill", "check"))
     command = [program, *map(str, arguments)]
-    done = subprocess.run(command, cwd=cwd, env=os.environ | (env or {}), capture_output=True, text=True, timeout=400)
+    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=400)
     assert done.returncode == expect, f"{done.stdout[-4000:]}\n{done.stderr[-6000:]}"
     return Result(done.returncode, done.stdout, done.stderr)
 
 
 @contextlib.contextmanager
-def started(*arguments, cwd, env=None):
+def started(*arguments, cwd, env=None, cold=False):
     """`rerail` in the background, with its output in `cwd`/output."""
     with (cwd / "output").open("w") as output:
         process = psutil.Popen(
-            [RERAIL, *map(str, arguments)], cwd=cwd, env=os.environ | (env or {}), stdout=output, stderr=output
+            [RERAIL, *map(str, arguments)], cwd=cwd, env=environment(env, cold=cold), stdout=output, stderr=output
         )
     try:
         yield process

@@ -1,7 +1,6 @@
 """A real agent, spoken to over HTTP."""
 
 import json
-import os
 import socket
 import subprocess
 import sys
@@ -12,17 +11,26 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from rerail.protocol import SETTINGS_VARIABLE, TOKEN_VARIABLE, Settings
-from tests.launching import SCRIPTS, wait_for
+from tests.launching import SCRIPTS, environment, wait_for
 
 
 @pytest.fixture(scope="module")
-def agent(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("agent")
+def idle_agent(tmp_path_factory):
+    """For tests that give it no session."""
+    yield from serve(tmp_path_factory.mktemp("agent"))
+
+
+@pytest.fixture
+def agent(tmp_path):
+    yield from serve(tmp_path)
+
+
+def serve(folder):
     settings = Settings(directory=str(folder), script=str(SCRIPTS / "paced.py"), every="5steps")
     with socket.create_server(("127.0.0.1", 0)) as listener:
         process = subprocess.Popen(
             [sys.executable, "-m", "rerail.agent", "--listener", str(listener.fileno())],
-            env=os.environ | {SETTINGS_VARIABLE: settings.model_dump_json(), TOKEN_VARIABLE: "secret"},
+            env=environment({SETTINGS_VARIABLE: settings.model_dump_json(), TOKEN_VARIABLE: "secret"}),
             stdin=subprocess.PIPE,
             pass_fds=[listener.fileno()],
         )
@@ -57,19 +65,21 @@ def metrics(agent):
 
 
 @pytest.mark.parametrize("token", [None, "wrong", "secret2"])
-def test_state_and_assignment_need_the_token(agent, token):
+def test_state_and_assignment_need_the_token(idle_agent, token):
+    agent = idle_agent
     assert agent("/state", token=token)[0] == 401
     assert agent("/assignment", assignment(agent, "9999-aaaaaa"), token=token)[0] == 401
     assert agent("/healthz", token=token)[0] == 200
-    assert state(agent)["session"] != "9999-aaaaaa"
+    assert state(agent)["session"] is None
 
 
 @pytest.mark.parametrize(
     ("change", "status"),
     [({"session": "../../x"}, 400), ({"rank": 1}, 400), ({"version": 2}, 400), ({"run_id": "x" * 300_000}, 413)],
 )
-def test_a_bad_assignment_is_refused(agent, change, status):
-    assert agent("/assignment", assignment(agent, "9999-aaaaaa") | change)[0] == status
+def test_a_bad_assignment_is_refused(idle_agent, change, status):
+    assert idle_agent("/assignment", assignment(idle_agent, "9999-aaaaaa") | change)[0] == status
+    assert state(idle_agent)["session"] is None
 
 
 def test_sessions_only_grow_and_counters_outlive_a_trainer(agent):

@@ -24,7 +24,7 @@ def alive(processes):
 def test_ctrl_c_loses_no_step_and_neither_it_nor_a_sigkill_leaves_a_process(tmp_path):
     folder, port, scratch = tmp_path / "runs/paced", free_port(), tmp_path / "scratch"
     scratch.mkdir()
-    options = {"cwd": tmp_path, "env": {"TMPDIR": str(scratch)}}
+    options = {"cwd": tmp_path, "env": {"TMPDIR": str(scratch)}, "cold": True}
     script = (SCRIPTS / "paced.py", "--arrays")
     with started("run", "--metrics-port", port, *script, **options) as command:
         wait_for_steps(folder, 15)

@@ -97,7 +97,7 @@ def test_every_private_name_is_listed_and_none_is_used_elsewhere():
 
 def test_the_standby_registers_the_kernels_and_starts_no_thread():
     program = (
-        "import os; from rerail.trainer import standby; standby._warm_up(); from rerail.private import kernels;"
+        "import os; from rerail.trainer import standby; standby.warm_up(); from rerail.private import kernels;"
         "print(kernels.register(), len(os.listdir('/proc/self/task')))"
     )
     environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}

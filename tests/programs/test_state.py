@@ -8,6 +8,9 @@ import pytest
 import tensorflow as tf
 
 import rerail
+from rerail.messages import Begin
+from rerail.protocol import Assignment, Settings
+from rerail.session import identity
 from tests.launching import committed_steps
 
 X = np.random.default_rng(0).normal(size=(24, 3)).astype("float32")
@@ -116,16 +119,14 @@ def test_what_would_surprise_after_a_restart_is_said_before_step_1(restart, tmp_
 
 
 def test_an_understudy_waits_before_the_hooks_of_a_fit_without_epochs(restart, tmp_path):
-    from rerail.protocol import Assignment, Settings
-    from rerail.trainer import session
-
+    session = identity.current()
     real = Assignment(session="0001-aaaaaa", rank=0, peers=["127.0.0.1:1"])
-    session.current.assignment = real.model_copy(update={"understudy": True})
-    session.current.settings = Settings(directory=str(tmp_path))
-    session.current.channel.cue.set_result(real)
+    session.assignment = real.model_copy(update={"understudy": True})
+    session.id, session.settings = real.session, Settings(directory=str(tmp_path))
+    session.line.orders.add(Begin(assignment=real))
     seen = []
     hook = rerail.on_rank_zero(
-        keras.callbacks.LambdaCallback(on_train_begin=lambda _: seen.append(session.current.ahead))
+        keras.callbacks.LambdaCallback(on_train_begin=lambda _: seen.append(session.is_understudy))
     )
     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
     model.compile("sgd", "mse")

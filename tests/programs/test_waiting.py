@@ -4,7 +4,7 @@ import types
 
 import pytest
 
-from rerail.trainer.channel import Channel
+from rerail.session.agent_line import AgentLine
 from rerail.training import reporting
 
 BUSY = (0.01, 0.0)
@@ -14,7 +14,7 @@ def shares(monkeypatch, *stages):
     """The share after each step. A step is the seconds that it computed, and those that it waited."""
     clock = types.SimpleNamespace(now=1.0, monotonic=lambda: clock.now)
     monkeypatch.setattr(reporting, "time", clock)
-    run, seen = types.SimpleNamespace(channel=Channel(), step=0), []
+    run, seen = types.SimpleNamespace(channel=AgentLine(), step=0), []
     for steps in stages:
         reporter = reporting.Reporter(run, None)
         for computed, waited in steps:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from rerail.trainer.channel import Channel
+from rerail.session.agent_line import AgentLine
 from rerail.training.group import Group
 from tests.launching import SCRIPTS, in_process, read_lines, rerail, resumed_steps
 
@@ -40,7 +40,7 @@ def test_a_gathered_list_is_in_the_order_of_the_ranks(monkeypatch, workers):
         return np.concatenate([row for _, row in sorted(rows[key].items())])
 
     monkeypatch.setattr(Group, "_run", gather_as_tensorflow_does)
-    groups = [Group(types.SimpleNamespace(rank=rank, workers=workers, channel=Channel())) for rank in range(workers)]
+    groups = [Group(types.SimpleNamespace(rank=rank, workers=workers, line=AgentLine())) for rank in range(workers)]
     for values in (list(range(workers)), [[rank] * rank for rank in range(workers)]):
         with ThreadPoolExecutor(workers) as pool:
             assert list(pool.map(Group.gather, groups, values)) == [values] * workers

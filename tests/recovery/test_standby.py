@@ -23,7 +23,8 @@ def test_a_killed_standby_and_a_frozen_one_are_replaced_among_the_users_files_un
     def trainer():
         return psutil.Process(int((folder / "files/pid-1").read_text()))
 
-    with started("run", "--dir", folder, "--checkpoint-every=10steps", script, "--epochs=3", cwd=tmp_path) as command:
+    options = ("--dir", folder, "--checkpoint-every=10steps")
+    with started("run", *options, script, "--epochs=3", cwd=tmp_path, cold=True) as command:
         wait_for_steps(folder, 25)
         trainer().parent().kill()
         wait_for_steps(folder, 25, session=2)
@@ -41,7 +42,7 @@ def test_a_killed_standby_and_a_frozen_one_are_replaced_among_the_users_files_un
 
 def test_a_tensorflow_that_cannot_be_imported_fails_the_job_at_once_with_its_error(tmp_path):
     (tmp_path / "tensorflow.py").write_text("raise ImportError('libcudart is missing')")
-    said = rerail("run", SCRIPTS / "paced.py", cwd=tmp_path, env={"PYTHONPATH": str(tmp_path)}, expect=1)
+    said = rerail("run", SCRIPTS / "paced.py", cwd=tmp_path, env={"PYTHONPATH": str(tmp_path)}, expect=1, cold=True)
     assert "TensorFlow and Keras cannot be imported" in said.stderr
     assert "libcudart is missing" in said.stdout + said.stderr
 
@@ -50,7 +51,7 @@ def test_a_tensorflow_that_cannot_be_imported_fails_the_job_at_once_with_its_err
 @pytest.mark.parametrize(("env", "asks"), [({}, True), ({"GLIBC_TUNABLES": ""}, False)])
 def test_a_trainer_asks_for_huge_pages_unless_told_otherwise(env, asks, tmp_path):
     (tmp_path / "maps.py").write_text("open('maps', 'w').write(open('/proc/self/smaps').read())")
-    rerail("run", "--workers=1", "maps.py", cwd=tmp_path, env=env)
+    rerail("run", "--workers=1", "maps.py", cwd=tmp_path, env=env, cold=True)
     flags = re.findall(r"\[heap\].*?VmFlags:([^\n]*)", (tmp_path / "maps").read_text(), re.DOTALL)
     assert flags
     assert any("hg" in it.split() for it in flags) == asks

@@ -84,9 +84,9 @@ def test_a_run_whose_directory_is_removed_does_not_start_again_in_silence(tmp_pa
 def test_workers_that_do_not_see_the_same_directory_fail_at_the_start(tmp_path):
     (tmp_path / "apart.py").write_text(
         "import keras, numpy, rerail\n"
-        "from rerail.trainer.session import current\n"
+        "from rerail.session.identity import current\n"
         "if rerail.rank():\n"
-        "    current.settings = type(current.settings)(directory='.', volume='the claim training')\n"
+        "    current().settings = type(current().settings)(directory='.', volume='the claim training')\n"
         "model = keras.Sequential([keras.layers.Dense(1)])\n"
         "model.compile('sgd', 'mse')\n"
         "rerail.fit(model, numpy.ones((4, 1)), numpy.ones(4))\n"

@@ -31,7 +31,7 @@ def seen(tmp_path_factory):
         (files / f"halt-{step}").touch()
     seen = SimpleNamespace(folder=home / "run", files=files, kills=[], before=[])
 
-    with started("run", "--understudy", "--dir=run", "--metrics-port", port, *COMMAND, cwd=home) as command:
+    with started("run", "--understudy", "--dir=run", "--metrics-port", port, *COMMAND, cwd=home, cold=True) as command:
         for session, step in enumerate(HALTS, 1):
 
             def halted(step=step):

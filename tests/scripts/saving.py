@@ -46,6 +46,7 @@ WAYS = {
     "exported": (lambda path: model.export(path, verbose=False), load_exported),
     "archive": (write_archive, lambda path: keras.layers.TFSMLayer(str(path))(X)),
 }
+(witness.FILES / "models").mkdir(exist_ok=True)
 own = model(X).numpy()
 for name, (save, load) in WAYS.items():
     for _ in range(2 if "." in name else 1):

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from rerail.checks.comparing import assert_same_data
     from rerail.errors import RerailError
     from rerail.inspection.rebuilding import load_weights
-    from rerail.trainer.session import directory, num_workers, rank
+    from rerail.session.identity import directory, num_workers, rank
     from rerail.training.callbacks import on_rank_zero
     from rerail.training.evaluating import evaluate
     from rerail.training.exporting import export
@@ -40,14 +40,14 @@ _HOMES = {
     "RerailError": "errors",
     "assert_same_data": "checks.comparing",
     "batches": "training.loops",
-    "directory": "trainer.session",
+    "directory": "session.identity",
     "evaluate": "training.evaluating",
     "export": "training.exporting",
     "fit": "training.fitting",
     "load_weights": "inspection.rebuilding",
-    "num_workers": "trainer.session",
+    "num_workers": "session.identity",
     "on_rank_zero": "training.callbacks",
-    "rank": "trainer.session",
+    "rank": "session.identity",
     "rank_zero_first": "training.run",
     "run_id": "training.run",
     "strategy": "training.run",

@@ -1,11 +1,10 @@
-"""What the controller, the agent and the trainer say to each other.
+"""What the controller and an agent say to each other.
 
 Old images meet new controllers, so readers ignore fields they do not know and every later field needs a default.
 `VERSION` changes only when that is not enough.
 """
 
 import math
-import struct
 import zlib
 from collections.abc import Iterable
 from typing import Literal
@@ -17,11 +16,7 @@ AGENT_PORT = 8470
 SETTINGS_VARIABLE = "RERAIL_SETTINGS"
 TOKEN_VARIABLE = "RERAIL_TOKEN"
 PACKAGES_VARIABLE = "RERAIL_PACKAGES"
-LAUNCH_HEADER = struct.Struct("!I")
-"""The length of the `Launch` that follows, from an agent to its standby."""
 TRACEBACK_FOLLOWS = "rerail: the script raised an exception"
-UNFINISHED_SAVE = ".rerail-saving-"
-"""Begins the name of a folder that a model is saved into first, and of a link to it among the temporary files."""
 SESSION_PATTERN = r"[0-9]{4,}-[a-z0-9]{6}"
 CHECKPOINT_PATTERN = rf"step-([0-9]{{9,}})_session-({SESSION_PATTERN})"
 EVERY_PATTERN = r"auto|([1-9][0-9]{0,8})(steps|s|m|h)"
@@ -196,28 +191,6 @@ class AgentState(Message):
     exit: Exit | None = None
     exit_seconds: float = 0
     """How long ago the trainer ended. Ages, unlike times, need no agreement between clocks."""
-
-
-class Report(Message):
-    """One line from a trainer to its agent. An empty one is a heartbeat."""
-
-    progress: Progress | None = None
-    commit: Commit | None = None
-    notice: Notice | None = None
-    exit: Exit | None = None
-    waiting: bool | None = None
-    stacks: str | None = None
-    ready: bool | None = None
-    """From an understudy that has gone as far as it can."""
-
-
-class Launch(Message):
-    settings: Settings
-    assignment: Assignment
-    scratch: str
-    """A folder of the agent's. It removes the part named after a session when that is over, even after a kill."""
-    temporary: str
-    """For the script's temporary files. The agent removes them unless the script reaches its end."""
 
 
 def group_id(session: str, peers: Iterable[str]) -> str:

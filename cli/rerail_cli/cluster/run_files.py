@@ -3,7 +3,6 @@
 import asyncio
 import json
 import math
-import shutil
 import tarfile
 import tempfile
 from collections.abc import AsyncIterator
@@ -106,12 +105,8 @@ def download(
 
 def _unpack(file: IO[bytes], target: Path) -> list[str]:
     """Plain files only, and none outside the target: the archive comes from the user's image."""
-    names = []
     with tarfile.open(fileobj=file) as archive:
-        for member in archive:
-            if member.isfile() and stays_inside(member.name) and (source := archive.extractfile(member)):
-                (target / member.name).parent.mkdir(parents=True, exist_ok=True)
-                with (target / member.name).open("wb") as copy:
-                    shutil.copyfileobj(source, copy)
-                names.append(member.name)
-    return names
+        members = [member for member in archive if member.isfile() and stays_inside(member.name)]
+        for member in members:
+            archive.extract(member, target, set_attrs=False)
+    return [member.name for member in members]

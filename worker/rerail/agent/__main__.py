@@ -11,6 +11,7 @@ from pathlib import Path
 
 from aiohttp import web
 
+from rerail.agent import shutdown
 from rerail.agent.server import application
 from rerail.agent.supervisor import Supervisor
 from rerail.protocol import AGENT_PORT, SETTINGS_VARIABLE, TOKEN_VARIABLE, Settings
@@ -20,7 +21,7 @@ async def serve(settings: Settings, token: str, listener: int | None, scratch: P
     supervisor = Supervisor(settings, scratch)
     loop = asyncio.get_running_loop()
     leaving: list[asyncio.Task[None]] = []
-    loop.add_signal_handler(signal.SIGTERM, lambda: leaving.append(loop.create_task(supervisor.leave())))
+    loop.add_signal_handler(signal.SIGTERM, lambda: leaving.append(loop.create_task(shutdown.leave(supervisor))))
 
     runner = web.AppRunner(application(supervisor, token), access_log=None, shutdown_timeout=0.1)
     await runner.setup()

@@ -4,7 +4,7 @@ import contextlib
 import threading
 import time
 
-from rerail.protocol import Assignment, Exit, Report
+from rerail.protocol import Assignment, Commit, Exit, Progress
 from rerail.rundir.journal import Entry, log_path
 from rerail.rundir.stores import Store
 
@@ -66,14 +66,13 @@ class Log:
     def add(self, chunk: bytes) -> None:
         self._output.add(chunk)
 
-    def note(self, report: Report) -> None:
-        if not self._leads:
-            return
-        now = time.time()
-        if report.commit:
-            self._write(Entry(time=now, event="commit", step=report.commit.step))
-        if (progress := report.progress) and progress.steps_done:
-            facts = progress.model_dump(include={"step", "logs", "checkpoint_seconds"})
+    def note_commit(self, commit: Commit) -> None:
+        if self._leads:
+            self._write(Entry(time=time.time(), event="commit", step=commit.step))
+
+    def note_progress(self, progress: Progress) -> None:
+        if self._leads and progress.steps_done:
+            now, facts = time.time(), progress.model_dump(include={"step", "logs", "checkpoint_seconds"})
             self._waiting = Entry(time=now, event="progress", **facts)
             if now - self._sampled >= max(_SAMPLE_SECONDS, (now - self._started) / _THINNING):
                 self._sample()

@@ -19,7 +19,7 @@ GAUGES = {
     "rerail_checkpoint_duration_seconds": "Time from the last checkpoint's snapshot to its commit.",
     "rerail_checkpoint_size_bytes": "The size of the last checkpoint.",
     "rerail_checkpoint_failing": "1 while the last attempt at a checkpoint has failed.",
-    "rerail_understudy_ready": "With `understudy`, 1 while this worker's waits for its cue.",
+    "rerail_understudy_ready": "With `understudy`, 1 while this worker's is ready.",
 }
 MODEL_METRIC = ("rerail_model_metric", "Each compiled or validation metric, by its Keras name in the label `name`.")
 COUNTERS = {
@@ -38,7 +38,7 @@ class WorkerCollector:
 
     def collect(self) -> Iterator[Metric]:
         for name, (field, text) in COUNTERS.items():
-            yield CounterMetricFamily(name, text, value=self._supervisor.total(field))
+            yield CounterMetricFamily(name, text, value=self._supervisor.totals.count(field, self._supervisor.trainer))
         for name, value in self._gauges().items():
             if value is not None:
                 yield GaugeMetricFamily(name, GAUGES[name], value=value)
@@ -48,7 +48,7 @@ class WorkerCollector:
         yield family
 
     def _gauges(self) -> dict[str, float | None]:
-        state, commit = self._supervisor.state(), self._supervisor.last_commit()
+        state, commit = self._supervisor.state(), self._supervisor.totals.last_commit(self._supervisor.trainer)
         progress = state.progress
         values: dict[str, float | None] = {"rerail_rank": state.rank}
         if state.understudy_port:

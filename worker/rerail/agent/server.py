@@ -30,7 +30,7 @@ def application(supervisor: Supervisor, token: str) -> web.Application:
             after, wait = int(request.query.get("after", -1)), float(request.query.get("wait", 0))
         except ValueError:
             raise web.HTTPBadRequest(text="after and wait must be numbers") from None
-        await supervisor.wait_for_change(after, min(_LONGEST_POLL_SECONDS, wait))
+        await supervisor.changes.wait(after, min(_LONGEST_POLL_SECONDS, wait))
         return web.json_response(text=supervisor.state().model_dump_json())
 
     async def assign(request: web.Request) -> web.Response:

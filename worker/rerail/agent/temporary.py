@@ -6,7 +6,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from rerail.protocol import UNFINISHED_SAVE
+from rerail.messages import UNFINISHED_SAVE
 
 _AUTOGRAPH_FILES = "**/__autograph_generated_file*"
 """TensorFlow removes these only in an exit handler, and their bytecode never."""

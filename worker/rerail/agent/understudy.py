@@ -7,11 +7,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from rerail.agent import temporary
-from rerail.agent.forking import Standby
 from rerail.agent.logs import Log
 from rerail.agent.ports import Ports
-from rerail.agent.trainers import Trainer
-from rerail.protocol import Assignment, Launch, Settings, UnderstudyState
+from rerail.agent.standby import Standby
+from rerail.agent.trainer import Trainer
+from rerail.messages import Launch
+from rerail.protocol import Assignment, Settings, UnderstudyState
 from rerail.rundir.stores import Store
 
 
@@ -54,7 +55,10 @@ class Understudy:
         self._changed()
 
     def take(self, assignment: Assignment) -> Trainer | None:
-        """The understudy, if it has met this very group. Even a dead one, since its peers have done with meeting."""
+        """The understudy, if it belongs to this very group.
+
+        Even a dead one: its peers have formed the group with it, and would not form it again with a new trainer.
+        """
         if not self._is_for(assignment):
             self.dismiss()
         taken, self.trainer = self.trainer, None
@@ -64,5 +68,5 @@ class Understudy:
         trainer, self.trainer = self.trainer, None
         if trainer:
             trainer.stop()
-            asyncio.get_running_loop().run_in_executor(None, trainer.remove_temporary_files)
+            asyncio.get_running_loop().run_in_executor(None, trainer.clean_up)
             asyncio.get_running_loop().run_in_executor(None, shutil.rmtree, trainer.launch.scratch, True)

@@ -21,7 +21,8 @@ from rerail.checks.examining import Examination
 from rerail.checks.findings import FILE
 from rerail.feeds import arrays, choosing
 from rerail.protocol import Settings, session_number
-from rerail.trainer import script, session
+from rerail.session import identity as session
+from rerail.trainer import script
 from rerail.training import callbacks, evaluating, fitting, loops
 from rerail.training import run as runs
 

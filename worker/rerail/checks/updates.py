@@ -9,7 +9,7 @@ import numpy as np
 from rerail.checks.findings import Finding
 from rerail.feeds import rows
 from rerail.private import sharing, variables
-from rerail.trainer.session import Session
+from rerail.session.identity import Session
 from rerail.training import tensors
 from rerail.training.group import Group
 from rerail.training.steps import VOTES, Step

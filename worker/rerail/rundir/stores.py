@@ -13,6 +13,8 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO, Protocol, TypeVar
 
+import tenacity
+
 from rerail.errors import RerailError
 from rerail.rundir.records import FileRecord
 
@@ -203,16 +205,15 @@ def chunks_of(file: IO[bytes]) -> Iterator[bytes]:
     return iter(lambda: file.read(_CHUNK), b"")
 
 
+@tenacity.retry(
+    retry=tenacity.retry_if_exception(lambda error: isinstance(error, OSError) and error.errno == errno.EBUSY),
+    stop=tenacity.stop_after_attempt(_REREADS),
+    reraise=True,
+)
 def _consume(store: Store, path: str, reader: Callable[[IO[bytes]], T]) -> T:
     """Begins again where an object is replaced under the reader, which S3's client reports as EBUSY."""
-    for _ in range(_REREADS):
-        try:
-            with store.open(path) as file:
-                return reader(file)
-        except OSError as error:
-            if error.errno != errno.EBUSY:
-                raise
-    raise OSError(errno.EBUSY, f"{store.location}/{path} changes faster than it can be read")
+    with store.open(path) as file:
+        return reader(file)
 
 
 def read(store: Store, path: str, start: int = 0) -> bytes:

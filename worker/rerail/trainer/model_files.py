@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from rerail.protocol import UNFINISHED_SAVE
+from rerail.messages import UNFINISHED_SAVE
 
 
 class ModelFiles:

@@ -15,17 +15,19 @@ from pathlib import Path
 from typing import NoReturn
 
 from rerail.errors import RerailError
-from rerail.protocol import TRACEBACK_FOLLOWS, Exit, Launch, Report, Settings
+from rerail.messages import Ended, Launch
+from rerail.protocol import TRACEBACK_FOLLOWS, Exit, Settings
+from rerail.session import identity as session
+from rerail.session.agent_line import AgentLine
 from rerail.text import plain
-from rerail.trainer import session, tracebacks
-from rerail.trainer.channel import Channel
+from rerail.trainer import tracebacks
 
 _LAST_MESSAGE_SECONDS = 0.3
 
 
 def run(launch: Launch, line: socket.socket) -> None:
     """Returns, for the interpreter to shut down as usual, only if the script succeeded."""
-    channel, pid = Channel(line), os.getpid()
+    channel, pid = AgentLine(line), os.getpid()
     session.begin(launch, channel)
 
     def run_script() -> None:
@@ -48,13 +50,13 @@ def _finish() -> None:
     from rerail.training import exporting
 
     export = exporting.finish()
-    session.current.push_files()
-    session.current.channel.send(Report(exit=Exit(kind="finished", export=export)))
+    session.current().push_files()
+    session.current().line.send(Ended(exit=Exit(kind="finished", export=export)))
 
 
 def _finish_and_exit(pid: int, status: int) -> NoReturn:
     """`os._exit`, with which scripts get past threads that will not end. It must not cost them their export."""
-    if status == 0 and os.getpid() == pid and session.current.channel.progress.activity == "script":
+    if status == 0 and os.getpid() == pid and session.current().line.progress.activity == "script":
         _report_errors(pid, _finish)
         exit_at_once()
     posix._exit(status)
@@ -73,13 +75,13 @@ def _report_errors(pid: int, action: Callable[[], None]) -> None:
     except BaseException as error:
         if os.getpid() != pid:
             raise
-        session.current.channel.end(_exit_for(error))
+        session.current().line.end(_exit_for(error))
 
 
 def _exit_for(error: BaseException) -> Exit:
     from rerail.training.group import lost_peer
 
-    if session.current.workers > 1 and (lost := lost_peer(error)):
+    if session.current().workers > 1 and (lost := lost_peer(error)):
         return Exit(kind="peer", message=lost)
     if isinstance(error, SystemExit):
         if not isinstance(error.code, int):

@@ -13,8 +13,9 @@ import signal
 import socket
 import sys
 
-from rerail.protocol import LAUNCH_HEADER, Launch
-from rerail.trainer.channel import kill_group
+from rerail import messages
+from rerail.messages import LAUNCH_HEADER, Forked, Launch, Ready, Reaped
+from rerail.processes import kill_group
 from rerail.trainer.chatter import without_chatter
 
 _MODULES = (
@@ -27,8 +28,8 @@ _MODULES = (
 def main() -> None:
     agent = socket.socket(fileno=int(sys.argv[1]))
     if sys.argv[2] == "warm":
-        _warm_up()
-    agent.sendall(b"ready\n")
+        warm_up()
+    agent.sendall(messages.encode(Ready()))
     launch, line = _serve(agent)
 
     from rerail.trainer import script
@@ -36,7 +37,7 @@ def main() -> None:
     script.run(launch, line)
 
 
-def _warm_up() -> None:
+def warm_up() -> None:
     gc.disable()
     with without_chatter():
         for module in _MODULES:
@@ -85,7 +86,7 @@ def _serve(agent: socket.socket) -> tuple[Launch, socket.socket]:
             trainers.add(pid)
             os.close(line)
             os.close(output)
-            agent.sendall(f"started {pid}\n".encode())
+            agent.sendall(messages.encode(Forked(pid=pid)))
     for pid in trainers:
         kill_group(pid)
     os._exit(0)
@@ -97,7 +98,7 @@ def _reap(agent: socket.socket, trainers: set[int]) -> None:
         if reaped:
             trainers.remove(pid)
             kill_group(pid)  # whatever the script left running
-            agent.sendall(f"ended {pid} {os.waitstatus_to_exitcode(status)}\n".encode())
+            agent.sendall(messages.encode(Reaped(pid=pid, status=os.waitstatus_to_exitcode(status))))
 
 
 if __name__ == "__main__":

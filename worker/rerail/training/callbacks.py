@@ -87,7 +87,7 @@ class Callbacks:
                 attach(name)
             elif run.group.rank == 0:
                 self._named[name] = callback
-                run.session.on_cue(functools.partial(attach, name))  # TensorBoard opens its files there
+                run.session.when_begun(functools.partial(attach, name))  # TensorBoard opens its files there
         self.kinds = zlib.crc32(
             repr([name for name, it in self._named.items() if not isinstance(it, _WRITERS)]).encode()
         )

@@ -12,7 +12,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from rerail.protocol import Commit, Report
+from rerail.messages import Committed
+from rerail.protocol import Commit
 from rerail.rundir.names import CheckpointName
 from rerail.rundir.records import Manifest
 from rerail.training import writing
@@ -45,7 +46,7 @@ class Checkpointer:
 
     def votes(self) -> tuple[bool, bool]:
         """(a checkpoint is wanted, this rank's files are written)"""
-        wanted, self._run.channel.checkpoint_wanted = self._run.channel.checkpoint_wanted, False
+        wanted = self._run.channel.orders.take_checkpoint_request()
         timed = self._group.rank == 0 and self._idle() and self._pace.due_by_clock(time.monotonic())
         return wanted or timed, bool(self._writing and self._writing[1].done())
 
@@ -70,7 +71,7 @@ class Checkpointer:
     def take(self, snapshot: Callable[[], writing.Snapshot]) -> None:
         """Holds a snapshot until `release`, in place of any that is held."""
         if not self._idle():
-            self._run.channel.update(activity="saving")
+            self._run.channel.report(activity="saving")
         self._timed(self.settle)
         self._asked, self._saved_step, self._started = False, self._run.step, time.monotonic()
         self._pace.note_start(self._started)
@@ -154,7 +155,7 @@ class Checkpointer:
         self._pace.note_cost(cost + time.thread_time() - cpu)
         size = sum(file.size for file in manifest.files.values())
         done = Commit(name=str(name), step=name.step, time=time.time(), seconds=time.monotonic() - started, size=size)
-        self._run.channel.send(Report(commit=done))
+        self._run.channel.send(Committed(commit=done))
         self._check_grace(done.seconds)
         if not self._run.session.assignment:  # no controller will acknowledge it, and the lock keeps rivals out
             with contextlib.suppress(OSError):

@@ -54,7 +54,7 @@ def make_feed(
     shuffle = options.pop("shuffle", False)
     source = choosing.source_for(data, place, gather=group.gather, batch_size=batch_size, steps=steps, shuffle=shuffle)
     if source.writes_files and not source.regular:
-        run.session.await_cue()  # the feed reads a batch to learn its type
+        run.session.wait_until_begun()  # the feed reads a batch to learn its type
     return Feed(source, name=name, steps=steps, gather=group.gather, **options)
 
 
@@ -109,6 +109,6 @@ def evaluate(
         feed = make_feed(run, choosing.pack(x, y, sample_weight), "evaluation data", batch_size=batch_size, steps=steps)
         stack.callback(feed.source.close)
         hooks = Callbacks(callbacks, run, model, verbose=verbose, epochs=1, steps=feed.steps, fit=False)
-        run.channel.update(activity="evaluating")
+        run.channel.report(activity="evaluating")
         logs = Evaluation(run, model, feed, sharing.new_seeds(randomness.derive(run.seed, run.group.rank)))(hooks)
     return logs if return_dict else variables.flatten_logs(model, logs)

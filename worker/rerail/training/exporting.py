@@ -26,13 +26,13 @@ def export(model: Any, name: str = "model") -> str:
 
 def _export(model: Any, name: str, *, strict: bool) -> str:
     run = runs.current()
-    run.session.await_cue()
+    run.session.wait_until_begun()
     directory = RunDirectory.at(run.settings.directory or ".")
     folder = export_name(run.identity) if run.identity else exports.PUBLISHED
     if run.group.rank == 0:
-        with run.session.scratch() as whole:
+        with run.session.folders.temporary() as whole:
             for write in (_write_keras, _write_saved_model):
-                with run.session.scratch() as partial:
+                with run.session.folders.temporary() as partial:
                     try:
                         write(model, partial / name)
                     except Exception as error:

@@ -137,7 +137,7 @@ class _Loop:
         rates = [rate for rate in map(variables.learning_rate_variable, optimizers) if rate is not None]
         self._rates = {f"learning_rate_{n}" if n else "learning_rate": rate for n, rate in enumerate(rates)}
         plan = {**plan, **{name: float(str(rate.numpy())) for name, rate in self._rates.items()}}
-        if run.session.ahead:
+        if run.session.is_understudy:
             calling.prepare(self._traced)
         self.stage = Stage(run, state=self._state, feed=feed, plan=plan, epochs=epochs, describe=self._describe)
         self._rows = 0

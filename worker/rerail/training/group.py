@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from rerail.private import collectives
 from rerail.protocol import Exit
-from rerail.trainer.session import Session
+from rerail.session.identity import Session
 
 _GROUP_KEY = 7001
 _SHORT_WORDS = 64
@@ -33,7 +33,7 @@ def lost_peer(error: BaseException | None) -> str | None:
 
 class Group:
     def __init__(self, session: Session) -> None:
-        self.rank, self.workers, self._channel = session.rank, session.workers, session.channel
+        self.rank, self.workers, self._channel = session.rank, session.workers, session.line
         self._keys = itertools.count(1)
         self._strategy: Any = None
 
@@ -46,15 +46,13 @@ class Group:
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
         """Around whatever waits for the other ranks. Losing one ends this trainer, out of the script's sight."""
-        self._channel.waiting = True
         try:
-            yield
+            with self._channel.waiting_for_peers():
+                yield
         except tf.errors.OpError as error:
             if self.workers > 1 and (lost := lost_peer(error)):
                 self._channel.end(Exit(kind="peer", message=lost))
             raise
-        finally:
-            self._channel.waiting = False
 
     def _collective(self, op: Any, **arguments: Any) -> np.ndarray:
         with self.together():

@@ -16,7 +16,7 @@ from rerail.rundir import resuming
 from rerail.rundir.directory import POINTER, RunDirectory
 from rerail.rundir.names import CheckpointName
 from rerail.rundir.records import SessionRecord
-from rerail.trainer.session import Session
+from rerail.session.identity import Session
 from rerail.training.group import Group
 from rerail.training.stored import StoredCheckpoint
 
@@ -27,7 +27,7 @@ def join(
     """Returns this session's record, and the checkpoint of each stage up to the one that it resumes."""
     settings = session.settings
     assert settings
-    verifier = _Verifier(directory, group, session.scratch_folder())
+    verifier = _Verifier(directory, group, session.folders.scratch())
     if group.rank == 0:
         record = _lead(session, identity, code, settings, directory, group, verifier)
         group.gather({"joined": identity})

@@ -67,7 +67,7 @@ class Reporter:
                 "checkpoint_failures": self._base.checkpoint_failures + saver.failures,
                 "checkpoint_error": saver.error,
             }
-        self._run.channel.update(
+        self._run.channel.report(
             step=self._run.step,
             steps_done=self._base.steps_done + self._steps,
             step_seconds=self._base.step_seconds + self._step_seconds,

@@ -14,7 +14,7 @@ from rerail.private import variables
 from rerail.protocol import Settings, session_number
 from rerail.rundir.directory import RunDirectory
 from rerail.rundir.names import CheckpointName, session_id
-from rerail.trainer import session as sessions
+from rerail.session import identity as sessions
 from rerail.training import joining
 from rerail.training.group import Group
 from rerail.training.stored import StoredCheckpoint
@@ -23,7 +23,7 @@ from rerail.training.stored import StoredCheckpoint
 class Run:
     def __init__(self, session: sessions.Session) -> None:
         self.session = session
-        self.channel = session.channel
+        self.channel = session.line
         self.group = Group(session)
         self.directory: RunDirectory | None = None
         self.identity = session.assignment.session if session.assignment else ""
@@ -43,7 +43,7 @@ class Run:
 
     @property
     def settings(self) -> Settings:
-        return self.session.settings or Settings(directory="")
+        return self.session.settings
 
     @property
     def seed(self) -> int:
@@ -54,7 +54,7 @@ class Run:
     def use_directory(self, location: str) -> None:
         """For `fit(directory=...)` under plain `python`, where this process is its own controller."""
         directory = RunDirectory.at(location)
-        if self.session.settings:
+        if self.session.settings.directory:
             if str(directory) != str(RunDirectory.at(self.settings.directory)):
                 self.session.announce(
                     "DirectoryIgnored", f"the run directory is {self.settings.directory}, not fit's {location}"
@@ -64,13 +64,13 @@ class Run:
             raise RerailError("give `directory` to the script's first rerail.fit: it holds every stage")
         directory.prepare()
         self._lock.enter_context(directory.exclusively())
-        self.session.settings = Settings(directory=str(directory))
         self.identity = session_id(directory.newest_number() + 1, uuid.uuid4().hex)
+        self.session.begin_alone(self.identity, str(directory))
 
     def join(self) -> None:
-        if self.directory or not self.session.settings:
+        if self.directory or not self.session.settings.directory:
             return
-        self.session.await_cue()
+        self.session.wait_until_begun()
         self.directory = RunDirectory.at(self.settings.directory)
         record, stages = joining.join(self.session, self.identity, self._code or "", self.directory, self.group)
         self.run_id = record.run_id
@@ -78,7 +78,7 @@ class Run:
         start = stages[-1].name.step if stages else 0
         if self._saved and not self.session.assignment:
             self.session.announce("Resumed", f"resuming {self.directory} from step {start}", warning=False)
-        self.channel.update(resumed_step=start, step=start)
+        self.channel.report(resumed_step=start, step=start)
 
     def saved_stage(self) -> tuple[StoredCheckpoint, bool] | None:
         """The current stage's checkpoint, and whether it is the run's latest."""
@@ -101,26 +101,26 @@ class Run:
         With `ahead`, an understudy goes on into the call, until that asks for its checkpoint.
         """
         before = self.channel.progress.activity
-        self.channel.update(calls=self.channel.progress.calls + 1, activity="restoring")
+        self.channel.report(calls=self.channel.progress.calls + 1, activity="restoring")
         try:
             if self._code is None and self.group.rank == 0:
                 self._code = joining.code_hash()
-            if not (ahead and self.session.ahead):
+            if not (ahead and self.session.is_understudy):
                 self.join()
             yield
         finally:
-            self.channel.update(activity=before)
+            self.channel.report(activity=before)
 
 
 @functools.cache
 def current() -> Run:
-    return Run(sessions.current)
+    return Run(sessions.current())
 
 
 def run_id() -> str:
     """An id that stays the same in every session of the run, as an experiment tracker needs."""
     run = current()
-    if run.directory or not run.session.settings:
+    if run.directory or not run.session.settings.directory:
         return run.run_id
     head, _ = RunDirectory.at(run.settings.directory).head(before=session_number(run.identity))
     return joining.run_id_after(head, run.session)
@@ -150,10 +150,10 @@ def track(name: str, thing: Any) -> Any:
 def rank_zero_first() -> Iterator[None]:
     """Rank 0 runs the block before the others do, so that a download is made once and found by the rest."""
     run = current()
-    run.channel.update(calls=run.channel.progress.calls + 1)
+    run.channel.report(calls=run.channel.progress.calls + 1)
     if run.group.rank > 0:
         run.group.barrier()
-        run.session.pull_files()
+        run.session.folders.pull_files()
     yield
     if run.group.rank == 0:
         run.session.push_files()

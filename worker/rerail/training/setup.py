@@ -7,10 +7,11 @@ import keras
 import tensorflow as tf
 
 from rerail.errors import RerailError
+from rerail.messages import Launch
 from rerail.private import collectives, saving, tempfiles
-from rerail.protocol import Launch, session_number
+from rerail.protocol import session_number
 from rerail.rundir.directory import RunDirectory
-from rerail.trainer import session
+from rerail.session import identity as session
 from rerail.trainer.model_files import ModelFiles
 
 
@@ -37,4 +38,4 @@ def configure(launch: Launch) -> None:
 
 
 def _say_not_overwritten(path: object) -> None:
-    session.current.announce("NotOverwritten", f"{path} exists and is left as it is, because of overwrite=False")
+    session.current().announce("NotOverwritten", f"{path} exists and is left as it is, because of overwrite=False")

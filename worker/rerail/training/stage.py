@@ -135,7 +135,7 @@ class Stage:
         self.epoch = epoch
         steps = self.feed.steps
         total = self.run.step + steps * (self.epochs - epoch) - self.feed.batch if steps else None
-        self.run.channel.unsaved_work = self._checkpointer is not None
+        self.run.channel.hold_pauses(self._checkpointer is not None)
         self.reporter.send(
             activity="opening", stage=self.run.stage, epoch=epoch + 1, epochs=self.epochs, total_steps=total
         )
@@ -173,7 +173,7 @@ class Stage:
 
     def votes(self) -> list[bool]:
         wanted, written = self._checkpointer.votes() if self._checkpointer else (False, False)
-        return [wanted, written, self.run.channel.pause_wanted, self.run.channel.resize_wanted]
+        return [wanted, written, self.run.channel.orders.pause, self.run.channel.orders.resize]
 
     def count(self, votes: Sequence[int]) -> None:
         self._pausing, self._resizing = votes[2] > 0, votes[3] > 0
@@ -205,14 +205,14 @@ class Stage:
             self.reporter.send(activity="saving")
             self._checkpointer.take(lambda: self._snapshot(self.feed.position(), None, finished=True))
             self.run.finals.append(self._checkpointer.confirm())
-            self.run.session.pull_files()
+            self.run.session.folders.pull_files()
         self.state.spread_seeds(-1)
         self.state.align("seed")
         self.reporter.send(stage=self.run.stage, epoch=self.epoch, epochs=self.epochs, total_steps=self.run.step)
 
     def close(self) -> None:
         self.run.stage += 1
-        self.run.channel.unsaved_work = False
+        self.run.channel.hold_pauses(False)
         if self._checkpointer:
             self._checkpointer.close()
         if self.saved:

@@ -14,7 +14,7 @@ from rerail.rundir import stores
 from rerail.rundir.directory import RunDirectory
 from rerail.rundir.names import CheckpointName, shard_name
 from rerail.rundir.records import FileRecord, Manifest
-from rerail.trainer import session
+from rerail.session import identity as session
 from rerail.training import tensors
 
 _RETRY_DELAYS = (0.1, 0.5, 2.0)
@@ -57,7 +57,7 @@ def write(directory: RunDirectory, snapshot: Snapshot, rank: int) -> dict[str, A
     TensorFlow writes to local scratch: it renames its files and never syncs them, and it knows few kinds of storage.
     """
     started, worker = time.thread_time(), f"worker-{rank}"
-    with session.current.scratch() as scratch:
+    with session.current().folders.temporary() as scratch:
         # No part may be empty, or the merged index would number the shards differently.
         tensors.save(scratch / "part", {**snapshot.part, f"rerail/rank-{rank}": rank})
         tensors.save(scratch / worker, {**snapshot.own, "rerail/rank": rank})
@@ -75,7 +75,7 @@ def write(directory: RunDirectory, snapshot: Snapshot, rank: int) -> dict[str, A
             }
 
         files = _retrying(upload)
-        _retrying(session.current.push_files)
+        _retrying(session.current().push_files)
         return {
             "files": {name: record.model_dump() for name, record in files.items()},
             "index": base64.b64encode((scratch / "part.index").read_bytes()).decode(),
@@ -87,7 +87,7 @@ def write(directory: RunDirectory, snapshot: Snapshot, rank: int) -> dict[str, A
 def commit(directory: RunDirectory, manifest: Manifest, receipts: list[dict[str, Any]]) -> Manifest:
     name = CheckpointName.of(manifest.step, manifest.session)
     files = {file: FileRecord(**record) for receipt in receipts for file, record in receipt["files"].items()}
-    with session.current.scratch() as scratch:
+    with session.current().folders.temporary() as scratch:
         index = scratch / "model.index"
         index.write_bytes(tensors.merge_indexes([base64.b64decode(it["index"]) for it in receipts], scratch))
         files[index.name] = _retrying(lambda: stores.upload(directory.store, index, f"{name}/{index.name}"))

@@ -1,0 +1,221 @@
+"""One trainer, as its agent sees it."""
+
+import asyncio
+import contextlib
+import math
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+
+from rerail import messages
+from rerail.agent import memory, temporary
+from rerail.agent.logs import Log
+from rerail.agent.pulse import FROZEN_SECONDS, Pulse
+from rerail.agent.standby import Standby, StandbyLostError
+from rerail.messages import Announced, Begin, Committed, Ended, Heartbeat, Launch, Progressed, Ready, Request
+from rerail.processes import kill_group
+from rerail.protocol import Assignment, Commit, Exit, Notice, Progress
+
+_MESSAGE_LIMIT = 8000
+_NOTICE_LIMIT = 20
+_HELD_LIMIT = 1 << 20
+
+
+class Trainer:
+    """Follows a trainer's messages and output, and concludes how it ended. An understudy is one too."""
+
+    def __init__(self, launch: Launch, changed: Callable[[], None], log: Log) -> None:
+        self.launch, self.log = launch, log
+        self.pid: int | None = None
+        self.ready = False
+        self.progress = Progress()
+        self.heartbeat = Heartbeat(waiting=False, stack="")
+        self.commit: Commit | None = None
+        self.notices: list[Notice] = []
+        self.exit: Exit | None = None
+        self.longest_silence = 0.0
+        self.progressed = self.ended = time.monotonic()
+        self._changed, self._pulse, self._oom_kills = changed, Pulse(), memory.oom_kills()
+        self._tail = b""
+        self._held = bytearray() if launch.assignment.understudy else None
+        """An understudy's output, which is shown only if it becomes the trainer."""
+        self._finished: Exit | None = None
+        self._status: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        self._orders: asyncio.StreamWriter | None = None
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def start(self, standby: Standby) -> None:
+        line, far_line = socket.socketpair()
+        pipe, far_pipe = os.pipe()
+        incoming, self._orders = await asyncio.open_unix_connection(sock=line, limit=1 << 24)
+        output = asyncio.StreamReader()
+        await asyncio.get_running_loop().connect_read_pipe(
+            lambda: asyncio.StreamReaderProtocol(output), os.fdopen(pipe, "rb")
+        )
+        self._tasks = [asyncio.create_task(self._read(incoming)), asyncio.create_task(self._pass_on(output))]
+        self._tasks.append(asyncio.create_task(self._conclude(list(self._tasks))))
+        try:
+            self.pid = await standby.launch(self.launch, line=far_line.fileno(), output=far_pipe)
+        except StandbyLostError:
+            self.lose_standby(standby)
+        finally:
+            far_line.close()
+            os.close(far_pipe)
+        if self._held is not None:
+            self._set_oom_score(memory.FIRST_TO_GO)
+
+    def promote(self, assignment: Assignment) -> None:
+        """Makes an understudy the trainer."""
+        self.tell(Begin(assignment=assignment))
+        self.progressed = time.monotonic()
+        self._pulse.beat()
+        _show(self._held or b"")
+        self._held = None
+        self._oom_kills = memory.oom_kills()
+        self._set_oom_score(None)
+        if self.exit:
+            self.log.end(self.exit)
+
+    def tell(self, order: Begin | Request) -> None:
+        if self._orders and not self.exit:
+            self._orders.write(messages.encode(order))
+
+    def kill(self) -> None:
+        if self.pid and not self._status.done():
+            kill_group(self.pid)
+
+    def stop(self) -> None:
+        """Kills it for no fault of its own."""
+        self.kill()
+        self._end(Exit(kind="stopped"))
+        self.note_status(-signal.SIGKILL)
+
+    def lose_standby(self, standby: Standby) -> None:
+        """Only the standby can learn how a trainer ends, so a trainer does not outlive it."""
+        self.kill()
+        if standby.frozen:
+            self._end(Exit(kind="frozen", message="its standby gave no sign of life"))
+        self.note_status(-signal.SIGKILL)
+
+    def end_if_frozen(self) -> None:
+        """The script's own code may wait for anything with the GIL held, so there only a stopped process counts."""
+        idle_limit = math.inf if self.progress.activity == "script" else FROZEN_SECONDS
+        if self.pid and not self.exit and self._pulse.frozen(self.pid, idle_limit=idle_limit):
+            message = f"no sign of life for {FROZEN_SECONDS:.0f} s\n{self.heartbeat.stack}".strip()
+            self._end(Exit(kind="frozen", message=message))
+            self.kill()
+
+    def note_status(self, status: int) -> None:
+        if not self._status.done():
+            self._status.set_result(status)
+
+    def discount_oom_kill(self) -> None:
+        """Another process has been killed. If that was for memory, this trainer's death must not be put down to it."""
+        self._oom_kills = min(self._oom_kills + 1, memory.oom_kills())
+
+    def revise_exit(self, how: Exit) -> None:
+        """For a trainer that has finished, once it is known what became of its export."""
+        self.exit = how
+
+    def clean_up(self) -> None:
+        """After its end. This blocks on storage."""
+        if self._held is None:
+            self.log.flush()
+        temporary.remove(self.launch.temporary, finished=bool(self._finished or self._exited_well()))
+
+    def _exited_well(self) -> bool:
+        return self._status.done() and self._status.result() == 0
+
+    def _set_oom_score(self, score: int | None) -> None:
+        if self.pid and not self._status.done():
+            memory.set_oom_score(self.pid, score)
+
+    def _end(self, how: Exit) -> None:
+        """The first cause counts."""
+        if not self.exit:
+            self.exit = how.model_copy(update={"message": how.message[-_MESSAGE_LIMIT:]})
+            self.ended = time.monotonic()
+            if self._held is None:
+                self.log.end(self.exit)
+            self._changed()
+
+    async def _read(self, incoming: asyncio.StreamReader) -> None:
+        with contextlib.suppress(ConnectionError):
+            async for line in incoming:
+                if line.endswith(b"\n"):  # a kill can cut the last one short
+                    self._pulse.beat()
+                    self._take(messages.decode(line))
+
+    def _take(self, message: messages.Local) -> None:
+        match message:
+            case Heartbeat():
+                self.heartbeat = message
+            case Progressed(progress=progress):
+                self._note_progress(progress)
+            case Committed(commit=commit):
+                self.log.note_commit(commit)
+                previous, self.commit = self.commit, commit
+                if not previous:  # the first clears the count of failures, so it cannot wait for the next poll
+                    self._changed()
+            case Announced(notice=notice) if len(self.notices) < _NOTICE_LIMIT:
+                self.notices.append(notice)
+                self._changed()
+            case Ready():
+                self.ready = True
+                self._changed()
+            case Ended(exit=how) if how.kind == "finished":
+                self._finished = how  # it counts once the process has run its exit handlers and flushed its files
+            case Ended(exit=how) if not self._finished:
+                self._end(how)
+
+    def _note_progress(self, new: Progress) -> None:
+        old, self.progress, now = self.progress, new, time.monotonic()
+        self.log.note_progress(new)
+        if old.activity == "training" and old.steps_done:
+            self.longest_silence = max(self.longest_silence, now - self.progressed)
+        self.progressed = now
+        if _milestones(old) != _milestones(new):
+            self._changed()
+
+    async def _pass_on(self, output: asyncio.StreamReader) -> None:
+        while chunk := await output.read(1 << 16):
+            self._tail = (self._tail + chunk)[-2000:]
+            self.log.add(chunk)
+            if self._held is None:
+                _show(chunk)
+            else:
+                self._held += chunk
+                del self._held[:-_HELD_LIMIT]
+
+    async def _conclude(self, readers: list[asyncio.Task[None]]) -> None:
+        status = await self._status
+        await asyncio.wait(readers, timeout=1)  # for its last output, but a child that escaped may hold the pipes open
+        if self._orders:
+            self._orders.close()
+        if status == 0 and self.progress.activity == "script":
+            self._end(self._finished or Exit(kind="finished"))
+        elif status >= 0:
+            tail = self._tail.decode(errors="replace")
+            self._end(Exit(kind="raised", code=status, message=f"{tail}\nexited with status {status}".strip()))
+        elif status == -signal.SIGKILL and memory.oom_kills() > self._oom_kills:
+            self._end(Exit(kind="oom", code=128 - status, message="ran out of memory"))
+        else:
+            self._end(Exit(kind="killed", code=128 - status, message=f"killed by {_signal_name(-status)}"))
+
+
+def _show(output: bytes | bytearray) -> None:
+    with contextlib.suppress(BrokenPipeError):
+        sys.stdout.buffer.write(output)
+        sys.stdout.buffer.flush()
+
+
+def _milestones(progress: Progress) -> tuple[object, ...]:
+    """The parts of the progress whose change the controller must hear of at once."""
+    return progress.steps_done > 0, progress.resumed_step, progress.calls, progress.checkpoint_error
+
+
+def _signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"

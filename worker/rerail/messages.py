@@ -1,0 +1,116 @@
+"""What an agent, its standby and its trainers say to each other, as lines of JSON.
+
+The three come from one installation, so these may change freely. What crosses the network is in `protocol.py`.
+"""
+
+import json
+import struct
+from typing import Annotated, Literal
+
+from pydantic import Field, TypeAdapter
+
+from rerail.protocol import Assignment, Commit, Exit, Message, Notice, Progress, Settings
+
+LAUNCH_HEADER = struct.Struct("!I")
+"""The length of the `Launch` that follows. It carries the trainer's line and output as file descriptors."""
+UNFINISHED_SAVE = ".rerail-saving-"
+"""Begins the name of a folder that a model is saved into first, and of a link to it among the temporary files."""
+
+
+class Launch(Message):
+    """Agent to standby: fork a trainer."""
+
+    type: Literal["launch"] = "launch"
+    settings: Settings
+    assignment: Assignment
+    scratch: str
+    """A folder of the agent's. It removes the part named after a session when that is over, even after a kill."""
+    temporary: str
+    """For the script's temporary files. The agent removes them unless the script reaches its end."""
+
+
+class Ready(Message):
+    """Standby to agent: TensorFlow is imported. Understudy to agent: it has gone as far as it can."""
+
+    type: Literal["ready"] = "ready"
+
+
+class Forked(Message):
+    """Standby to agent: the answer to a `Launch`."""
+
+    type: Literal["forked"] = "forked"
+    pid: int
+
+
+class Reaped(Message):
+    """Standby to agent: a trainer's process has ended."""
+
+    type: Literal["reaped"] = "reaped"
+    pid: int
+    status: int
+    """Its exit status, or a signal's number with a minus."""
+
+
+class Begin(Message):
+    """Agent to understudy: its session has begun, so it is the trainer now."""
+
+    type: Literal["begin"] = "begin"
+    assignment: Assignment
+
+
+class Request(Message):
+    """Agent to trainer: vote for a checkpoint, a pause after one, or a pause to change the number of workers."""
+
+    type: Literal["request"] = "request"
+    action: Literal["checkpoint", "pause", "resize"]
+
+
+class Heartbeat(Message):
+    """Trainer to agent, each second."""
+
+    type: Literal["heartbeat"] = "heartbeat"
+    waiting: bool
+    """Whether the main thread is in an operation that needs the other ranks."""
+    stack: str
+    """The main thread's, if it has made no progress for a while."""
+
+
+class Progressed(Message):
+    """Trainer to agent: where training stands."""
+
+    type: Literal["progressed"] = "progressed"
+    progress: Progress
+
+
+class Committed(Message):
+    """Rank 0's trainer to agent: a checkpoint's manifest is written."""
+
+    type: Literal["committed"] = "committed"
+    commit: Commit
+
+
+class Announced(Message):
+    """Rank 0's trainer to agent: something for the user."""
+
+    type: Literal["announced"] = "announced"
+    notice: Notice
+
+
+class Ended(Message):
+    """Trainer to agent: how it ends."""
+
+    type: Literal["ended"] = "ended"
+    exit: Exit
+
+
+Local = Launch | Ready | Forked | Reaped | Begin | Request | Heartbeat | Progressed | Committed | Announced | Ended
+_PARSER: TypeAdapter[Local] = TypeAdapter(Annotated[Local, Field(discriminator="type")])
+
+
+def encode(message: Local) -> bytes:
+    # Not pydantic's JSON, which refuses a script's text if that holds bytes that are not UTF-8.
+    return json.dumps(message.model_dump(), ensure_ascii=False).encode(errors="replace") + b"\n"
+
+
+def decode(line: bytes) -> Local:
+    return _PARSER.validate_json(line)

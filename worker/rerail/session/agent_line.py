@@ -1,0 +1,103 @@
+"""The trainer's line to its agent."""
+
+import contextlib
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from typing import NoReturn
+
+from rerail import messages
+from rerail.messages import Begin, Ended, Heartbeat, Progressed, Request
+from rerail.protocol import Exit, Progress
+from rerail.session.orders import Orders
+
+_HEARTBEAT_SECONDS = 1.0
+_STACK_AFTER_SECONDS = 3.0
+
+
+class AgentLine:
+    """Sends progress and heartbeats, and receives orders. Without a socket, as under plain `python`, it is silent."""
+
+    def __init__(self, connection: socket.socket | None = None) -> None:
+        self.orders = Orders()
+        self.progress = Progress()
+        """As last reported."""
+        self._connection = connection
+        self._sending = threading.Lock()
+        self._progressed = time.monotonic()
+        self._waiting = self._pauses_held = False
+        if connection:
+            os.register_at_fork(after_in_child=self._disconnect)
+            threading.Thread(target=self._listen, args=(connection,), name="rerail-orders", daemon=True).start()
+            threading.Thread(target=self._beat, name="rerail-heartbeat", daemon=True).start()
+
+    def send(self, message: messages.Local) -> None:
+        if self._connection:
+            with self._sending:
+                self._connection.sendall(messages.encode(message))
+
+    def report(self, **changes: object) -> None:
+        """Changes fields of `progress`, and sends it."""
+        self.progress = self.progress.model_copy(update=changes)
+        self._progressed = time.monotonic()
+        self.send(Progressed(progress=self.progress))
+
+    @contextlib.contextmanager
+    def waiting_for_peers(self) -> Iterator[None]:
+        """Lets the controller tell a rank that hangs from those that wait for it."""
+        self._waiting = True
+        try:
+            yield
+        finally:
+            self._waiting = False
+
+    def hold_pauses(self, held: bool) -> None:
+        """While there are steps to save, the loop pauses by itself after a checkpoint. Otherwise a pause is at once."""
+        self._pauses_held = held
+
+    def end(self, how: Exit) -> NoReturn:
+        """Reports the end and waits for the agent's kill.
+
+        The script is not unwound, and the process stays: its peers may still be reading its last message.
+        """
+        sys.stdout.flush()
+        sys.stderr.flush()
+        self.send(Ended(exit=how))
+        while True:
+            time.sleep(3600)
+
+    def _disconnect(self) -> None:
+        """A child that the script forks does not speak for the trainer, nor keep its line open."""
+        if self._connection:
+            os.close(self._connection.detach())
+        self._connection = None
+
+    def _listen(self, connection: socket.socket) -> None:
+        try:
+            for order in map(messages.decode, connection.makefile("rb")):
+                if isinstance(order, (Begin, Request)):
+                    self.orders.add(order)
+                self._pause_unless_held()
+        finally:
+            os.killpg(0, signal.SIGKILL)  # the agent is gone, and nobody else would end this process or its children
+
+    def _pause_unless_held(self) -> None:
+        if (self.orders.pause or self.orders.resize) and not self._pauses_held:
+            self.send(Ended(exit=Exit(kind="paused")))
+
+    def _beat(self) -> None:
+        while True:
+            time.sleep(_HEARTBEAT_SECONDS)
+            self._pause_unless_held()
+            silent = time.monotonic() - self._progressed > _STACK_AFTER_SECONDS and self.progress.activity != "script"
+            self.send(Heartbeat(waiting=self._waiting, stack=_main_stack() if silent else ""))
+
+
+def _main_stack() -> str:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    return "".join(traceback.format_stack(frame, limit=12))

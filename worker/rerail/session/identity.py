@@ -1,0 +1,105 @@
+"""Who this process is: its session, its rank, its peers and its settings."""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from rerail.messages import Announced, Launch, Ready
+from rerail.protocol import Assignment, Notice, Settings
+from rerail.session.agent_line import AgentLine
+from rerail.session.folders import Folders
+from rerail.text import plain
+
+
+class Session:
+    """This process's part in a session. Under plain `python` it has no assignment, and is the only worker."""
+
+    def __init__(self, launch: Launch | None = None, line: AgentLine | None = None) -> None:
+        self.assignment: Assignment | None = launch.assignment if launch else None
+        self.settings = launch.settings if launch else Settings(directory="")
+        """Its `directory` is empty until there is a run directory."""
+        self.id = launch.assignment.session if launch else ""
+        self.line = line or AgentLine()
+        self.folders = Folders(Path(launch.scratch), self.id) if launch else Folders()
+        self._announced: set[str] = set()
+        self._deferred: list[Callable[[], None]] = []
+
+    @property
+    def rank(self) -> int:
+        return self.assignment.rank if self.assignment else 0
+
+    @property
+    def workers(self) -> int:
+        return len(self.assignment.peers) if self.assignment else 1
+
+    @property
+    def is_understudy(self) -> bool:
+        """Whether this session has not begun yet, and the trainer of the one before still runs."""
+        return bool(self.assignment and self.assignment.understudy)
+
+    def begin_alone(self, session: str, directory: str) -> None:
+        """Gives a process under plain `python` a run directory."""
+        self.id, self.settings = session, Settings(directory=directory)
+
+    def wait_until_begun(self) -> None:
+        """An understudy stops here, before anything that would disturb the running session or depend on its end."""
+        if self.is_understudy:
+            self.line.send(Ready())
+            self.assignment = self.line.orders.wait_for_assignment()
+            self.folders.pull_files(outdated=True)
+            for action in self._deferred:
+                action()
+
+    def when_begun(self, action: Callable[[], None]) -> None:
+        """At once, except in an understudy."""
+        if self.is_understudy:
+            self._deferred.append(action)
+        else:
+            action()
+
+    def push_files(self) -> None:
+        """An understudy's changes stay on its machine, since its session may never begin."""
+        if not self.is_understudy:
+            self.folders.push_files()
+
+    def announce(self, reason: str, message: str, *, warning: bool = True) -> None:
+        """Tells the user once, through rank 0."""
+        if self.rank == 0 and message not in self._announced:
+            self._announced.add(message)
+            notice = Notice(reason=reason, message=plain(message), warning=warning)
+            print(f"rerail: {'warning: ' if warning else ''}{notice.message}", file=sys.stderr, flush=True)
+            self.line.send(Announced(notice=notice))
+
+
+_current = Session()
+
+
+def current() -> Session:
+    return _current
+
+
+def begin(launch: Launch, line: AgentLine) -> Session:
+    global _current
+    _current, assignment = Session(launch, line), launch.assignment
+    cluster = {"cluster": {"worker": assignment.peers}, "task": {"type": "worker", "index": assignment.rank}}
+    os.environ["TF_CONFIG"] = json.dumps(cluster)
+    os.environ["RERAIL_SESSION"] = assignment.session
+    return _current
+
+
+def rank() -> int:
+    """This worker's place in the group, from 0."""
+    return _current.rank
+
+
+def num_workers() -> int:
+    """How many workers train together."""
+    return _current.workers
+
+
+def directory() -> Path:
+    """The folder for the script's own files: `files/` in the run directory, or the working directory without one."""
+    location = _current.settings.directory
+    return _current.folders.script_files(location) if location else Path.cwd()

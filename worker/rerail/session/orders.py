@@ -1,0 +1,38 @@
+"""What the controller has asked of this trainer."""
+
+from concurrent.futures import Future
+
+from rerail.messages import Begin, Request
+from rerail.protocol import Assignment
+
+
+class Orders:
+    """The orders that the agent has passed on. One rank's order takes effect once all ranks know it from a vote."""
+
+    def __init__(self) -> None:
+        self._requested: set[str] = set()
+        self._assignment: Future[Assignment] = Future()
+
+    def add(self, order: Begin | Request) -> None:
+        if isinstance(order, Begin):
+            self._assignment.set_result(order.assignment)
+        else:
+            self._requested.add(order.action)
+
+    @property
+    def pause(self) -> bool:
+        return "pause" in self._requested
+
+    @property
+    def resize(self) -> bool:
+        return "resize" in self._requested
+
+    def take_checkpoint_request(self) -> bool:
+        """True once for each request."""
+        if requested := "checkpoint" in self._requested:
+            self._requested.remove("checkpoint")
+        return requested
+
+    def wait_for_assignment(self) -> Assignment:
+        """Blocks an understudy until its session begins."""
+        return self._assignment.result()
