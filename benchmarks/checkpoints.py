@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from benchmarks.trials import CONTESTANTS, TRIALS, record
-from rerail.rundir import resuming
+from rerail.rundir import origins
 from rerail.rundir.directory import RunDirectory
 from rerail.rundir.names import CheckpointName
 from rerail.rundir.records import Manifest, SessionRecord
@@ -84,7 +84,7 @@ def long_history(count):
         for _ in range(TRIALS):
             started, fresh = time.monotonic(), RunDirectory.at(folder)
             fresh.newest_number(), fresh.latest(), fresh.head()  # the agent, the command and the trainer's set-up
-            resuming.choose(fresh, number=2, acknowledged=None, verify=fresh.verify)
+            origins.choose(fresh, number=2, acknowledged=None, verify=fresh.verify)
             seconds.append(time.monotonic() - started)
     record(f"choosing among {count} checkpoints", seconds, "s")
 

@@ -27,8 +27,8 @@ def undisturbed_run(tmp_path_factory):
 @pytest.fixture
 def restart(monkeypatch):
     """Gives this process a new session, as under plain `python`, in a run directory if one is named."""
+    from rerail.loop import run
     from rerail.session import identity
-    from rerail.training import run
 
     def forget():
         run.current()._lock.close()

@@ -9,7 +9,7 @@ import typer
 
 from rerail.checks.findings import FILE, Finding
 from rerail.rundir.directory import RunDirectory
-from rerail.trainer.chatter import without_chatter
+from rerail.trainer.import_noise import without_import_noise
 from rerail_cli.output import FAILED, Json, fail, out, print_json, say
 from rerail_cli.run import INTERRUPTED
 from rerail_cli.scripts import Command, Script, Seed
@@ -54,7 +54,7 @@ def check(command: Command = None, seed: Seed = 0, as_json: Json = False) -> Non
 def _probe(script: Script, mode: str, folder: str, seed: int) -> tuple[Status, list[str]]:
     """Returns how the run ended, and its warnings that a resume would not be exact."""
     settings = script.settings(f"{folder}/{mode}", _WORKERS, seed=seed, every="1steps")
-    wrapper = {"script": None, "module": "rerail.checks.probing", "args": (mode, settings.model_dump_json())}
+    wrapper = {"script": None, "module": "rerail.checks.probe", "args": (mode, settings.model_dump_json())}
     watcher = Watcher(mode, quiet=True)
     controls = Controls(workers=_WORKERS, backoff_limit=2 if mode == "killed" else 1)
     status = watcher.run(script.name, controls, settings.model_copy(update=wrapper))
@@ -71,11 +71,11 @@ def _check_resume(script: Script, folder: str, seed: int, findings: list[Finding
     if not (killed.restarts and killed.sessions[-1].resumed_step):
         notes.append("the resume was not checked, because training stops within its first few steps")
         return
-    with without_chatter():
-        from rerail.inspection import comparing
+    with without_import_noise():
+        from rerail.inspection import final_state
 
-    runs = [comparing.final_state(RunDirectory.at(f"{folder}/{mode}")) for mode in ("calm", "killed")]
-    if differing := comparing.differences(*runs):
+    runs = [final_state.read(RunDirectory.at(f"{folder}/{mode}")) for mode in ("calm", "killed")]
+    if differing := final_state.differences(*runs):
         evidence = (
             f"a run that resumed from step {killed.sessions[-1].resumed_step} ended with {len(differing)} of "
             f"{len(runs[0])} values unlike an undisturbed run's, first {differing[0]}"

@@ -13,7 +13,7 @@ from rerail.errors import DamagedError
 from rerail.rundir import lineage
 from rerail.rundir.directory import MANIFEST, RunDirectory
 from rerail.rundir.names import CheckpointName
-from rerail.trainer.chatter import without_chatter
+from rerail.trainer.import_noise import without_import_noise
 from rerail_cli.cluster import live_job
 from rerail_cli.cluster.connection import Context, Kubeconfig, Namespace, on_cluster
 from rerail_cli.output import FAILED, WRONG_CALL, Json, fail, out, print_json, print_table, say, size
@@ -83,8 +83,8 @@ def list_checkpoints(location: Location, as_json: Json = False) -> None:
 def verify(location: Location, as_json: Json = False) -> None:
     """Prove that each checkpoint restores: check every file's checksum, and read every tensor."""
     directory = open_run(location)
-    with without_chatter():
-        from rerail.training.stored import StoredCheckpoint
+    with without_import_noise():
+        from rerail.checkpoint.stored import StoredCheckpoint
 
     head, damage = directory.head()
     results: list[dict[str, Any]] = [
@@ -94,9 +94,8 @@ def verify(location: Location, as_json: Json = False) -> None:
         if MANIFEST not in directory.store.list(str(name)) and name != directory.pointed_at():
             continue  # being written, or cut off
         try:
-            directory.verify(name)
             with StoredCheckpoint(directory, name) as stored:
-                stored.read_every_tensor()
+                stored.verify()
             problem = None
         except DamagedError as error:
             problem = str(error)
@@ -117,20 +116,20 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """A checkpoint's tensors and data position."""
-    with without_chatter():
+    with without_import_noise():
         import numpy as np
 
-        from rerail.inspection import bundles
-        from rerail.training.stored import StoredCheckpoint
+        from rerail.checkpoint.stored import StoredCheckpoint
+        from rerail.inspection import plain_checkpoints
 
     directory = RunDirectory.at(location)
     name = pick(directory, step) if directory.sessions() else None
     with contextlib.ExitStack() as stack:
         if name:
             stored = stack.enter_context(StoredCheckpoint(directory, name))
-            bundle, position = stored.bundle(), stored.record()["position"]
+            bundle, position = stored.bundle(), vars(stored.record().position)
         else:
-            bundle, position = stack.enter_context(bundles.plain_bundle(Path(location))), None
+            bundle, position = stack.enter_context(plain_checkpoints.opened(Path(location))), None
         if tensor:
             value = bundle.read(tensor)
             if as_json:
@@ -186,8 +185,8 @@ def export(
         fail(f"{', '.join(taken)} exists already", WRONG_CALL)
     name = pick(directory, step)
 
-    with without_chatter():
-        from rerail.inspection import rebuilding
+    with without_import_noise():
+        from rerail.inspection import models
 
-    rebuilding.export(directory, name, output, form)
+    models.export(directory, name, output, form)
     say(f"wrote step {name.step} to {output}", None)

@@ -50,6 +50,8 @@ def convert(
 
 
 class _Conversion:
+    """Turns one TFJob into a TrainingJob, and notes what is lost."""
+
     def __init__(self, tfjob: Object, claim: str | None) -> None:
         self._tfjob, self._claim = tfjob, claim
         self.name = "a TFJob"

@@ -67,6 +67,8 @@ def training_job(metadata: Object, spec: Object) -> Object:
 
 
 class _Dumper(yaml.CSafeDumper):
+    """Writes YAML that Kubernetes reads as it was meant."""
+
     def ignore_aliases(self, data: Any) -> bool:
         return True
 

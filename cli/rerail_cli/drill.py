@@ -14,7 +14,7 @@ from typing import Annotated, Any
 import typer
 
 from rerail.rundir.directory import RunDirectory
-from rerail.trainer.chatter import without_chatter
+from rerail.trainer.import_noise import without_import_noise
 from rerail_cli.cluster import live_job
 from rerail_cli.cluster.connection import Context, Kubeconfig, Namespace, on_cluster
 from rerail_cli.output import FAILED, WRONG_CALL, Json, fail, out, print_json, print_table, say
@@ -30,6 +30,8 @@ _CHECKPOINTS_BETWEEN_KILLS = 3
 
 @dataclass
 class Kill:
+    """One kill of a drill, and how the run came back from it."""
+
     rank: int
     step: int
     checkpoint: int
@@ -150,18 +152,18 @@ def drill(
             script, f"{folder}/killed", "killed", controls, killer, seed=seed, every=every, understudy=understudy
         )
 
-        with without_chatter():
-            from rerail.inspection import comparing
+        with without_import_noise():
+            from rerail.inspection import final_state
 
-        runs = [comparing.final_state(RunDirectory.at(f"{folder}/{name}")) for name in ("undisturbed", "killed")]
-    differences = comparing.differences(*runs)
+        runs = [final_state.read(RunDirectory.at(f"{folder}/{name}")) for name in ("undisturbed", "killed")]
+    differences = final_state.differences(*runs)
     problems = problems_with(killer.kills, kills, calm.step)
     if differences:
         problems.append(
             f"{len(differences)} of {len(runs[0])} values differ, first {differences[0]}; try `rerail check`"
         )
 
-    digests = [comparing.digest(run) for run in runs]
+    digests = [final_state.digest(run) for run in runs]
     if as_json:
         result = {"passed": not problems, "identical": not differences, "steps": calm.step, "digests": digests}
         print_json(result | {"kills": list(map(dataclasses.asdict, killer.kills)), "problems": problems})

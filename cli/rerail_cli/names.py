@@ -11,6 +11,8 @@ from rerail_controller.spec import KIND
 
 @dataclass(frozen=True)
 class Rule:
+    """What one kind of name may look like."""
+
     pattern: str
     longest: int
     characters: str

@@ -48,6 +48,8 @@ class ScriptCommand(TyperCommand):
 
 @dataclass(frozen=True)
 class Script:
+    """What to run: a file or a module, with its arguments."""
+
     path: str | None
     module: str | None
     args: tuple[str, ...]

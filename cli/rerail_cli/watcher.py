@@ -20,6 +20,8 @@ _UNSAID = ("SessionStarted", "Paused", "Suspended", "Succeeded", "Failed")
 
 
 class Watcher:
+    """Shows a local job's output, events and progress, and answers Ctrl-C."""
+
     def __init__(
         self, title: str, *, quiet: bool = False, on_turn: Callable[[LocalJob], None] = lambda _: None
     ) -> None:

@@ -26,6 +26,8 @@ _KEY_SECRET = "rerail-controller-key"
 
 
 class Replica:
+    """One controller process, which leads or waits."""
+
     def __init__(self, api: Api, options: argparse.Namespace) -> None:
         self._api, self._options = api, options
         self._leader: Leader | None = None

@@ -25,6 +25,8 @@ from rerail_controller.status import Status
 
 @dataclass
 class Worker:
+    """An agent's process, in place of a pod."""
+
     pod: Pod
     process: asyncio.subprocess.Process
     link: AgentLink
@@ -37,6 +39,8 @@ class Worker:
 
 
 class LocalJob:
+    """Runs one job on this machine."""
+
     def __init__(
         self,
         name: str,

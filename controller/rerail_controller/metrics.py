@@ -35,6 +35,8 @@ CONTROLLER_METRICS = dict((_RECONCILE_SECONDS, _RECONCILE_ERRORS, _LEADER))
 
 
 class ControllerMetrics:
+    """The controller's Prometheus metrics, its own and each job's."""
+
     def __init__(self, jobs: Callable[[], Iterable[tuple[str, str, Status]]]) -> None:
         """`jobs` gives each job's namespace, name and status."""
         self._jobs = jobs

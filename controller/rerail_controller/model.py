@@ -11,6 +11,8 @@ from rerail_controller.status import Failure, Status
 
 @dataclass(frozen=True)
 class Job:
+    """What a decision needs of a TrainingJob."""
+
     name: str
     uid: str
     controls: Controls
@@ -34,6 +36,8 @@ class Ending:
 
 @dataclass(frozen=True)
 class Pod:
+    """A worker's pod, or its local process, with what its agent last said."""
+
     name: str
     uid: str
     created: datetime
@@ -68,6 +72,8 @@ class Pod:
 
 @dataclass(frozen=True)
 class Observed:
+    """All that is known of a job at one moment."""
+
     status: Status
     pods: tuple[Pod, ...] = ()
     obstacle: str | None = None
@@ -78,6 +84,8 @@ class Observed:
 
 @dataclass(frozen=True)
 class Event:
+    """Something that the user is told, as a Kubernetes event or a line of output."""
+
     reason: str
     message: str
     warning: bool = False

@@ -28,17 +28,23 @@ def rules(*pairs: tuple[str, str]) -> dict[str, Any]:
 
 
 class Model(BaseModel):
+    """A part of a TrainingJob, with its fields in camelCase."""
+
     model_config = ConfigDict(
         alias_generator=to_camel, validate_by_name=True, serialize_by_alias=True, use_attribute_docstrings=True
     )
 
 
 class Code(Model):
+    """Where the script is, if it is not in the image."""
+
     config_map: str = Field(pattern=_OBJECT_NAME, max_length=253)
     """A ConfigMap with the script and the modules beside it. The job keeps a copy until an edit gives it new pods."""
 
 
 class Best(Model):
+    """The metric by which one more checkpoint is kept."""
+
     metric: str = Field(min_length=1, max_length=128)
     """The metric's name in the History, such as `val_loss`."""
     mode: Literal["min", "max"] = "min"
@@ -46,6 +52,8 @@ class Best(Model):
 
 
 class Checkpoint(Model):
+    """Where the run directory is, and what it keeps."""
+
     model_config = ConfigDict(
         json_schema_extra=rules(
             ("has(self.claimName) != has(self.url)", "give either claimName or url"),
@@ -100,6 +108,8 @@ class Controls(Model):
 
 
 class JobSpec(Controls):
+    """What to train, on how many workers, and where its checkpoints go."""
+
     model_config = ConfigDict(
         json_schema_extra=rules(
             ("has(self.script) != has(self.module)", "give either script or module"),

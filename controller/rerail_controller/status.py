@@ -16,6 +16,8 @@ JobText = Annotated[str, AfterValidator(plain)]
 
 
 class Member(Model):
+    """A rank's pod, with the addresses of its TensorFlow and its agent."""
+
     pod: str
     uid: str
     node: str | None = None
@@ -24,6 +26,8 @@ class Member(Model):
 
 
 class Understudies(Model):
+    """The next session, as far as it is planned ahead."""
+
     session: str
     members: list[Member]
     started: datetime
@@ -31,6 +35,8 @@ class Understudies(Model):
 
 
 class Failure(Model):
+    """Why a session or a job ended, and where."""
+
     reason: str
     message: JobText
     time: datetime
@@ -41,12 +47,16 @@ class Failure(Model):
 
 
 class CheckpointStatus(Model):
+    """A committed checkpoint."""
+
     name: str
     step: int
     time: datetime
 
 
 class SessionSummary(Model):
+    """One session: what it trained, and why it ended."""
+
     id: str
     started: datetime
     resumed_step: int | None = None
@@ -61,6 +71,8 @@ class SessionSummary(Model):
 
 
 class Condition(Model):
+    """A fact about the job that `kubectl wait` can wait for."""
+
     type: str
     status: Literal["True", "False"]
     reason: str
@@ -69,6 +81,8 @@ class Condition(Model):
 
 
 class Status(Model):
+    """Where a job stands."""
+
     phase: Phase = "Pending"
     """Pending, Starting, Running, Recovering, Suspended, Succeeded or Failed."""
     message: JobText = ""

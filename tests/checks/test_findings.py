@@ -5,10 +5,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from rerail.checks.examining import Examination
-from rerail.feeds import choosing
-from rerail.training import fitting
-from rerail.training import run as runs
+from rerail.checks.examination import Examination
+from rerail.feeds import inputs
+from rerail.loop import run as runs
 from tests.launching import SCRIPTS, rerail
 
 RANDOM = np.random.default_rng(0)
@@ -72,9 +71,9 @@ def findings(arguments):
     model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3, activation="softmax")])
     model.compile("adam", "sparse_categorical_crossentropy")
     arguments = {"shuffle": True, "class_weight": None, **arguments}
-    data = choosing.pack(arguments["x"], arguments.get("y"), None)
+    data = inputs.pack(arguments["x"], arguments.get("y"), None)
     examination = Examination(runs.current(), arguments)
-    examination.run(model, *fitting.split(data, arguments.get("validation_split"), arguments.get("validation_data")))
+    examination.run(model, *inputs.split(data, arguments.get("validation_split"), arguments.get("validation_data")))
     return examination.findings
 
 

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from rerail.errors import RerailError
-from rerail.feeds import choosing
+from rerail.feeds import inputs
 from rerail.feeds.feed import Feed
 from rerail.feeds.source import Place
 from rerail.private import iterators
@@ -69,7 +69,7 @@ def feed_of(dataset, steps=None, session="a"):
     def gather(value):
         return [value]
 
-    source = choosing.source_for(
+    source = inputs.source_for(
         dataset, Place(0, 1, 7, session), gather=gather, batch_size=None, steps=steps, shuffle=True
     )
     return Feed(source, name="training data", steps=steps, gather=gather)

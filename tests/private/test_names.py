@@ -12,7 +12,7 @@ import keras
 import pytest
 import tensorflow as tf
 
-from rerail.private import calling
+from rerail.private import functions
 from tests.launching import ROOT
 
 PRIVATE = ROOT / "worker/rerail/private"
@@ -74,7 +74,10 @@ def foreign_names(path):
     """Underscored attributes of anything but `self`, and imports from the insides."""
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Attribute) and re.match("_[^_]", node.attr):
-            if getattr(node.value, "id", None) not in ("self", "os", "posix", "sys") and node.attr != "_replace":
+            if getattr(node.value, "id", None) not in ("self", "os", "posix", "sys") and node.attr not in (
+                "_replace",
+                "_fields",
+            ):
                 yield node.attr
         elif isinstance(node, ast.ImportFrom) and re.match(r"keras\.src|tensorflow\.(python|core)", node.module or ""):
             yield node.module
@@ -89,8 +92,8 @@ def test_every_private_name_is_listed_and_none_is_used_elsewhere():
     listed = {it for _, names in HOLDERS for it in names.split()}
     for path in (it for part in ("worker", "controller", "cli") for it in (ROOT / part).rglob("*.py")):
         used = set(foreign_names(path))
-        if path.parent == PRIVATE:
-            importlib.import_module(f"rerail.private.{path.stem}")
+        if path.is_relative_to(PRIVATE):
+            importlib.import_module(".".join(path.relative_to(ROOT / "worker").with_suffix("").parts))
             used = {it for it in used if it.startswith("_")} - listed
         assert not used, path
 
@@ -107,9 +110,9 @@ def test_the_standby_registers_the_kernels_and_starts_no_thread():
 def test_preparing_a_function_runs_none_of_it():
     calls = tf.Variable(0.0)
     function = tf.function(lambda rows: calls.assign_add(1) + rows).get_concrete_function(tf.TensorSpec([2]))
-    calling.prepare(function)
+    functions.prepare(function)
     assert calls.numpy() == 0
-    assert calling.call(function, [tf.constant([1.0, 2.0])]).numpy().tolist() == [2, 3]
+    assert functions.call(function, [tf.constant([1.0, 2.0])]).numpy().tolist() == [2, 3]
 
 
 def test_the_package_the_agent_the_controller_and_the_command_load_no_tensorflow_and_no_kubernetes_client():
@@ -118,3 +121,9 @@ def test_the_package_the_agent_the_controller_and_the_command_load_no_tensorflow
         "print([it for it in ('tensorflow', 'keras', 'kubernetes') if it in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
+
+
+def test_only_the_exchange_layer_runs_a_collective_or_knows_how_one_fails():
+    words = re.compile(r"raw_ops\.Collective|all_reduce\(|UnavailableError|AbortedError")
+    users = {it.parent.name for it in (ROOT / "worker").rglob("*.py") if words.search(it.read_text())}
+    assert users == {"exchange"}

@@ -4,8 +4,9 @@ import types
 
 import pytest
 
+from rerail.loop import progress
+from rerail.loop.cursor import Cursor
 from rerail.session.agent_line import AgentLine
-from rerail.training import reporting
 
 BUSY = (0.01, 0.0)
 
@@ -13,15 +14,15 @@ BUSY = (0.01, 0.0)
 def shares(monkeypatch, *stages):
     """The share after each step. A step is the seconds that it computed, and those that it waited."""
     clock = types.SimpleNamespace(now=1.0, monotonic=lambda: clock.now)
-    monkeypatch.setattr(reporting, "time", clock)
-    run, seen = types.SimpleNamespace(channel=AgentLine(), step=0), []
+    monkeypatch.setattr(progress, "time", clock)
+    line, seen = AgentLine(), []
     for steps in stages:
-        reporter = reporting.Reporter(run, None)
+        reporter = progress.ProgressReporter(line, Cursor(), None)
         for computed, waited in steps:
             clock.now += computed + waited
-            reporter.note_step(rows=1, step_seconds=computed + waited, cpu_seconds=computed, input_seconds=0, logs={})
+            reporter.note_step(1, progress.StepTime(computed + waited, computed, 0), {})
             reporter.send()
-            seen.append(run.channel.progress.peer_wait_share)
+            seen.append(line.progress.peer_wait_share)
     return seen
 
 

@@ -1,6 +1,5 @@
 """Past ten workers, where TensorFlow's order of a group's members is not that of their ranks."""
 
-import types
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
@@ -8,8 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from rerail.session.agent_line import AgentLine
-from rerail.training.group import Group
+from rerail.exchange.group import Group
 from tests.launching import SCRIPTS, in_process, read_lines, rerail, resumed_steps
 
 
@@ -40,7 +38,7 @@ def test_a_gathered_list_is_in_the_order_of_the_ranks(monkeypatch, workers):
         return np.concatenate([row for _, row in sorted(rows[key].items())])
 
     monkeypatch.setattr(Group, "_run", gather_as_tensorflow_does)
-    groups = [Group(types.SimpleNamespace(rank=rank, workers=workers, line=AgentLine())) for rank in range(workers)]
+    groups = [Group(rank, workers) for rank in range(workers)]
     for values in (list(range(workers)), [[rank] * rank for rank in range(workers)]):
         with ThreadPoolExecutor(workers) as pool:
             assert list(pool.map(Group.gather, groups, values)) == [values] * workers

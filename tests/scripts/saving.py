@@ -7,7 +7,7 @@ import witness
 from kit import X, classifier, layers
 
 import rerail
-from rerail.training import run
+from rerail.loop import run
 
 model = classifier(layers.Dense(300), layers.Dense(300))
 model.weights[-1].assign(np.full(3, rerail.rank()))  # so that a mix of two ranks' files would show

@@ -6,7 +6,7 @@ import witness
 from kit import X, Y, classifier, layers
 
 import rerail
-from rerail.training import run
+from rerail.loop import run
 
 
 def train(name):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from rerail.protocol import Retention
-from rerail.rundir import resuming
+from rerail.rundir import origins
 from rerail.rundir.directory import RunDirectory
 from tests.storage.disk import Disk, PowerCut
 from tests.storage.writers import Writer
@@ -34,7 +34,7 @@ class Protocol(RuleBasedStateMachine):
 
     def latest(self):
         directory = RunDirectory(self.disk)
-        return resuming.choose(
+        return origins.choose(
             directory, number=self.number + 1, acknowledged=self.acknowledged, verify=directory.verify
         )
 

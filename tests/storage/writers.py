@@ -2,7 +2,7 @@
 
 import hashlib
 
-from rerail.rundir import resuming
+from rerail.rundir import origins
 from rerail.rundir.names import CheckpointName, session_id
 from rerail.rundir.records import FileRecord, Manifest, SessionRecord
 
@@ -10,7 +10,7 @@ from rerail.rundir.records import FileRecord, Manifest, SessionRecord
 class Writer:
     def __init__(self, directory, number, acknowledged=None):
         self.directory, self.session = directory, session_id(number, "test")
-        self.origin = resuming.choose(directory, number=number, acknowledged=acknowledged, verify=directory.verify)
+        self.origin = origins.choose(directory, number=number, acknowledged=acknowledged, verify=directory.verify)
         self.step = self.origin.checkpoint.step if self.origin.checkpoint else 0
         self.committed = None
         root = self.origin.head.root if self.origin.head else number

@@ -12,7 +12,7 @@ import pytest
 
 from rerail.rundir import stores
 from rerail.rundir.directory import RunDirectory
-from rerail.rundir.mirroring import Mirror
+from rerail.rundir.mirror import Mirror
 from tests.launching import AWKWARD, SCRIPTS, exported_weights, fetch, free_port, metric, rerail, started, wait_for
 
 SCRIPT = """

@@ -7,16 +7,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rerail.checks.comparing import assert_same_data
+    from rerail.checks.same_data import assert_same_data
     from rerail.errors import RerailError
-    from rerail.inspection.rebuilding import load_weights
+    from rerail.inspection.models import load_weights
+    from rerail.loop.batches import batches
+    from rerail.loop.callbacks import on_rank_zero
+    from rerail.loop.evaluate import evaluate
+    from rerail.loop.export import export
+    from rerail.loop.fit import fit
+    from rerail.loop.run import rank_zero_first, run_id, strategy, track
     from rerail.session.identity import directory, num_workers, rank
-    from rerail.training.callbacks import on_rank_zero
-    from rerail.training.evaluating import evaluate
-    from rerail.training.exporting import export
-    from rerail.training.fitting import fit
-    from rerail.training.loops import batches
-    from rerail.training.run import rank_zero_first, run_id, strategy, track
 
 __all__ = [
     "RerailError",
@@ -38,20 +38,20 @@ __all__ = [
 
 _HOMES = {
     "RerailError": "errors",
-    "assert_same_data": "checks.comparing",
-    "batches": "training.loops",
+    "assert_same_data": "checks.same_data",
+    "batches": "loop.batches",
     "directory": "session.identity",
-    "evaluate": "training.evaluating",
-    "export": "training.exporting",
-    "fit": "training.fitting",
-    "load_weights": "inspection.rebuilding",
+    "evaluate": "loop.evaluate",
+    "export": "loop.export",
+    "fit": "loop.fit",
+    "load_weights": "inspection.models",
     "num_workers": "session.identity",
-    "on_rank_zero": "training.callbacks",
+    "on_rank_zero": "loop.callbacks",
     "rank": "session.identity",
-    "rank_zero_first": "training.run",
-    "run_id": "training.run",
-    "strategy": "training.run",
-    "track": "training.run",
+    "rank_zero_first": "loop.run",
+    "run_id": "loop.run",
+    "strategy": "loop.run",
+    "track": "loop.run",
 }
 
 

@@ -9,6 +9,10 @@ class DamagedError(RerailError):
     """A stored file is missing, cut short or changed."""
 
 
+class MissingError(DamagedError):
+    """A record is not there."""
+
+
 class TornError(DamagedError):
     """A record is not whole, as after a crash in the middle of writing it."""
 

@@ -39,10 +39,14 @@ refused: a `RerailError`, which no retry mends. peer: it only lost touch with an
 
 
 class Message(BaseModel):
+    """Anything that is sent as JSON between the parts."""
+
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
 
 
 class Retention(Message):
+    """Which checkpoints are kept, besides each stage's last and the last finite one."""
+
     keep: int = 3
     every_steps: int | None = None
     best: str | None = None
@@ -72,6 +76,8 @@ class Settings(Message):
 
 
 class Assignment(Message):
+    """Controller to agent: its rank in a session, and what to do."""
+
     version: int = VERSION
     session: str = Field(pattern=f"^{SESSION_PATTERN}$")
     rank: int = Field(ge=0)
@@ -98,6 +104,8 @@ class Assignment(Message):
 
 
 class Progress(Message):
+    """Where a trainer stands."""
+
     activity: Activity = "script"
     calls: int = 0
     """How many times the script has entered a call that needs every rank."""
@@ -124,6 +132,8 @@ class Progress(Message):
 
 
 class Commit(Message):
+    """A checkpoint whose manifest is written."""
+
     name: str
     step: int
     time: float
@@ -140,6 +150,8 @@ class Notice(Message):
 
 
 class Exit(Message):
+    """How a trainer ended."""
+
     kind: ExitKind
     message: str = ""
     """Why. For a finished rank 0, what keeps the whole model from being in `export/`, if anything."""
@@ -148,12 +160,16 @@ class Exit(Message):
 
 
 class UnderstudyState(Message):
+    """How far an agent's understudy has come."""
+
     group: str
     ready: bool = False
     failure: str | None = None
 
 
 class AgentState(Message):
+    """Agent to controller: all that it knows."""
+
     version: int = VERSION
     revision: int = 0
     """Grows with every change that the controller must see at once. Progress does not count."""

@@ -56,6 +56,7 @@ spec:
         - spec
         properties:
           spec:
+            description: What to train, on how many workers, and where its checkpoints go.
             properties:
               workers:
                 default: 2
@@ -109,6 +110,7 @@ spec:
                 type: string
                 description: A module to run as by `python -m`, in place of a script.
               code:
+                description: Where the script is, if it is not in the image.
                 properties:
                   configMap:
                     description: A ConfigMap with the script and the modules beside it. The job keeps a copy until
@@ -119,7 +121,6 @@ spec:
                 required:
                 - configMap
                 type: object
-                description: Where the script is, if it is not in the image.
               args:
                 description: The script's arguments. No shell sees them.
                 items:
@@ -147,6 +148,7 @@ spec:
                   the memory.
                 type: boolean
               checkpoint:
+                description: Where the run directory is, and what it keeps.
                 properties:
                   claimName:
                     maxLength: 253
@@ -179,6 +181,7 @@ spec:
                     type: integer
                     description: Also keep one checkpoint in every so many steps.
                   keepBest:
+                    description: Also keep the best checkpoint by a metric.
                     properties:
                       metric:
                         description: The metric's name in the History, such as `val_loss`.
@@ -195,7 +198,6 @@ spec:
                     required:
                     - metric
                     type: object
-                    description: Also keep the best checkpoint by a metric.
                 type: object
                 x-kubernetes-validations:
                 - message: give either claimName or url
@@ -208,7 +210,6 @@ spec:
                   rule: 'has(self.url) ? has(oldSelf.url) && self.url == oldSelf.url : !has(oldSelf.url)'
                 - message: 'path cannot change: a job keeps its run directory'
                   rule: 'has(self.path) ? has(oldSelf.path) && self.path == oldSelf.path : !has(oldSelf.path)'
-                description: Where the run directory is, and what it keeps.
               template:
                 description: A pod template. Its container `trainer` is merged with rerail's.
                 type: object
@@ -223,6 +224,7 @@ spec:
             - message: 'seed cannot change: make a new job'
               rule: self.seed == oldSelf.seed
           status:
+            description: Where a job stands.
             properties:
               phase:
                 description: Pending, Starting, Running, Recovering, Suspended, Succeeded or Failed.
@@ -241,6 +243,7 @@ spec:
               conditions:
                 description: Running, Succeeded, Failed and CheckpointFailing.
                 items:
+                  description: A fact about the job that `kubectl wait` can wait for.
                   properties:
                     type:
                       type: string
@@ -279,6 +282,7 @@ spec:
                 description: The epoch's running mean.
                 type: string
               checkpoint:
+                description: The last commit that the controller has acknowledged.
                 properties:
                   name:
                     type: string
@@ -292,13 +296,13 @@ spec:
                 - step
                 - time
                 type: object
-                description: The last commit that the controller has acknowledged.
               session:
                 type: string
                 description: The newest session's id.
               members:
                 description: Its pods, by rank.
                 items:
+                  description: A rank's pod, with the addresses of its TensorFlow and its agent.
                   properties:
                     pod:
                       type: string
@@ -330,6 +334,7 @@ spec:
               sessions:
                 description: The last ten, and why each ended.
                 items:
+                  description: 'One session: what it trained, and why it ended.'
                   properties:
                     id:
                       type: string
@@ -378,6 +383,7 @@ spec:
                 description: Failures since the last new checkpoint, which count against `backoffLimit`.
                 type: integer
               firstFailure:
+                description: The first of those.
                 properties:
                   reason:
                     type: string
@@ -399,8 +405,8 @@ spec:
                 - message
                 - time
                 type: object
-                description: The first of those.
               lastFailure:
+                description: The cause of the last restart. In a Failed job, the first cause.
                 properties:
                   reason:
                     type: string
@@ -419,7 +425,6 @@ spec:
                     type: integer
                 required: *id001
                 type: object
-                description: The cause of the last restart. In a Failed job, the first cause.
               seconds:
                 additionalProperties:
                   type: number
@@ -449,11 +454,13 @@ spec:
                 - suspended
                 type: string
               understudies:
+                description: The next session, as far as it is planned ahead.
                 properties:
                   session:
                     type: string
                   members:
                     items:
+                      description: A rank's pod, with the addresses of its TensorFlow and its agent.
                       properties:
                         pod:
                           type: string

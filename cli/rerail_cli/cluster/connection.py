@@ -24,6 +24,8 @@ Kubeconfig = Annotated[str | None, typer.Option(metavar="FILE", show_default="$K
 
 @dataclass(frozen=True)
 class StoredJob:
+    """A TrainingJob as the API server has it."""
+
     owner: Owner
     status: Status
     item: Object
@@ -37,6 +39,8 @@ class StoredJob:
 
 @dataclass(frozen=True)
 class Cluster:
+    """One namespace of the user's cluster."""
+
     api: Api
     namespace: str
 

@@ -17,6 +17,8 @@ _GOOD_ENDS = ("finished", "paused")
 
 @dataclass
 class Session:
+    """One session, as its journal tells of it."""
+
     id: str
     started: float
     ended: float
@@ -38,6 +40,8 @@ class Session:
 
 @dataclass
 class RunHistory:
+    """A run's sessions, curves and checkpoints, and where its time went."""
+
     sessions: list[Session]
     curves: dict[str, list[tuple[int, float]]] = field(default_factory=dict)
     checkpoints: list[int] = field(default_factory=list)

@@ -27,6 +27,8 @@ WATCH_SECONDS = 50
 
 
 class ApiError(RerailError):
+    """The API server has refused a request, or has not answered."""
+
     def __init__(self, status: int, message: str) -> None:
         """`status` is 0 where the server did not answer."""
         super().__init__(message)
@@ -39,6 +41,8 @@ def path(resource: str, namespace: str | None = None, name: str | None = None, p
 
 
 class Api:
+    """A connection to one API server."""
+
     def __init__(self, configuration: Any) -> None:
         from kubernetes.aio import client
 

@@ -15,6 +15,8 @@ _FIRST_DELAY, _LONGEST_DELAY = 0.5, 8.0
 
 
 class Follower:
+    """Keeps its callers up to date with one kind of object."""
+
     def __init__(
         self, api: Api, url: str, *, seen: Callable[[Object], None], gone: Callable[[str], None], **query: Any
     ) -> None:

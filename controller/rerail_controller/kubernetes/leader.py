@@ -20,6 +20,8 @@ _REMEMBERED_DELETIONS = 10_000
 
 
 class Leader:
+    """The replica that holds the lease, and so runs the jobs."""
+
     def __init__(
         self, api: Api, http: aiohttp.ClientSession, key: bytes, metrics: ControllerMetrics, namespace: str | None
     ) -> None:

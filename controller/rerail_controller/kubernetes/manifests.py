@@ -28,6 +28,8 @@ _DEFAULT_GRACE_SECONDS = 30
 
 @dataclass(frozen=True)
 class Owner:
+    """The job that the objects made here belong to."""
+
     namespace: str
     name: str
     uid: str

@@ -16,12 +16,16 @@ _BATCH = 32
 
 @dataclass(frozen=True)
 class _Ground:
+    """What was learned while making a job's Secret, NetworkPolicy and copy of the code."""
+
     revision: str
     code_keys: tuple[str, ...]
     access_modes: frozenset[str]
 
 
 class Provisioner:
+    """Creates one job's pods, and notes what stands in the way."""
+
     def __init__(self, api: Api, token: str) -> None:
         self._api, self._token = api, token
         self._ground: _Ground | None = None

@@ -31,6 +31,8 @@ _LONGEST_DELAY_SECONDS = 8.0
 
 @dataclass(frozen=True)
 class Services:
+    """What all jobs' reconcilers share."""
+
     api: Api
     http: aiohttp.ClientSession
     key: bytes
@@ -42,6 +44,8 @@ class Services:
 
 
 class Reconciler:
+    """Runs one job."""
+
     def __init__(self, item: Object, services: Services) -> None:
         metadata = item["metadata"]
         self.namespace, self.name, self.uid = metadata["namespace"], metadata["name"], metadata["uid"]

@@ -18,6 +18,8 @@ _EXITS = {"refused": "Refused", "raised": "ScriptFailed", "oom": "OutOfMemory", 
 
 @dataclass(frozen=True)
 class Verdict:
+    """Why a session is over, and whether that counts against the job."""
+
     kind: Literal["planned", "disrupted", "failed", "fatal"]
     """planned: paused for the user. disrupted: not the job's fault. failed: counts against the limit."""
     cause: Failure

@@ -33,6 +33,8 @@ _MODEL_METRIC_LIMIT = 50
 
 
 class WorkerCollector:
+    """Reads the metrics from the supervisor at each scrape."""
+
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
 

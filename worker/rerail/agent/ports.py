@@ -4,6 +4,8 @@ import socket
 
 
 class Ports:
+    """Holds the port that is offered for the next group, so that nothing else takes it."""
+
     def __init__(self) -> None:
         self._held = [_hold()]
 

@@ -17,6 +17,8 @@ from rerail.rundir.stores import Store
 
 
 class Understudy:
+    """An agent's one place for an understudy."""
+
     def __init__(self, settings: Settings, scratch: Path, changed: Callable[[], None]) -> None:
         self._settings, self._scratch, self._changed = settings, scratch, changed
         self._ports = Ports() if settings.understudy else None

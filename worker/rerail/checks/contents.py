@@ -1,10 +1,10 @@
 """Values that no model should get, and shapes and types that this one cannot take."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from rerail.checks.findings import Finding
 from rerail.checks.samples import Column, Sample
@@ -13,7 +13,7 @@ _UNSCALED = 100
 _RESHAPING = (keras.layers.InputLayer, keras.layers.Flatten, keras.layers.Reshape, keras.layers.Dropout)
 
 
-def _uses_labels(model: Any) -> bool:
+def _uses_labels(model: keras.Model) -> bool:
     """Through a built-in loss. A loss of the script's own may be given dummies."""
     built_in = isinstance(model.loss, str) or getattr(model.loss, "__module__", "").startswith("keras.")
     return built_in and all(
@@ -21,7 +21,7 @@ def _uses_labels(model: Any) -> bool:
     )
 
 
-def plain_faults(sample: Sample, model: Any, *, training: bool) -> Iterator[Finding]:
+def plain_faults(sample: Sample, model: keras.Model, *, training: bool) -> Iterator[Finding]:
     for column in (*sample.features, *sample.labels):
         if column.bad_row is not None:
             evidence = (
@@ -51,7 +51,7 @@ def _fits(shape: tuple[int | None, ...], wanted: tuple[int | None, ...]) -> bool
     )
 
 
-def feature_faults(sample: Sample, model: Any) -> Iterator[Finding]:
+def feature_faults(sample: Sample, model: keras.Model) -> Iterator[Finding]:
     inputs = getattr(model, "inputs", None) or []
     if len(inputs) != 1 or len(sample.features) != 1:
         return
@@ -81,7 +81,7 @@ def feature_faults(sample: Sample, model: Any) -> Iterator[Finding]:
         )
 
 
-def label_faults(sample: Sample, model: Any, outputs: list[Any]) -> Iterator[Finding]:
+def label_faults(sample: Sample, model: keras.Model, outputs: list[tf.Tensor]) -> Iterator[Finding]:
     """For a model that Keras's own `train_step` compares with one built-in loss."""
     loss = model.loss if isinstance(model.loss, str) else getattr(model.loss, "__name__", type(model.loss).__name__)
     if _uses_labels(model) and len(outputs) == len(sample.labels) == 1:
@@ -91,7 +91,9 @@ def label_faults(sample: Sample, model: Any, outputs: list[Any]) -> Iterator[Fin
         )
 
 
-def _against_loss(what: str, labels: Column, output: tuple[Any, ...], kind: str, loss: Any) -> Iterator[Finding]:
+def _against_loss(
+    what: str, labels: Column, output: tuple[int | None, ...], kind: str, loss: object
+) -> Iterator[Finding]:
     sparse = kind.startswith("sparse")
     if not (
         sparse

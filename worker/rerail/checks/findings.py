@@ -9,6 +9,8 @@ FATAL = ("endless", "shape", "type", "out-of-range", "ranks-differ", "cannot-tra
 
 @dataclass(frozen=True)
 class Finding:
+    """One mistake in a script, with how to mend it."""
+
     kind: str
     evidence: str
     mend: str

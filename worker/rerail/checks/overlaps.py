@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import tensorflow as tf
 
+from rerail.aliases import Input
 from rerail.checks.findings import Finding
 from rerail.checks.samples import Sample
 from rerail.feeds import rows
@@ -23,7 +23,7 @@ def _beyond_chance(keys: list[str], others: set[str], chance: float) -> int:
     return shared if shared > expected + 0.02 * len(keys) + 4 * math.sqrt(expected * (1 - chance)) + 1 else 0
 
 
-def leak(training: Sample, validation: Sample, data: tuple[Any, Any]) -> Iterator[Finding]:
+def leak(training: Sample, validation: Sample, data: tuple[Input, Input]) -> Iterator[Finding]:
     if shared := _beyond_chance(validation.keys, set(training.keys), training.repeated_share):
         evidence = f"{shared} of {len(validation.keys)} validation rows also occur in one epoch of training"
         yield Finding("leak", evidence, _SPLIT_FIRST if isinstance(data[0], tf.data.Dataset) else "keep the two apart")
@@ -33,7 +33,9 @@ def leak(training: Sample, validation: Sample, data: tuple[Any, Any]) -> Iterato
         yield Finding("leak", evidence, _SPLIT_FIRST)
 
 
-def shards(own: Sample, keys: list[list[str]], whole: Sample, complete: bool, dataset: Any) -> Iterator[Finding]:
+def shards(
+    own: Sample, keys: list[list[str]], whole: Sample, complete: bool, dataset: tf.data.Dataset
+) -> Iterator[Finding]:
     """`keys` are each rank's rows, and `whole` is the sample of `dataset`, which a single worker would get."""
     mend = "call dataset.shard(context.num_input_pipelines, context.input_pipeline_id) before any shuffle or interleave"
     if shared := _beyond_chance(keys[1], set(keys[0]), own.repeated_share):

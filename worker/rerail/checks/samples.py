@@ -11,6 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from rerail.aliases import Leaf, Nest
 from rerail.feeds import rows
 from rerail.feeds.source import Source
 
@@ -18,19 +19,19 @@ _SECONDS = 8.0
 _ROWS = 500_000
 
 
-def dense(leaf: Any) -> np.ndarray:
+def dense(leaf: Leaf) -> np.ndarray:
     if isinstance(leaf, tf.RaggedTensor):
         leaf = leaf.to_tensor()
     return np.asarray(tf.sparse.to_dense(leaf) if isinstance(leaf, tf.SparseTensor) else leaf)
 
 
-def row_keys(data: Any) -> list[str]:
+def row_keys(data: Nest) -> list[str]:
     """A short hash of each row."""
     columns = [leaf.to_list() if isinstance(leaf, tf.RaggedTensor) else dense(leaf) for leaf in rows.leaves(data)]
 
     columns = [it + 0 if isinstance(it, np.ndarray) and it.dtype.kind == "f" else it for it in columns]  # -0.0 is 0.0
 
-    def encode(cell: Any) -> bytes:
+    def encode(cell: Leaf) -> bytes:
         numeric = isinstance(cell, (np.ndarray, np.generic)) and cell.dtype.kind not in "OSU"
         return bytes(cell.tobytes()) if numeric else repr(np.asarray(cell, object).tolist()).encode()
 
@@ -66,8 +67,10 @@ class Column:
 
 @dataclass
 class Sample:
+    """What was read of one input."""
+
     name: str
-    first: Any = None
+    first: Nest = None
     """The first batch."""
     complete: bool = False
     keys: list[str] = field(default_factory=list)
@@ -82,7 +85,7 @@ class Sample:
         """The rows that have a twin. It estimates how often a row from elsewhere equals one of these by nature."""
         return sum(count for count in Counter(self.keys).values() if count > 1) / max(1, len(self.keys))
 
-    def add(self, batch: Any) -> None:
+    def add(self, batch: Nest) -> None:
         x, y, _ = keras.utils.unpack_x_y_sample_weight(batch)
         if self.first is None:
             self.first, self.features, self.labels = batch, _columns("features", x), _columns("labels", y)
@@ -97,7 +100,7 @@ class Sample:
         self.keys += row_keys(x)
 
 
-def _columns(name: str, data: Any) -> list[Column]:
+def _columns(name: str, data: Nest) -> list[Column]:
     found = [(path, leaf) for path, leaf in keras.tree.flatten_with_path(data) if leaf is not None]
     return [
         Column(name + "".join(f"[{it!r}]" for it in path), (None, *leaf.shape[1:]), dense(leaf).dtype)
@@ -105,7 +108,7 @@ def _columns(name: str, data: Any) -> list[Column]:
     ]
 
 
-def _batches(source: Source) -> Iterator[Any]:
+def _batches(source: Source) -> Iterator[Nest]:
     source.open(0)
     while batch := source.read():
         yield batch.data

@@ -1,25 +1,25 @@
 """Whether two workers make the update that one makes on the same batch."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import keras
 import numpy as np
 
+from rerail.aliases import Nest
 from rerail.checks.findings import Finding
+from rerail.exchange.ballot import Ballot
+from rerail.exchange.group import Group
 from rerail.feeds import rows
-from rerail.private import sharing, variables
-from rerail.session.identity import Session
-from rerail.training import tensors
-from rerail.training.group import Group
-from rerail.training.steps import VOTES, Step
+from rerail.private import variables
+from rerail.state import tensors
+from rerail.step.step import Step, new_seeds
 
 _RATE = 0.1
 _DRAWS = 8
 _TOLERANCE = 0.01
 
 
-def _simplify(model: Any) -> None:
+def _simplify(model: keras.Model) -> None:
     """Plain gradient descent, since Adam would hide a wrong scale, and no dropout, whose noise would."""
     for optimizer in variables.optimizers_of(model):
         optimizer.update_step = lambda gradient, variable, _, own=optimizer: own.assign_sub(variable, _RATE * gradient)
@@ -32,27 +32,27 @@ def _simplify(model: Any) -> None:
                 setattr(layer, name, 0.0)
 
 
-def _updates(model: Any, group: Group, whole: Any) -> np.ndarray:
+def _updates(model: keras.Model, group: Group, whole: Nest) -> np.ndarray:
     """One row for each draw of whatever is random in the step. The weights are put back each time."""
     step, batch = (
-        Step(model.train_step, group, sharing.new_seeds(group.rank)),
+        Step(model.train_step, group, new_seeds(group.rank)),
         rows.share(whole, group.rank, group.workers),
     )
     spec = rows.spec_of(batch.data)
     step.trace(spec)
     weights = [variables.local(it) for it in model.trainable_variables]
-    before, found = tensors.snapshot(weights), []
+    before, found = tensors.read(weights), []
     for _ in range(_DRAWS):
-        step(batch, spec, [0] * VOTES)
+        step(batch, spec, Ballot(), rolled_back=[])
         found.append(np.concatenate([np.ravel(new - old)[:10_000] for new, old in zip(weights, before, strict=True)]))
         tensors.assign(weights, before)
     return np.array(found, "float64")
 
 
-def compare(model: Any, group: Group, whole: Any) -> Iterator[Finding]:
+def compare(model: keras.Model, group: Group, whole: Nest) -> Iterator[Finding]:
     """Every rank must call this. It leaves the model unfit to train."""
     _simplify(model)
-    one, two = (_updates(model, each, whole) for each in (Group(Session()), group))
+    one, two = (_updates(model, each, whole) for each in (Group(), group))
     size, difference = np.linalg.norm(one.mean(0)), np.linalg.norm(two.mean(0) - one.mean(0))
     noise = np.sqrt((one.var(0, ddof=1).sum() + two.var(0, ddof=1).sum()) / _DRAWS)
     tolerance = _TOLERANCE if model.compute_dtype in ("float32", "float64") else 10 * _TOLERANCE

@@ -1,20 +1,20 @@
 """Arrays, split by index. Their position is two numbers."""
 
 import math
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from rerail.aliases import Leaf, Nest, NestSpec
 from rerail.errors import RerailError
 from rerail.feeds import rows
 from rerail.feeds.source import Place, Source
 
 
-def indexable(data: Any) -> Any:
+def indexable(data: Nest) -> Nest:
     """Converts each leaf without copying it, so that a memory-mapped file stays on disk."""
 
-    def convert(leaf: Any) -> Any:
+    def convert(leaf: Leaf) -> Leaf:
         if isinstance(leaf, tf.SparseTensor):
             raise RerailError("a tf.SparseTensor cannot be split by rows: pass a SciPy matrix or a tf.data.Dataset")
         if isinstance(leaf, tf.RaggedTensor):
@@ -32,7 +32,7 @@ def indexable(data: Any) -> Any:
     return rows.each(convert, data)
 
 
-def split(data: Any, fraction: float) -> tuple[Any, Any]:
+def split(data: Nest, fraction: float) -> tuple[Nest, Nest]:
     """The last rows are for validation, as in Keras."""
     total = rows.count(data)
     cut = math.floor(total * (1.0 - fraction))
@@ -42,7 +42,9 @@ def split(data: Any, fraction: float) -> tuple[Any, Any]:
 
 
 class Arrays(Source):
-    def __init__(self, data: Any, place: Place, *, batch_size: int, shuffle: bool | str) -> None:
+    """Rows in memory or in a mapped file, in a seeded order."""
+
+    def __init__(self, data: Nest, place: Place, *, batch_size: int, shuffle: bool | str) -> None:
         self._data, self._place, self._batch_size, self._shuffle = data, place, batch_size, shuffle
         self._rows = self.size = rows.count(data)
         self.length = math.ceil(self._rows / batch_size)
@@ -50,7 +52,7 @@ class Arrays(Source):
         self._order: np.ndarray | None = None
         self._key = self._index = 0
 
-    def spec(self) -> Any:
+    def spec(self) -> NestSpec:
         if not self._rows:
             return None
         spec = rows.spec_of(self._gather(np.arange(1)))
@@ -80,8 +82,8 @@ class Arrays(Source):
         self.open(number)
         self._index = index
 
-    def _gather(self, indices: np.ndarray) -> Any:
-        def pick(leaf: Any) -> Any:
+    def _gather(self, indices: np.ndarray) -> Nest:
+        def pick(leaf: Leaf) -> Nest:
             return rows.as_array(tf.gather(leaf, indices) if isinstance(leaf, tf.RaggedTensor) else leaf[indices])
 
         return rows.each(pick, self._data)

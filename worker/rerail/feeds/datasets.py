@@ -2,15 +2,15 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
+from rerail.aliases import Leaf, Nest, NestSpec
 from rerail.errors import RerailError
 from rerail.feeds import randomness, rows
-from rerail.feeds.source import STATE_LIMIT, Place, Source
+from rerail.feeds.source import STATE_LIMIT, Gather, Place, Source
 from rerail.private import iterators, pipelines, variables
-from rerail.private.reseeding import Reseeded
+from rerail.private.reseeded import Reseeded
 
 _GRAPH_LIMIT = 2_000_000_000  # of a protocol buffer
 
@@ -18,7 +18,7 @@ _GRAPH_LIMIT = 2_000_000_000  # of a protocol buffer
 class GlobalDataset(Source):
     """Every worker reads each batch and takes its slice."""
 
-    def __init__(self, dataset: Any, place: Place) -> None:
+    def __init__(self, dataset: tf.data.Dataset, place: Place) -> None:
         self._dataset, self._place = dataset, place
         cardinality = int(dataset.cardinality())
         self.size = self.length = cardinality if cardinality >= 0 else None
@@ -41,8 +41,8 @@ class GlobalDataset(Source):
         # After the reseeding, whose order must stay that of stored runs.
         if part := pipelines.misrestored(dataset, nested):
             self.replay_reason = self.replay_reason or f"TensorFlow cannot restore {part}"
-        self._iterator: Any = None
-        self._ahead: Any = None
+        self._iterator: tf.data.Iterator = None
+        self._ahead: Nest = None
 
     def _reseed(self) -> Reseeded:
         if (size := pipelines.embedded_bytes(self._dataset)) > _GRAPH_LIMIT:
@@ -62,7 +62,7 @@ class GlobalDataset(Source):
                 f"TensorFlow cannot copy this Dataset, so its order cannot be repeated: {error}"
             ) from None
 
-    def spec(self) -> Any:
+    def spec(self) -> NestSpec:
         spec = self._dataset.element_spec
         if not self.regular:
             self.open(0)
@@ -84,7 +84,7 @@ class GlobalDataset(Source):
             randomness.reseed(key)
         self._iterator = iter(self._reseeded.for_pass(key) if self._reseeded else self._dataset)
 
-    def _next(self) -> Any:
+    def _next(self) -> Nest:
         while (data := next(self._iterator, None)) is not None and not rows.count(data):
             pass
         return data
@@ -93,7 +93,7 @@ class GlobalDataset(Source):
         whole = self._next()
         return None if whole is None else rows.share(whole, self._place.rank, self._place.workers)
 
-    def capture(self) -> Any:
+    def capture(self) -> list[tf.Tensor] | None:
         if self.replay_reason is None:
             try:
                 return iterators.capture(self._iterator, self._ahead)
@@ -125,20 +125,22 @@ class WorkerDataset(GlobalDataset):
 
     same_on_all_ranks = False
 
-    def __init__(self, function: Callable[[Any], Any], place: Place, gather: Callable[[Any], list[Any]]) -> None:
+    def __init__(
+        self, function: Callable[[tf.distribute.InputContext], tf.data.Dataset], place: Place, gather: Gather
+    ) -> None:
         dataset = function(tf.distribute.InputContext(place.workers, place.rank, place.workers))
         if not isinstance(dataset, tf.data.Dataset):
             raise RerailError(f"the input function returned a {type(dataset).__name__}, not a tf.data.Dataset")
         super().__init__(dataset, place)
         self._gather = gather
-        self._stand_in: Any = None
+        self._stand_in: Nest = None
         self._primed = False
         self._total: int | None = None
         lengths, endless = zip(*gather([self.length, self.endless]), strict=True)
         self.size = self.length = None if None in lengths else max(lengths)
         self.endless = any(endless)
 
-    def spec(self) -> Any:
+    def spec(self) -> NestSpec:
         return super().spec() or rows.spec_of(self._zeros())
 
     def _own_rows(self, size: int) -> int:
@@ -148,7 +150,7 @@ class WorkerDataset(GlobalDataset):
         super().open(number)
         self._ahead, self._primed, self._total = None, False, None
 
-    def _advance(self) -> Any:
+    def _advance(self) -> Nest:
         data = self._ahead if self._primed else self._next()
         self._ahead, self._primed = None if data is None else self._next(), True
         return data
@@ -184,8 +186,8 @@ class WorkerDataset(GlobalDataset):
             data = self._advance()
         return None if data is None else rows.Batch(data, 0, 0, data)
 
-    def _zeros(self) -> Any:
-        def zeros(leaf: Any) -> Any:
+    def _zeros(self) -> Nest:
+        def zeros(leaf: Leaf) -> Leaf:
             dense = tf.zeros([1 if size is None else size for size in leaf.shape], leaf.dtype)
             if isinstance(leaf, tf.RaggedTensorSpec):
                 return tf.RaggedTensor.from_tensor(dense, ragged_rank=leaf.ragged_rank)
@@ -194,6 +196,6 @@ class WorkerDataset(GlobalDataset):
         return rows.each(zeros, self._dataset.element_spec)
 
 
-def _fixed_row_shape(spec: Any) -> bool:
+def _fixed_row_shape(spec: NestSpec) -> bool:
     shape = getattr(spec, "shape", None)
     return bool(shape is not None and shape.rank and shape[1:].is_fully_defined())

@@ -1,37 +1,26 @@
 """Epochs, cut from a source's passes as Keras cuts them."""
 
 import dataclasses
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
 
 import tensorflow as tf
 
+from rerail.aliases import Nest, NestSpec
 from rerail.errors import RerailError
 from rerail.feeds import rows
-from rerail.feeds.source import Source
-
-
-@dataclass(frozen=True)
-class Position:
-    number: int = 0
-    """The pass."""
-    index: int = 0
-    """Batches read in that pass."""
-    batch: int = 0
-    """Batches read in the epoch. With `steps_per_epoch`, an epoch and a pass need not begin together."""
-    fingerprint: str | None = None
-    """Of the last batch, to check a replay by."""
+from rerail.feeds.position import Position
+from rerail.feeds.source import Gather, Source
 
 
 class Feed:
+    """One input of a stage, as this rank's batches, epoch by epoch."""
+
     def __init__(
         self,
         source: Source,
         *,
         name: str,
         steps: int | None,
-        gather: Callable[[Any], list[Any]],
+        gather: Gather,
         class_weight: dict[int, float] | None = None,
     ) -> None:
         self.source, self._name, self._limit, self._gather, self._class_weight = (
@@ -46,22 +35,32 @@ class Feed:
         self.batch = 0
         self._number = self._index = 0
         self._opened = False
-        self._last: Any = None
+        self._last: Nest = None
         self._spec = source.spec()
         if self._spec is None:
             raise self._empty()
         if class_weight is not None:
             self._spec = self._weighted_spec()
 
+    @property
+    def own_shapes(self) -> bool:
+        """Whether the rows of one batch can differ in shape between the ranks."""
+        return not (self.source.regular or self.source.same_on_all_ranks)
+
+    @property
+    def resizable(self) -> bool:
+        """Whether another number of workers could go on from here with the same rows."""
+        return self.source.same_on_all_ranks or not self.batch
+
     def _empty(self) -> RerailError:
         return RerailError(f"the {self._name} is empty: check its files, its filters, and any `drop_remainder=True`")
 
-    def _weighted_spec(self) -> Any:
+    def _weighted_spec(self) -> NestSpec:
         zeros = rows.each(lambda leaf: tf.zeros([size or 1 for size in leaf.shape]), self._spec)
         weights = rows.spec_of(rows.with_class_weights(zeros, {})[2])
         return (*self._spec[:2], weights)
 
-    def spec(self, batch: rows.Batch | None = None) -> Any:
+    def spec(self, batch: rows.Batch | None = None) -> NestSpec:
         """The type to trace a step for. It depends on the batch alone, or a resumed run could use another trace."""
         if batch is None or self.source.regular:
             return self._spec
@@ -125,7 +124,7 @@ class Feed:
             self._number, self._index, self.batch, None if self._last is None else rows.fingerprint(self._last)
         )
 
-    def capture(self) -> Any:
+    def capture(self) -> list[tf.Tensor] | None:
         """The iterator's state, if it has one that can be saved."""
         self._open()
         return self.source.capture()

@@ -5,21 +5,22 @@ every rank and in every replay, whatever the callbacks draw in between.
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
+import keras
 import numpy as np
 
+from rerail.aliases import Nest, NestSpec
 from rerail.feeds import randomness, rows
 from rerail.feeds.source import Place, Source
 
 
-def _seeded(seed: int, function: Callable[[], Any]) -> Any:
+def _seeded(seed: int, function: Callable[[], Nest]) -> Nest:
     with randomness.preserved():
         randomness.reseed(seed)
         return function()
 
 
-def _standard(batch: Any) -> Any:
+def _standard(batch: Nest) -> Nest:
     return rows.each(rows.as_array, tuple(batch) if isinstance(batch, list) else batch)
 
 
@@ -29,17 +30,17 @@ class Generator(Source):
     regular = rewinds = False
     replay_reason = "it is a generator"
 
-    def __init__(self, generator: Iterator[Any], place: Place) -> None:
+    def __init__(self, generator: Iterator[Nest], place: Place) -> None:
         self._generator, self._place = generator, place
         self._made = 0
         self._ahead = self._make()
 
-    def _make(self) -> Any:
+    def _make(self) -> Nest:
         self._made += 1
         batch = _seeded(self._place.key(self._made), lambda: next(self._generator, None))
         return None if batch is None else _standard(batch)
 
-    def spec(self) -> Any:
+    def spec(self) -> NestSpec:
         return None if self._ahead is None else rows.spec_of(self._ahead)
 
     def open(self, number: int) -> None:
@@ -58,7 +59,7 @@ class Sequence(Source):
 
     regular = False
 
-    def __init__(self, dataset: Any, place: Place, *, shuffle: bool) -> None:
+    def __init__(self, dataset: keras.utils.PyDataset, place: Place, *, shuffle: bool) -> None:
         self._dataset, self._place, self._shuffle = dataset, place, shuffle
         self.size = self.length = dataset.num_batches
         self.endless = self.length is None
@@ -69,12 +70,12 @@ class Sequence(Source):
         if len(set(map(rows.fingerprint, probes))) > 1:
             self.replay_reason = "its PyDataset gives another batch each time that it is asked for the same one"
 
-    def _item(self, index: int) -> Any:
+    def _item(self, index: int) -> Nest:
         item = index if self._order is None else int(self._order[index])
         seed = randomness.derive(self._place.key(self._number), index)
         return _standard(_seeded(seed, lambda: self._dataset[item]))
 
-    def spec(self) -> Any:
+    def spec(self) -> NestSpec:
         return self._spec
 
     def open(self, number: int) -> None:

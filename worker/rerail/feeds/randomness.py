@@ -8,6 +8,9 @@ from typing import Any
 
 import numpy as np
 
+GlobalState = tuple[Any, Any]
+"""Python's generator's, and NumPy's."""
+
 
 def derive(*parts: object) -> int:
     """A 31-bit seed that depends on the parts alone."""
@@ -19,11 +22,11 @@ def reseed(seed: int) -> None:
     np.random.seed(seed)
 
 
-def capture() -> Any:
+def capture() -> GlobalState:
     return random.getstate(), np.random.get_state()
 
 
-def restore(state: Any) -> None:
+def restore(state: GlobalState) -> None:
     random.setstate(state[0])
     np.random.set_state(state[1])
 

@@ -1,24 +1,27 @@
 """Batches as nests of arrays that share their first axis."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from rerail.aliases import Leaf, Nest, NestSpec
 from rerail.errors import RerailError
 
 
 @dataclass(frozen=True)
 class Batch:
-    data: Any
+    """This rank's share of a global batch."""
+
+    data: Nest
     """This worker's rows. A worker without any gets a stand-in, because it must still take part in the step."""
     rows: int
     total: int
     """Rows over all workers."""
-    whole: Any = None
+    whole: Nest = None
     """What every rank must have seen alike, where they all read the same input."""
 
 
@@ -29,15 +32,15 @@ def span(total: int, rank: int, workers: int) -> range:
     return range(start, start + size + (rank < odd))
 
 
-def each(function: Any, data: Any) -> Any:
+def each(function: Callable[[Leaf], object], data: Nest) -> Nest:
     return tf.nest.map_structure(lambda leaf: None if leaf is None else function(leaf), data)
 
 
-def leaves(data: Any) -> list[Any]:
+def leaves(data: Nest) -> list[Leaf]:
     return [leaf for leaf in tf.nest.flatten(data) if leaf is not None]
 
 
-def count(data: Any) -> int:
+def count(data: Nest) -> int:
     sizes = {leaf.shape[0] if len(leaf.shape) else None for leaf in leaves(data)}
     if len(sizes) != 1 or None in sizes:
         shapes = each(lambda leaf: str(tuple(leaf.shape)), data)
@@ -48,8 +51,8 @@ def count(data: Any) -> int:
     return int(sizes.pop() or 0)
 
 
-def take(data: Any, rows: range) -> Any:
-    def cut(leaf: Any) -> Any:
+def take(data: Nest, rows: range) -> Nest:
+    def cut(leaf: Leaf) -> Leaf:
         if isinstance(leaf, tf.SparseTensor):
             rest = leaf.dense_shape.numpy()[1:]
             return tf.sparse.slice(leaf, [rows.start, *(0 * rest)], [len(rows), *rest])
@@ -60,13 +63,13 @@ def take(data: Any, rows: range) -> Any:
     return each(cut, data)
 
 
-def share(whole: Any, rank: int, workers: int) -> Batch:
+def share(whole: Nest, rank: int, workers: int) -> Batch:
     total = count(whole)
     rows = span(total, rank, workers)
     return Batch(whole if workers == 1 else take(whole, rows or range(1)), len(rows), total, whole)
 
 
-def as_array(leaf: Any) -> Any:
+def as_array(leaf: Leaf) -> Leaf:
     """As Keras would feed it: floats in its float type, and text as bytes."""
     if isinstance(leaf, (tf.RaggedTensor, tf.SparseTensor, tf.Tensor)):
         return tf.cast(leaf, keras.config.floatx()) if leaf.dtype.is_floating else leaf
@@ -80,7 +83,7 @@ def as_array(leaf: Any) -> Any:
     return array.astype(keras.config.floatx(), copy=False) if array.dtype.kind in "fO" else array
 
 
-def with_class_weights(data: Any, class_weight: dict[int, float]) -> Any:
+def with_class_weights(data: Nest, class_weight: dict[int, float]) -> Nest:
     x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
     if sample_weight is not None:
         raise RerailError("class_weight and sample weights cannot be combined: multiply them into one sample weight")
@@ -95,10 +98,10 @@ def with_class_weights(data: Any, class_weight: dict[int, float]) -> Any:
     return x, y, weights
 
 
-def spec_of(data: Any) -> Any:
+def spec_of(data: Nest) -> NestSpec:
     """The batch's type, with any number of rows."""
 
-    def describe(leaf: Any) -> Any:
+    def describe(leaf: Leaf) -> NestSpec:
         if isinstance(leaf, np.ndarray):
             return tf.TensorSpec(leaf.shape, leaf.dtype)
         return tf.type_spec_from_value(leaf)
@@ -106,8 +109,8 @@ def spec_of(data: Any) -> Any:
     return with_rows(each(describe, data), None)
 
 
-def with_rows(spec: Any, rows: int | None) -> Any:
-    def resize(leaf: Any) -> Any:
+def with_rows(spec: NestSpec, rows: int | None) -> NestSpec:
+    def resize(leaf: Leaf) -> NestSpec:
         shape = [rows, *leaf.shape[1:]]
         if isinstance(leaf, tf.RaggedTensorSpec):
             return tf.RaggedTensorSpec([None, *shape[1:]], leaf.dtype, leaf.ragged_rank, leaf.row_splits_dtype)
@@ -116,7 +119,7 @@ def with_rows(spec: Any, rows: int | None) -> Any:
     return each(resize, spec)
 
 
-def fingerprint(data: Any) -> str:
+def fingerprint(data: Nest) -> str:
     digest = hashlib.blake2b(digest_size=8)
     for leaf in tf.nest.flatten(leaves(data), expand_composites=True):
         array = np.asarray(leaf)

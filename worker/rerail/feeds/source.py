@@ -1,10 +1,16 @@
 """What every kind of input can do."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
+import tensorflow as tf
+
+from rerail.aliases import Json, NestSpec
 from rerail.feeds import randomness, rows
+
+Gather = Callable[[Json], list[Json]]
+"""Gives every rank each rank's value."""
 
 STATE_LIMIT = 256 << 20
 """An iterator with more bytes of state than this resumes by replay."""
@@ -42,7 +48,7 @@ class Source(ABC):
     """Whether threads of its own use Python's global random generators."""
 
     @abstractmethod
-    def spec(self) -> Any:
+    def spec(self) -> NestSpec:
         """The type of this worker's batches, or None if there are none."""
 
     @abstractmethod
@@ -59,7 +65,7 @@ class Source(ABC):
     def expect(self, total: int) -> None:  # noqa: B027
         pass
 
-    def capture(self) -> Any:
+    def capture(self) -> list[tf.Tensor] | None:
         """The state of a tf.data iterator, where there is one that can be saved."""
         return None
 

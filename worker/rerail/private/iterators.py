@@ -1,13 +1,13 @@
 """Saving a tf.data iterator in memory."""
 
-from typing import Any
-
 import tensorflow as tf
+
+from rerail.aliases import Nest
 
 _IGNORE_EXTERNAL_STATE = 1
 
 
-def capture(iterator: Any, ahead: Any = None) -> list[Any]:
+def capture(iterator: tf.data.Iterator, ahead: Nest = None) -> list[tf.Tensor]:
     """Exact only for a pipeline in which `pipelines.hidden_state` and `pipelines.misrestored` find nothing.
 
     `ahead` is an element that has been read and not used yet.
@@ -18,11 +18,11 @@ def capture(iterator: Any, ahead: Any = None) -> list[Any]:
     return [state, *(it for it in tf.nest.flatten(ahead, expand_composites=True) if it is not None)]
 
 
-def encode(state: list[Any]) -> bytes:
+def encode(state: list[tf.Tensor]) -> bytes:
     return bytes(tf.io.serialize_tensor([tf.io.serialize_tensor(it) for it in state]).numpy())
 
 
-def restore(iterator: Any, encoded: bytes) -> Any:
+def restore(iterator: tf.data.Iterator, encoded: bytes) -> Nest:
     """Returns the element that had been read ahead, if any."""
     state, *ahead = tf.unstack(tf.io.parse_tensor(encoded, tf.string))
     serialized = tf.io.parse_tensor(state, tf.variant)

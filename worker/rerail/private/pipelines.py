@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.framework import op_def_registry
+
+from rerail.private.functions import Traced
 
 RANDOM_OP = re.compile(r"Random(?!Dataset|Index).*|.*TruncatedNormal|Multinomial|SampleDistortedBoundingBox.*")
 # Marked stateful by TensorFlow, though their results follow from their inputs.
@@ -15,17 +16,17 @@ _HARMLESS_OP = re.compile(
 )
 
 
-def stages(dataset: Any) -> Iterator[Any]:
+def transformations(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
     yield dataset
     for source in dataset._inputs():
-        yield from stages(source)
+        yield from transformations(source)
 
 
-def functions(dataset: Any) -> list[Any]:
-    return [wrapper.function for stage in stages(dataset) for wrapper in stage._functions()]
+def functions(dataset: tf.data.Dataset) -> list[Traced]:
+    return [wrapper.function for each in transformations(dataset) for wrapper in each._functions()]
 
 
-def op_types(traced: Iterable[Any]) -> set[str]:
+def op_types(traced: Iterable[Traced]) -> set[str]:
     """Of traced functions, and of those that they call."""
     found = set()
     for function in traced:
@@ -59,9 +60,9 @@ def hidden_state(nested: set[str]) -> str | None:
     return f"it uses {min(ops)}" if ops else None
 
 
-def misrestored(dataset: Any, nested: set[str]) -> str | None:
+def misrestored(dataset: tf.data.Dataset, nested: set[str]) -> str | None:
     """The part whose iterator TensorFlow saves and restores without an error, but wrongly."""
-    kinds = " ".join([*(type(stage).__name__ for stage in stages(dataset)), *nested])
+    kinds = " ".join([*(type(each).__name__ for each in transformations(dataset)), *nested])
     if "csvdataset" in kinds.lower():  # after a header, it skips a buffer's worth of rows
         return "a CSV reader"
     if "SnapshotDataset" in kinds:  # it yields empty elements
@@ -72,7 +73,7 @@ def misrestored(dataset: Any, nested: set[str]) -> str | None:
     return None
 
 
-def _drains_all(mix: Any) -> bool:
+def _drains_all(mix: tf.data.Dataset) -> bool:
     endless = any(it.cardinality() == tf.data.INFINITE_CARDINALITY for it in mix._data_inputs)
     return not (endless or mix._stop_on_empty_dataset)
 
@@ -81,55 +82,57 @@ def runs_python(ops: Iterable[str]) -> bool:
     return any("PyFunc" in op or op == "GeneratorDataset" for op in ops)
 
 
-def caches(dataset: Any) -> list[str]:
+def caches(dataset: tf.data.Dataset) -> list[str]:
     """The file name of each `cache`, or "" for one in memory."""
-    return [stage._filename.numpy().decode() for stage in stages(dataset) if type(stage).__name__ == "CacheDataset"]
+    return [
+        each._filename.numpy().decode() for each in transformations(dataset) if type(each).__name__ == "CacheDataset"
+    ]
 
 
-def has_order_of_its_own(dataset: Any, nested: set[str]) -> bool:
+def has_order_of_its_own(dataset: tf.data.Dataset, nested: set[str]) -> bool:
     """Whether iterating over it twice, or in two processes at once, can differ from doing so once."""
-    kinds = " ".join(type(stage).__name__ for stage in stages(dataset))
+    kinds = " ".join(type(each).__name__ for each in transformations(dataset))
     return _draws(nested) or any(caches(dataset)) or "Shuffle" in kinds or "Random" in kinds
 
 
-def embedded_bytes(dataset: Any) -> int:
-    tensors = [tensor for stage in stages(dataset) for tensor in getattr(stage, "_tensors", ())]
+def embedded_bytes(dataset: tf.data.Dataset) -> int:
+    tensors = [tensor for each in transformations(dataset) for tensor in getattr(each, "_tensors", ())]
     return sum(int(tf.size(it, tf.int64)) * it.dtype.size for it in tensors if it.dtype.is_numeric)
 
 
-def _named(dataset: Any, name: str) -> list[Any]:
-    return [stage for stage in stages(dataset) if type(stage).__name__.lstrip("_") == name]
+def _named(dataset: tf.data.Dataset, name: str) -> list[tf.data.Dataset]:
+    return [each for each in transformations(dataset) if type(each).__name__.lstrip("_") == name]
 
 
-def zipped(dataset: Any) -> list[list[Any]]:
+def zipped(dataset: tf.data.Dataset) -> list[list[tf.data.Dataset]]:
     """The parts of each `zip`."""
-    return [list(stage._inputs()) for stage in _named(dataset, "ZipDataset")]
+    return [list(each._inputs()) for each in _named(dataset, "ZipDataset")]
 
 
-def shuffles(dataset: Any) -> list[tuple[int, ...]]:
+def shuffles(dataset: tf.data.Dataset) -> list[tuple[int, ...]]:
     """Of each shuffle, all that decides its order."""
     facts = ("_buffer_size", "_seed", "_seed2", "_reshuffle_each_iteration")
-    return [tuple(int(getattr(stage, it)) for it in facts) for stage in _named(dataset, "ShuffleDataset")]
+    return [tuple(int(getattr(each, it)) for it in facts) for each in _named(dataset, "ShuffleDataset")]
 
 
-def split_after_one_shuffle(first: Any, second: Any) -> bool:
-    def reshuffled_before_a_cut(dataset: Any) -> set[int]:
+def split_after_one_shuffle(first: tf.data.Dataset, second: tf.data.Dataset) -> bool:
+    def reshuffled_before_a_cut(dataset: tf.data.Dataset) -> set[int]:
         cuts = (*_named(dataset, "TakeDataset"), *_named(dataset, "SkipDataset"))
         return {id(it) for cut in cuts for it in _named(cut, "ShuffleDataset") if it._reshuffle_each_iteration}
 
     return bool(reshuffled_before_a_cut(first) & reshuffled_before_a_cut(second))
 
 
-def drops_remainder(dataset: Any) -> bool:
-    return any(getattr(stage, "_drop_remainder", False) for stage in stages(dataset))
+def drops_remainder(dataset: tf.data.Dataset) -> bool:
+    return any(getattr(each, "_drop_remainder", False) for each in transformations(dataset))
 
 
-def buffered_bytes(dataset: Any) -> int:
+def buffered_bytes(dataset: tf.data.Dataset) -> int:
     """In full shuffle buffers, as far as the shapes tell."""
     total = 0
-    for stage in _named(dataset, "ShuffleDataset"):
-        counts = [count for count in (int(stage._buffer_size), int(stage.cardinality())) if count >= 0]
-        specs = [it for it in tf.nest.flatten(stage.element_spec) if isinstance(it, tf.TensorSpec)]
+    for each in _named(dataset, "ShuffleDataset"):
+        counts = [count for count in (int(each._buffer_size), int(each.cardinality())) if count >= 0]
+        specs = [it for it in tf.nest.flatten(each.element_spec) if isinstance(it, tf.TensorSpec)]
         total += min(counts, default=0) * sum(
             (it.shape.num_elements() or 0) * it.dtype.size for it in specs if it.dtype.is_numeric
         )

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
@@ -13,6 +13,9 @@ from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import context
 from tensorflow.python.framework import auto_control_deps_utils
 from tensorflow.python.ops import resource_variable_ops
+
+from rerail.aliases import AnyVariable, Logs
+from rerail.private.functions import Traced
 
 
 @contextlib.contextmanager
@@ -25,13 +28,13 @@ def as_one_process() -> Iterator[None]:
         distribute_lib._pop_per_thread_mode()
 
 
-def creating_plain(made: list[Any] | None = None) -> Any:
+def creating_plain(made: list[tf.Variable] | None = None) -> contextlib.AbstractContextManager[None]:
     """A scope whose new variables are ordinary ones, made at once even while a step is being traced.
 
     Those that are not a metric's are added to `made`.
     """
 
-    def create(_: object, **arguments: Any) -> Any:
+    def create(_: object, **arguments: Any) -> tf.Variable:
         if tf.is_symbolic_tensor(arguments["initial_value"]):
             arguments["initial_value"] = tf.get_static_value(arguments["initial_value"])
         with tf.init_scope(), as_one_process():
@@ -40,7 +43,8 @@ def creating_plain(made: list[Any] | None = None) -> Any:
             made.append(variable)
         return variable
 
-    return tf.variable_creator_scope(create)
+    scope: contextlib.AbstractContextManager[None] = tf.variable_creator_scope(create)
+    return scope
 
 
 def with_keras_globals(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -58,19 +62,19 @@ def with_keras_globals(function: Callable[..., Any]) -> Callable[..., Any]:
     return carried
 
 
-def local(variable: Any) -> Any:
+def local(variable: AnyVariable) -> tf.Variable:
     """This worker's own `tf.Variable` behind a Keras variable or a mirrored one."""
     variable = variable.value if isinstance(variable, keras.Variable) else variable
     return variable.values[0] if isinstance(variable, tf.distribute.DistributedValues) else variable
 
 
-def layers_of(model: Any) -> list[Any]:
+def layers_of(model: keras.Model) -> list[keras.Layer]:
     return list(model._flatten_layers())
 
 
-def optimizers_of(model: Any) -> list[Any]:
+def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
     """Those that the model holds as attributes, and those inside them."""
-    found: list[Any] = []
+    found: list[keras.Optimizer] = []
     holders = list(vars(model).values())
     while holders:
         holder = holders.pop(0)
@@ -82,7 +86,7 @@ def optimizers_of(model: Any) -> list[Any]:
     return found
 
 
-def unmirror(model: Any) -> None:
+def unmirror(model: keras.Model) -> None:
     """Makes a model that was built in a strategy's scope an ordinary one."""
     if model._distribute_strategy is None:
         return
@@ -104,7 +108,7 @@ def unmirror(model: Any) -> None:
             layer._distribute_strategy = None
 
 
-def global_seed() -> Any:
+def global_seed() -> keras.Variable:
     """The variable behind `keras.random` calls that are given no seed."""
     return seed_generator.global_seed_generator().state
 
@@ -127,25 +131,34 @@ def script_seed() -> int | None:
     return seed
 
 
-def is_seed(variable: Any) -> bool:
+def is_seed(variable: AnyVariable) -> bool:
     return "seed_generator_state" in variable.name
 
 
-def learning_rate_variable(optimizer: Any) -> Any | None:
+def learning_rate_variable(optimizer: keras.Optimizer) -> keras.Variable | None:
     """None under a schedule."""
     rate = optimizer._learning_rate
     return rate if isinstance(rate, keras.Variable) else None
 
 
-def captured(function: Any) -> list[tuple[Any, bool]]:
-    """The variables that a traced function uses, each with whether it writes them, in the order of first use."""
+class Use(NamedTuple):
+    """A variable that a traced function uses."""
+
+    variable: tf.Variable
+    written: bool
+
+
+def captured(function: Traced) -> list[Use]:
+    """The variables that a traced function uses, in the order of first use."""
     graph = function.graph
     read_only = set(auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph))
     written = {id(tensor) for index, tensor in enumerate(graph.inputs) if index not in read_only}
     by_handle = {id(variable.handle): variable for variable in graph.variables}
-    return [(by_handle[id(outer)], id(inner) in written) for outer, inner in graph.captures if id(outer) in by_handle]
+    return [
+        Use(by_handle[id(outer)], id(inner) in written) for outer, inner in graph.captures if id(outer) in by_handle
+    ]
 
 
-def flatten_logs(model: Any, logs: dict[str, Any]) -> Any:
+def flatten_logs(model: keras.Model, logs: Logs) -> Any:
     """The list that `evaluate` returns."""
     return model._flatten_metrics_in_order(logs)

@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from rerail.errors import DamagedError, RerailError, StorageAwayError
+from rerail.errors import DamagedError, MissingError, RerailError, StorageAwayError
 from rerail.protocol import CHECKPOINT_PATTERN, SESSION_PATTERN, Retention, session_number
 from rerail.rundir import lineage, retention, stores
 from rerail.rundir.names import CheckpointName, session_id, suffix
@@ -26,6 +26,8 @@ _CHECKPOINT_FILE = re.compile(r"manifest\.json|(model|worker-[0-9]+)\.(index|jso
 
 
 class RunDirectory:
+    """A run's sessions and checkpoints, on any store."""
+
     def __init__(self, store: stores.Store) -> None:
         self.store = store
         self._manifests: dict[CheckpointName, Manifest] = {}
@@ -87,7 +89,7 @@ class RunDirectory:
         try:
             return stores.read_record(self.store, path)
         except FileNotFoundError:
-            raise DamagedError(f"{path} is missing") from None
+            raise MissingError(f"{path} is missing") from None
 
     def session(self, session: str) -> SessionRecord:
         path = f"sessions/{session}.json"
@@ -131,7 +133,7 @@ class RunDirectory:
 
     def commit(self, manifest: Manifest) -> None:
         """The last write of a checkpoint. Every file that it lists must be synced already."""
-        self.store.write(f"{CheckpointName.of(manifest.step, manifest.session)}/{MANIFEST}", [manifest.encode()])
+        self.store.write(f"{manifest.name}/{MANIFEST}", [manifest.encode()])
 
     def verify(self, name: CheckpointName, *, part: int = 0, parts: int = 1) -> Manifest:
         """Checks one of `parts` shares of a checkpoint's files against its manifest."""

@@ -12,6 +12,8 @@ from rerail.rundir import stores
 
 
 class Entry(Message):
+    """One line of a session's journal."""
+
     time: float
     event: Literal["start", "progress", "commit", "end"]
     step: int | None = None

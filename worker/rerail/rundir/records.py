@@ -8,12 +8,15 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from rerail.errors import DamagedError, RerailError, TornError
 from rerail.protocol import CHECKPOINT_PATTERN, SESSION_PATTERN
+from rerail.rundir.names import CheckpointName
 
 FORMAT = 1
 
 SessionId = Annotated[str, Field(pattern=f"^{SESSION_PATTERN}$")]
 CheckpointId = Annotated[str, Field(pattern=f"^{CHECKPOINT_PATTERN}$")]
 FileName = Annotated[str, Field(pattern=r"^[a-z][a-z0-9.-]*$")]  # no separators: a manifest cannot point outside
+Arguments = dict[str, float | int | str | None]
+"""Those of a stage's arguments whose edit matters, by name."""
 
 
 def _seal(body: dict[str, Any]) -> str:
@@ -21,6 +24,8 @@ def _seal(body: dict[str, Any]) -> str:
 
 
 class Record(BaseModel):
+    """A JSON file that carries its own checksum."""
+
     model_config = ConfigDict(frozen=True)
 
     format: int = FORMAT
@@ -59,6 +64,8 @@ class Ancestor(BaseModel):
 
 
 class SessionRecord(Record):
+    """What a session resumed from, and what it ran."""
+
     session: SessionId
     run_id: str
     created: float
@@ -76,6 +83,8 @@ class SessionRecord(Record):
 
 
 class FileRecord(BaseModel):
+    """A file's size and checksum."""
+
     model_config = ConfigDict(frozen=True)
 
     size: int
@@ -83,6 +92,8 @@ class FileRecord(BaseModel):
 
 
 class Manifest(Record):
+    """What makes a checkpoint count. It is written after all its files."""
+
     session: SessionId
     step: int
     stage: int
@@ -97,8 +108,12 @@ class Manifest(Record):
     finite: bool = True
     logs: dict[str, float] = {}
     """The last whole epoch's metrics."""
-    plan: dict[str, float | int | str | None] = {}
+    plan: Arguments = {}
     """The stage's arguments, by which an edit is noticed."""
     earlier: tuple[CheckpointId, ...] = ()
     """The last checkpoint of each earlier stage that has one."""
     files: dict[FileName, FileRecord] = {}
+
+    @property
+    def name(self) -> CheckpointName:
+        return CheckpointName.of(self.step, self.session)

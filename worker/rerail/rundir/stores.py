@@ -52,6 +52,8 @@ class Store(Protocol):
 
 
 class FolderStore:
+    """A folder of a file system."""
+
     def __init__(self, location: str) -> None:
         self._root = Path(location).absolute()
         self.local: Path | None = self._root
@@ -119,6 +121,8 @@ def _sync_folder(folder: Path) -> None:
 
 
 class ObjectStore:
+    """A prefix in S3 or GCS."""
+
     def __init__(self, location: str) -> None:
         import fsspec
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rerail.rundir import stores
-from rerail.rundir.mirroring import Mirror
+from rerail.rundir.mirror import Mirror
 
 
 class Folders:

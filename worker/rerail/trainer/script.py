@@ -17,7 +17,7 @@ from typing import NoReturn
 from rerail.errors import RerailError
 from rerail.messages import Ended, Launch
 from rerail.protocol import TRACEBACK_FOLLOWS, Exit, Settings
-from rerail.session import identity as session
+from rerail.session import identity
 from rerail.session.agent_line import AgentLine
 from rerail.text import plain
 from rerail.trainer import tracebacks
@@ -27,11 +27,11 @@ _LAST_MESSAGE_SECONDS = 0.3
 
 def run(launch: Launch, line: socket.socket) -> None:
     """Returns, for the interpreter to shut down as usual, only if the script succeeded."""
-    channel, pid = AgentLine(line), os.getpid()
-    session.begin(launch, channel)
+    identity.begin(launch, AgentLine(line))
+    pid = os.getpid()
 
     def run_script() -> None:
-        from rerail.training import setup
+        from rerail.trainer import setup
 
         setup.configure(launch)
         os._exit = functools.partial(_finish_and_exit, pid)
@@ -47,16 +47,16 @@ def run(launch: Launch, line: socket.socket) -> None:
 
 
 def _finish() -> None:
-    from rerail.training import exporting
+    from rerail.loop import export
 
-    export = exporting.finish()
-    session.current().push_files()
-    session.current().line.send(Ended(exit=Exit(kind="finished", export=export)))
+    folder = export.after_script()
+    identity.current().push_files()
+    identity.current().line.send(Ended(exit=Exit(kind="finished", export=folder)))
 
 
 def _finish_and_exit(pid: int, status: int) -> NoReturn:
     """`os._exit`, with which scripts get past threads that will not end. It must not cost them their export."""
-    if status == 0 and os.getpid() == pid and session.current().line.progress.activity == "script":
+    if status == 0 and os.getpid() == pid and identity.current().line.progress.activity == "script":
         _report_errors(pid, _finish)
         exit_at_once()
     posix._exit(status)
@@ -75,14 +75,14 @@ def _report_errors(pid: int, action: Callable[[], None]) -> None:
     except BaseException as error:
         if os.getpid() != pid:
             raise
-        session.current().line.end(_exit_for(error))
+        identity.current().line.end(_exit_for(error))
 
 
 def _exit_for(error: BaseException) -> Exit:
-    from rerail.training.group import lost_peer
+    from rerail.exchange.peer_loss import peer_loss_behind
 
-    if session.current().workers > 1 and (lost := lost_peer(error)):
-        return Exit(kind="peer", message=lost)
+    if identity.current().workers > 1 and (lost := peer_loss_behind(error)):
+        return Exit(kind="peer", message=str(lost))
     if isinstance(error, SystemExit):
         if not isinstance(error.code, int):
             print(error.code, file=sys.stderr)
@@ -91,7 +91,7 @@ def _exit_for(error: BaseException) -> Exit:
     if isinstance(error, RerailError):
         return Exit(kind="refused", code=1, message=plain(str(error)))
     text = tracebacks.describe(error)
-    print(f"{TRACEBACK_FOLLOWS}\n{text}\nrerail: session {os.environ.get('RERAIL_SESSION')} ends here", file=sys.stderr)
+    print(f"{TRACEBACK_FOLLOWS}\n{text}\nrerail: session {identity.current().id} ends here", file=sys.stderr)
     return Exit(kind="raised", code=1, message=text)
 
 
@@ -103,7 +103,7 @@ def execute(settings: Settings) -> None:
     sys.path.insert(0, os.path.dirname(os.path.realpath(path)) if path else home)
     sys.argv = [settings.script or "-m", *settings.args]
     if settings.work_in_files:
-        os.chdir(session.directory())
+        os.chdir(identity.directory())
         if settings.module_path:
             _link_data_files(Path(settings.module_path))
 

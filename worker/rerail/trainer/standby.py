@@ -16,12 +16,15 @@ import sys
 from rerail import messages
 from rerail.messages import LAUNCH_HEADER, Forked, Launch, Ready, Reaped
 from rerail.processes import kill_group
-from rerail.trainer.chatter import without_chatter
+from rerail.trainer.import_noise import without_import_noise
 
 _MODULES = (
     "numpy.random",
     "rerail.trainer.script",
-    *(f"rerail.training.{name}" for name in ("setup", "fitting", "loops", "exporting")),
+    "rerail.trainer.setup",
+    "rerail.loop.fit",
+    "rerail.loop.batches",
+    "rerail.loop.export",
 )
 
 
@@ -39,7 +42,7 @@ def main() -> None:
 
 def warm_up() -> None:
     gc.disable()
-    with without_chatter():
+    with without_import_noise():
         for module in _MODULES:
             importlib.import_module(module)
 

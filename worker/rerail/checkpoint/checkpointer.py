@@ -1,0 +1,185 @@
+"""Taking a checkpoint with all ranks, without holding training up.
+
+take ─► a step follows ─► each rank writes its files ─► all vote "written" ─► receipts ─► rank 0 writes the manifest
+"""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from rerail.checkpoint import writer
+from rerail.checkpoint.pace import Pace
+from rerail.checkpoint.writer import WRITE_ERRORS, Receipt
+from rerail.exchange.ballot import Ballot, Tally
+from rerail.exchange.group import Group
+from rerail.messages import Committed
+from rerail.protocol import Commit
+from rerail.rundir.directory import RunDirectory
+from rerail.rundir.records import Manifest
+from rerail.session.identity import Session
+from rerail.state.snapshot import Snapshot
+
+
+class SaveFailedError(OSError):
+    """A checkpoint that a pause or the end of a stage depends on could not be written."""
+
+
+class Checkpointer:
+    """Says when a stage's checkpoints and pauses are due, and sees each checkpoint through, one at a time."""
+
+    def __init__(self, directory: RunDirectory, session: Session, group: Group, step: int) -> None:
+        """`step` is where the stage stands, which needs no checkpoint."""
+        self._directory, self._session, self._group = directory, session, group
+        self._pace = Pace(session.settings.every, time.monotonic())
+        self._thread = ThreadPoolExecutor(1, "rerail-checkpoint")
+        # The checkpoint in flight is held, then being written, then being committed.
+        self._held: tuple[Manifest, Snapshot] | None = None
+        self._writing: tuple[Manifest, Future[Receipt]] | None = None
+        self._committing: Future[None] | None = None
+        self._taken_step, self._taken_time, self._cost = step, 0.0, 0.0
+        self._tally = Tally()
+        self._voted_for = self._failing = self._warned_of_grace = False
+        self.blocked_seconds = 0.0
+        self.failures = 0
+        self.error: str | None = None
+        """On rank 0, why the last checkpoint failed, until one succeeds."""
+        self.iterator_bytes = 0
+        """The size of the largest iterator state in the last checkpoint."""
+
+    def ballot(self) -> Ballot:
+        orders = self._session.line.orders
+        timed = self._group.rank == 0 and self._idle() and self._pace.due_by_clock(time.monotonic())
+        return Ballot(
+            checkpoint=orders.take_checkpoint_request() or timed,
+            written=bool(self._writing and self._writing[1].done()),
+            pause=orders.pause,
+            resize=orders.resize,
+        )
+
+    def count(self, tally: Tally) -> None:
+        self._tally, self._voted_for = tally, self._voted_for or tally.checkpoint
+        if tally.all_written:
+            with self.holding_up():
+                self._collect_receipts()
+
+    def pause_due(self, *, resizable: bool) -> bool:
+        """`resizable` says whether another number of workers could go on from here."""
+        return self._tally.pause or (self._tally.resize and resizable)
+
+    def due(self, step: int, *, pausing: bool) -> bool:
+        """A count waits for a slow write, so that it bounds the steps at risk, but not for storage that is failing."""
+        counted = self._pace.due_by_count(step) and not (self._failing and self._writing)
+        return step > self._taken_step and (self._voted_for or counted or pausing)
+
+    def take(self, manifest: Manifest, snapshot: Callable[[], Snapshot]) -> None:
+        """Holds a snapshot until a step follows it or it is confirmed, in place of any that is held.
+
+        Otherwise a stage that ends with no further step would write two checkpoints of one name.
+        """
+        if not self._idle():
+            self._session.line.report(activity="saving")
+        with self.holding_up():
+            self._wait_for_commit()
+            self._voted_for, self._taken_step, self._taken_time = False, manifest.step, time.monotonic()
+            self._pace.note_start(self._taken_time)
+            self._held = manifest, snapshot()
+
+    def note_step(self, excess_seconds: float) -> float:
+        """Starts to write a snapshot that is held. Returns how much of the step's time was that snapshot's doing.
+
+        The step after a snapshot is slower than usual, by `excess_seconds`, because it copies the variables.
+        """
+        if not self._held:
+            return 0
+        self._start_writing()
+        self._charge(excess_seconds)
+        return excess_seconds
+
+    def confirm(self) -> None:
+        """Returns on every rank only once the last snapshot is committed."""
+        self._start_writing()
+        with self.holding_up():
+            self._wait_for_commit()
+        if error := self._group.from_rank_zero(self.error):
+            raise SaveFailedError(f"could not save step {self._taken_step} to {self._directory}: {error}")
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+
+    @contextlib.contextmanager
+    def holding_up(self) -> Iterator[None]:
+        """Counts the time inside as lost to the checkpoint in flight, or to the one about to begin."""
+        started = time.monotonic()
+        yield
+        self._charge(time.monotonic() - started)
+
+    def _charge(self, seconds: float) -> None:
+        self._cost += seconds
+        self.blocked_seconds += seconds
+
+    def _idle(self) -> bool:
+        return not (self._held or self._writing or (self._committing and not self._committing.done()))
+
+    def _start_writing(self) -> None:
+        if self._held:
+            (manifest, snapshot), self._held = self._held, None
+            self._writing = (
+                manifest,
+                self._thread.submit(writer.write, self._directory, self._session, manifest, snapshot),
+            )
+
+    def _wait_for_commit(self) -> None:
+        if self._writing:
+            self._collect_receipts()
+        if self._committing:
+            self._committing.result()
+
+    def _collect_receipts(self) -> None:
+        assert self._writing
+        (manifest, receipt), self._writing = self._writing, None
+        receipts = self._group.gather_records(receipt.result())
+        self._failing = any(it.error for it in receipts)
+        sizes = [file.size for it in receipts for name, file in it.files.items() if name.endswith(".iterator")]
+        self.iterator_bytes = max(sizes, default=0)
+        cost, self._cost = self._cost + max(it.cpu_seconds for it in receipts), 0
+        if self._group.rank == 0:
+            self._committing = self._thread.submit(self._commit, manifest, receipts, cost, self._taken_time)
+
+    def _commit(self, manifest: Manifest, receipts: list[Receipt], cost: float, taken_time: float) -> None:
+        """On rank 0, in the background."""
+        cpu, error = time.thread_time(), next(filter(None, (it.error for it in receipts)), None)
+        if not error:
+            try:
+                manifest = writer.commit(self._directory, self._session, manifest, receipts)
+            except WRITE_ERRORS as failure:
+                error = str(failure)
+        self.error = error
+        if error:
+            self.failures += 1
+            self._session.announce(
+                "CheckpointFailed", f"checkpoints to {self._directory} are failing; training goes on"
+            )
+            with contextlib.suppress(OSError):
+                self._directory.remove(manifest.name)
+            return
+        self._pace.note_cost(cost + time.thread_time() - cpu)
+        seconds, size = time.monotonic() - taken_time, sum(file.size for file in manifest.files.values())
+        commit = Commit(name=str(manifest.name), step=manifest.step, time=time.time(), seconds=seconds, size=size)
+        self._session.line.send(Committed(commit=commit))
+        self._check_grace(seconds)
+        if not self._session.assignment:  # under plain `python` there is no agent to prune, and no rival to fear
+            with contextlib.suppress(OSError):
+                self._directory.prune(manifest.name, self._session.settings.retention)
+
+    def _check_grace(self, seconds: float) -> None:
+        """A pod that is deleted keeps half of its grace period for its last checkpoint."""
+        grace = self._session.settings.grace_seconds
+        if seconds > grace / 2 and not self._warned_of_grace:
+            self._warned_of_grace = True
+            self._session.announce(
+                "GraceTooShort",
+                f"a checkpoint took {seconds:.1f} s and a deleted pod has {grace:g} s, so an eviction may lose steps: "
+                f"set the template's terminationGracePeriodSeconds to {math.ceil(3 * seconds) + 5} or more",
+            )

@@ -1,0 +1,140 @@
+"""A session's first agreement: the checkpoint that it resumes from.
+
+Rank 0 proposes the newest, each rank verifies its share, and all fall back to an older one if any finds damage.
+"""
+
+import sys
+import time
+import uuid
+from dataclasses import dataclass
+
+import keras
+import tensorflow as tf
+from pydantic import BaseModel
+
+from rerail.checkpoint import plan
+from rerail.checkpoint.stored import StoredCheckpoint
+from rerail.errors import DamagedError, MissingError, RerailError
+from rerail.exchange.group import Group
+from rerail.protocol import session_number
+from rerail.rundir import origins
+from rerail.rundir.directory import POINTER, RunDirectory
+from rerail.rundir.names import CheckpointName
+from rerail.rundir.records import SessionRecord
+from rerail.session.identity import Session
+
+
+@dataclass(frozen=True)
+class Joined:
+    """What the ranks have agreed on."""
+
+    run_id: str
+    stages: list[StoredCheckpoint]
+    """The checkpoint to resume from, after the last of each earlier stage. Empty in a new run."""
+
+
+class _Verdict(BaseModel):
+    """One rank's answer to a proposal."""
+
+    damage: str | None = None
+    unseen: bool = False
+    """The manifest that rank 0 has just read is not there."""
+
+
+def join(session: Session, directory: RunDirectory, group: Group, code: str) -> Joined:
+    """Rank 0 also writes the session's record, with `code` as the script's hash."""
+    verifier = _Verifier(session, directory, group)
+    if group.rank == 0:
+        record = _lead(session, directory, verifier, code)
+        group.from_rank_zero({"joined": session.id})
+    else:
+        while "verify" in (word := group.from_rank_zero(None)):
+            verifier.verify_with_all(word["verify"])
+        try:
+            record = directory.session(word["joined"])
+        except DamagedError:
+            raise _not_shared(session, group.rank) from None
+        if record.session != session.id:
+            raise RuntimeError(f"session {session.id} met rank 0 of session {record.session}")
+    return Joined(record.run_id, verifier.stages if record.ancestors else [])
+
+
+def run_id_after(head: SessionRecord | None, session: Session) -> str:
+    """A first session takes the controller's, so the id holds even if it dies before it has written anything."""
+    return head.run_id if head else (session.assignment and session.assignment.run_id) or uuid.uuid4().hex
+
+
+def _lead(session: Session, directory: RunDirectory, verifier: "_Verifier", code: str) -> SessionRecord:
+    number = session_number(session.id)
+    acknowledged = CheckpointName.parse(session.assignment.acknowledged if session.assignment else None)
+    origin = origins.choose(directory, number=number, acknowledged=acknowledged, verify=verifier.propose)
+    head = origin.head
+    record = SessionRecord(
+        session=session.id,
+        run_id=run_id_after(head, session),
+        created=time.time(),
+        root=head.root if head else number,
+        ancestors=origin.ancestors,
+        workers=session.workers,
+        seed=session.settings.seed,
+        threads=tf.config.threading.get_intra_op_parallelism_threads() or None,
+        args=tuple(sys.argv[1:]),
+        code=code,
+        versions={"tensorflow": tf.__version__, "keras": keras.__version__},
+    )
+    directory.write_session(record)
+
+    step = origin.checkpoint.step if origin.checkpoint else 0
+    for damage in origin.damage:
+        session.announce("CheckpointDamaged", f"{damage}: falling back to step {step}")
+    for edit in plan.session_edits(head, record) if head and origin.checkpoint else []:
+        session.announce("Edited", edit)
+    if not head and not directory.owns_pointer():
+        message = f"{directory}/{POINTER} is not rerail's and stays, so tf.train.latest_checkpoint will miss this run"
+        session.announce("NameTaken", message)
+    return record
+
+
+class _Verifier:
+    """Checks this rank's share of a checkpoint, and of the earlier stages' that a resume from it needs."""
+
+    def __init__(self, session: Session, directory: RunDirectory, group: Group) -> None:
+        self._session, self._directory, self._group = session, directory, group
+        self.stages: list[StoredCheckpoint] = []
+
+    def propose(self, name: CheckpointName) -> None:
+        """On rank 0. Raises `DamagedError` if any rank finds damage."""
+        self._directory.manifest(name)
+        verdicts = self.verify_with_all(self._group.from_rank_zero({"verify": str(name)})["verify"])
+        if unseen := [rank for rank, verdict in enumerate(verdicts) if verdict.unseen]:
+            raise _not_shared(self._session, unseen[0])
+        if damage := list(dict.fromkeys(verdict.damage for verdict in verdicts if verdict.damage)):
+            raise DamagedError(", and ".join(damage[:3]))
+
+    def verify_with_all(self, proposed: str) -> list[_Verdict]:
+        name = CheckpointName.parse(proposed)
+        assert name
+        return self._group.gather_records(self._verdict(name))
+
+    def _verdict(self, latest: CheckpointName) -> _Verdict:
+        for stored in self.stages:
+            stored.close()
+        self.stages, manifest = [], None
+        try:
+            manifest = self._directory.manifest(latest)
+            for name in (*filter(None, map(CheckpointName.parse, manifest.earlier)), latest):
+                self.stages.append(stored := StoredCheckpoint(self._directory, name, self._session.folders.scratch()))
+                stored.verify(part=self._group.rank, parts=self._group.workers)
+                if name != latest:
+                    stored.close()  # or a run of many stages would need room for a download of each
+        except DamagedError as error:
+            return _Verdict(damage=str(error), unseen=not manifest and isinstance(error, MissingError))
+        return _Verdict()
+
+
+def _not_shared(session: Session, rank: int) -> RerailError:
+    settings = session.settings
+    return RerailError(
+        f"rank {rank} does not see the files that rank 0 wrote to {settings.volume or settings.directory}: "
+        "all workers need the same storage, such as a ReadWriteMany claim"
+    )

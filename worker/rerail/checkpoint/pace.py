@@ -1,0 +1,43 @@
+"""When a checkpoint is due."""
+
+import re
+
+from rerail.protocol import EVERY_PATTERN
+
+_SLOWDOWN = 0.02
+_SHORTEST_SECONDS = 0.5
+_SET_UP_SECONDS = 0.1
+_UNITS = {"s": 1, "m": 60, "h": 3600}
+
+
+class Pace:
+    """The `every` setting: a count of steps, a time, or as often as the measured cost allows."""
+
+    def __init__(self, every: str, now: float) -> None:
+        match = re.fullmatch(EVERY_PATTERN, every)
+        assert match
+        self._steps = int(match[1]) if match[2] == "steps" else None
+        self._seconds = int(match[1]) * _UNITS[match[2]] if match[2] in _UNITS else None
+        self._last = now
+        self._cost: float | None = None
+
+    def due_by_count(self, step: int) -> bool:
+        """Every rank knows this without asking."""
+        return self._steps is not None and step % self._steps == 0
+
+    def due_by_clock(self, now: float) -> bool:
+        """Rank 0 decides this, and tells the others."""
+        interval = self._seconds or max(_SHORTEST_SECONDS, (self._cost or 0) / _SLOWDOWN)
+        return self._steps is None and now - self._last >= interval
+
+    def note_start(self, now: float) -> None:
+        self._last = now
+
+    def note_cost(self, seconds: float) -> None:
+        """What one checkpoint took from training. The estimate follows a fall at once and a rise by halves.
+
+        A session's first includes setting TensorFlow's ops up.
+        """
+        self._cost = (
+            min(seconds, (self._cost + seconds) / 2) if self._cost else max(seconds - _SET_UP_SECONDS, seconds / 4)
+        )

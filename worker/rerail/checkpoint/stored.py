@@ -1,0 +1,117 @@
+"""A committed checkpoint's files, made readable for TensorFlow on this machine."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from pydantic import TypeAdapter
+
+from rerail.checkpoint.bundle import Bundle
+from rerail.errors import DamagedError
+from rerail.rundir import stores
+from rerail.rundir.directory import RunDirectory
+from rerail.rundir.names import CheckpointName, shard_name
+from rerail.state import values
+from rerail.state.snapshot import RankRecord
+
+_RECORD = TypeAdapter(RankRecord)
+
+
+class StoredCheckpoint:
+    """One checkpoint. Its files are linked into a scratch folder when first needed, after a download if need be.
+
+    TensorFlow takes a checkpoint's path as a glob pattern, so it must never see the run directory's own name.
+    """
+
+    def __init__(self, directory: RunDirectory, name: CheckpointName, scratch: Path | None = None) -> None:
+        self.name, self.manifest = name, directory.manifest(name)
+        self._directory, self._scratch = directory, scratch
+        self._folder: Path | None = None
+        self._linked: set[str] = set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Frees the scratch folder. A later read makes another."""
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
+        self._folder, self._linked = None, set()
+
+    def prefix(self, part: str) -> Path:
+        """The local path, without a suffix, of the files of `model` or of a `worker-N`."""
+        folder = self._folder = self._folder or Path(tempfile.mkdtemp(prefix="rerail-", dir=self._scratch))
+        if part not in self._linked:
+            files = [file for file in self.manifest.files if file.startswith(f"{part}.")]
+            try:
+                source = stores.fetch(self._directory.store, str(self.name), files, folder / "downloads")
+            except FileNotFoundError:
+                raise DamagedError(f"a file of {self.name}/{part} is missing") from None
+            _link(folder, source, zip(files, files, strict=True))
+            if part == "model":
+                self._match_shards_to_index(folder, source)
+            self._linked.add(part)
+        return folder / part
+
+    def _match_shards_to_index(self, folder: Path, source: Path) -> None:
+        """The first release numbered the shards in the index by rank as text (0, 1, 10, 11, 2), unlike their files.
+
+        Each shard holds its rank as a tensor, which fails its checksum when it is read from another shard.
+        """
+        ranks = range(self.manifest.workers)
+        if (as_text := sorted(ranks, key=str)) == list(ranks):
+            return
+        bundle = Bundle(folder / "model", f"{self.name}/model")
+        try:
+            for rank in ranks:
+                bundle.read(f"rerail/rank-{rank}")
+        except DamagedError:
+            shards = [shard_name(rank, len(ranks)) for rank in ranks]
+            _link(folder, source, ((shards[number], shards[rank]) for number, rank in enumerate(as_text)))
+
+    def bundle(self, part: str = "model") -> Bundle:
+        return Bundle(self.prefix(part), f"{self.name}/{part}")
+
+    def record(self, rank: int = 0) -> RankRecord:
+        try:
+            return _RECORD.validate_python(json.loads(self.prefix(f"worker-{rank}").with_suffix(".json").read_bytes()))
+        except (FileNotFoundError, ValueError, RecursionError):
+            raise DamagedError(f"{self.name}/worker-{rank}.json is not a worker's record") from None
+
+    def arrays(self, rank: int = 0) -> dict[str, np.ndarray]:
+        """The large arrays that a rank's record refers to."""
+        own = self.bundle(f"worker-{rank}")
+        return {name: np.array(own.read(name)) for name in own.describe() if name.startswith(values.ARRAYS)}
+
+    def iterator(self, rank: int) -> bytes | None:
+        file = self.prefix(f"worker-{rank}").with_suffix(".iterator")
+        return file.read_bytes() if file.name in self.manifest.files else None
+
+    def verify(self, *, part: int = 0, parts: int = 1) -> None:
+        """Raises `DamagedError` unless one of `parts` shares of its files are sound, and of its tensors can be read."""
+        self._directory.verify(self.name, part=part, parts=parts)
+        model = self.bundle()
+        shared = model.describe()
+        for name in list(shared)[part::parts]:
+            model.read(name)
+        for rank in range(part, self.manifest.workers, parts):
+            record, worker = self.record(rank), self.bundle(f"worker-{rank}")
+            own = worker.describe()
+            for name in own:
+                worker.read(name)
+            for name, dtype, shape in record.variables:
+                if (own if name in record.own else shared).get(name) != (dtype, shape):
+                    raise DamagedError(f"{self.name} lacks rank {rank}'s {name}")
+
+
+def _link(folder: Path, source: Path, names: Iterable[tuple[str, str]]) -> None:
+    for link, file in names:
+        (folder / link).unlink(missing_ok=True)
+        (folder / link).symlink_to(source / file)

@@ -1,0 +1,94 @@
+"""Writing a snapshot to the run directory, and committing all ranks' as a checkpoint. This runs beside training."""
+
+import base64
+import json
+import time
+from pathlib import Path
+
+import numpy as np
+import tenacity
+import tensorflow as tf
+from pydantic import BaseModel
+
+from rerail.checkpoint import bundle
+from rerail.private import iterators
+from rerail.rundir import stores
+from rerail.rundir.directory import RunDirectory
+from rerail.rundir.names import shard_name
+from rerail.rundir.records import FileRecord, Manifest
+from rerail.session.identity import Session
+from rerail.state.snapshot import Snapshot
+from rerail.text import plain
+
+WRITE_ERRORS = (OSError, tf.errors.OpError)
+
+_retried = tenacity.retry(
+    retry=tenacity.retry_if_exception_type(OSError),
+    wait=tenacity.wait_chain(*map(tenacity.wait_fixed, (0.1, 0.5, 2.0))),
+    stop=tenacity.stop_after_attempt(4),
+    reraise=True,
+)
+
+
+class Receipt(BaseModel):
+    """What a rank tells rank 0 once its files are synced, or have failed."""
+
+    files: dict[str, FileRecord] = {}
+    index: str = ""
+    """TensorFlow's index of this rank's shard of the model, in base64."""
+    finite: bool = True
+    cpu_seconds: float = 0
+    """What the write took from training. Waiting for storage takes nothing."""
+    error: str | None = None
+
+
+def write(directory: RunDirectory, session: Session, manifest: Manifest, snapshot: Snapshot) -> Receipt:
+    """TensorFlow writes to local scratch first: it renames files, never syncs them, and knows few kinds of storage."""
+    started = time.thread_time()
+    try:
+        with session.folders.temporary() as scratch:
+            finite = _write_locally(snapshot, session.rank, scratch)
+            sources = {path.name: path for path in scratch.glob(f"worker-{session.rank}.*")}
+            sources[shard_name(session.rank, manifest.workers)] = bundle.only_shard(scratch / "part")
+            files = _upload(directory, manifest, sources)
+            _retried(session.push_files)()
+            index = base64.b64encode((scratch / "part.index").read_bytes()).decode()
+    except WRITE_ERRORS as error:
+        return Receipt(error=plain(f"rank {session.rank}: {error}"))
+    return Receipt(files=files, index=index, finite=finite, cpu_seconds=time.thread_time() - started)
+
+
+def _write_locally(snapshot: Snapshot, rank: int, scratch: Path) -> bool:
+    """Returns whether this rank's part of the model is finite."""
+    # Rank 0's own variables go into the model too, so that it is a whole checkpoint for TensorFlow alone.
+    part = snapshot.shared | ({} if rank else snapshot.own)
+    # No shard may be empty, or the merged index would number the shards differently.
+    bundle.save(scratch / "part", part | {f"rerail/rank-{rank}": rank})
+    bundle.save(scratch / f"worker-{rank}", snapshot.own | snapshot.arrays | {"rerail/rank": rank})
+    finite = all(_is_finite(np.asarray(it)) for it in part.values() if it.dtype.is_floating)
+    snapshot.shared.clear()  # while these are held, each update of a variable has to copy it
+    (scratch / f"worker-{rank}.json").write_text(json.dumps(snapshot.record, default=vars))
+    if snapshot.iterator is not None:
+        (scratch / f"worker-{rank}.iterator").write_bytes(iterators.encode(snapshot.iterator))
+    return finite
+
+
+def commit(directory: RunDirectory, session: Session, manifest: Manifest, receipts: list[Receipt]) -> Manifest:
+    """On rank 0: writes the model's index and, last of all, the manifest, which it returns with its files."""
+    files = {name: record for receipt in receipts for name, record in receipt.files.items()}
+    with session.folders.temporary() as scratch:
+        index = bundle.merge_indexes([base64.b64decode(receipt.index) for receipt in receipts], scratch)
+        files |= _upload(directory, manifest, {"model.index": index})
+    whole = manifest.model_copy(update={"files": files, "finite": all(receipt.finite for receipt in receipts)})
+    _retried(directory.commit)(whole)
+    return whole
+
+
+@_retried
+def _upload(directory: RunDirectory, manifest: Manifest, sources: dict[str, Path]) -> dict[str, FileRecord]:
+    return {name: stores.upload(directory.store, path, f"{manifest.name}/{name}") for name, path in sources.items()}
+
+
+def _is_finite(array: np.ndarray) -> bool:
+    """Without TensorFlow, whose first op of each kind takes tens of milliseconds, and without a temporary array."""
+    return not array.size or bool(np.isfinite(array.min()) and np.isfinite(array.max()))

@@ -1,0 +1,105 @@
+"""Every check that needs no resume, on the arguments of one `fit` call. Both ranks run it."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from rerail.aliases import Input, Leaf
+from rerail.checks import contents, overlaps, row_order, samples, updates
+from rerail.checks.findings import FATAL, Finding
+from rerail.checks.samples import Sample
+from rerail.errors import RerailError
+from rerail.feeds import inputs, randomness, rows
+from rerail.feeds.source import Place
+from rerail.loop.run import Run
+
+
+class Examination:
+    """The checks of one call's arguments, and what they found."""
+
+    def __init__(self, run: Run, arguments: dict[str, Any]) -> None:
+        self._run, self._group, self._arguments = run, run.group, arguments
+        self.findings: list[Finding] = []
+        self.notes: list[str] = []
+
+    @property
+    def trainable(self) -> bool:
+        return not any(it.kind in FATAL for it in self.findings)
+
+    def _sample(
+        self, name: str, data: Input, steps: str, *, shuffle: bool | str = False, label: str | None = None
+    ) -> Sample:
+        """Of the data as one worker alone would read it."""
+        count, size = self._arguments.get(steps), self._arguments.get("batch_size")
+        place = Place(0, 1, randomness.derive(self._run.seed, 0, name), f"{self._run.session.id}-{self._group.rank}")
+        source = inputs.source_for(data, place, gather=lambda it: [it], batch_size=size, steps=count, shuffle=shuffle)
+        with contextlib.closing(source):
+            sample = samples.take(label or name, source, count)
+        if not label:
+            if source.endless and not count:
+                self.findings.append(
+                    Finding("endless", f"the {name} never ends", f"pass {steps}, or remove the repeat()")
+                )
+            if sample.first is None:
+                raise RerailError(f"the {name} is empty: check its files, its filters, and any `drop_remainder=True`")
+            if not (sample.complete or source.endless):
+                self.notes.append(f"only the first {len(sample.keys)} rows of the {name} were read")
+        return sample
+
+    def run(self, model: keras.Model, data: Input, held_out: Input) -> None:
+        """`model` is None in a hand-written loop."""
+        try:
+            self._run_all(model, data, held_out)
+        except RerailError as error:
+            evidence, _, mend = str(error).rpartition(": ")
+            self.findings.append(Finding("cannot-train", evidence or mend, mend))
+
+    def _run_all(self, model: keras.Model, data: Input, held_out: Input) -> None:
+        training = self._sample("training data", data, "steps_per_epoch", shuffle=self._arguments["shuffle"])
+        validation = None if held_out is None else self._sample("validation data", held_out, "validation_steps")
+        agreed = len(set(self._group.gather(rows.fingerprint(training.first)))) == 1
+        if callable(data):
+            self.findings += self._shards(data, training)
+        elif not agreed:
+            evidence = "ranks 0 and 1 get different first batches, so rows would be missed or doubled"
+            self.findings.append(Finding("ranks-differ", evidence, "give every random generator in the input a seed"))
+        for sample, source in ((training, data), (validation, held_out)):
+            if sample:
+                self.findings += self._one_input(sample, source, model, training=sample is training)
+        if validation:
+            self.findings += overlaps.leak(training, validation, (data, held_out))
+        self.findings += row_order.sorting(training, validation, split=self._arguments.get("validation_data") is None)
+
+        if model is None:
+            self.notes.append("the update of a hand-written loop is not compared between one worker and two")
+        elif all(self._group.gather(self.trainable)) and agreed:
+            weights = self._arguments["class_weight"]
+            batch = rows.with_class_weights(training.first, weights) if weights else training.first
+            self.findings += updates.compare(model, self._group, batch)
+
+    def _one_input(self, sample: Sample, source: Input, model: keras.Model, *, training: bool) -> Iterator[Finding]:
+        if isinstance(source, tf.data.Dataset):
+            yield from row_order.zips(sample.name, source)
+        yield from contents.plain_faults(sample, model, training=training)
+        if model is None:
+            return
+        yield from (faults := list(contents.feature_faults(sample, model)))
+        if sample.labels and not any(it.kind in FATAL for it in faults):
+            # A model that only its own train_step can call has no outputs to compare the labels with.
+            with contextlib.suppress(NotImplementedError, TypeError, ValueError):
+                outputs = model(rows.each(_tensor, keras.utils.unpack_x_y_sample_weight(sample.first)[0]))
+                yield from contents.label_faults(sample, model, rows.leaves(outputs))
+
+    def _shards(self, function: Input, whole: Sample) -> Iterator[Finding]:
+        context = tf.distribute.InputContext(self._group.workers, self._group.rank, self._group.workers)
+        own = self._sample("training data", dataset := function(context), "steps_per_epoch", label="shard")
+        keys, complete = zip(*self._group.gather([own.keys, own.complete]), strict=True)
+        yield from row_order.zips(whole.name, dataset)
+        yield from overlaps.shards(own, list(keys), whole, all(complete), dataset)
+
+
+def _tensor(leaf: Leaf) -> Leaf:
+    return leaf if tf.is_tensor(leaf) else tf.constant(leaf)

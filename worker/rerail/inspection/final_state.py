@@ -1,0 +1,38 @@
+"""Comparing how two runs ended."""
+
+import hashlib
+
+import numpy as np
+
+from rerail.checkpoint.stored import StoredCheckpoint
+from rerail.rundir.directory import RunDirectory
+from rerail.state import values
+
+FinalState = dict[str, np.ndarray]
+
+
+def read(directory: RunDirectory) -> FinalState:
+    """Every variable and History at the end of each stage, and of the last checkpoint."""
+    checkpoints = directory.checkpoints()
+    last = {manifest.stage: name for name, manifest in checkpoints.items()}
+    state: FinalState = {}
+    for stage, name in last.items():
+        prefix = f"stage {stage + 1}: " if len(last) > 1 else ""
+        with StoredCheckpoint(directory, name) as stored:
+            record, model = stored.record(), stored.bundle()
+            state |= {prefix + it.name: model.read(it.name) for it in record.variables}
+            history = (values.decode(record.callbacks, stored.arrays()) or {}).get("History/0") or [{}]
+            state |= {f"{prefix}history/{key}": np.array(it) for key, it in history[0].get("history", {}).items()}
+    return state
+
+
+def differences(first: FinalState, second: FinalState) -> list[str]:
+    return [
+        name
+        for name in {**first, **second}
+        if name not in first or name not in second or first[name].tobytes() != second[name].tobytes()
+    ]
+
+
+def digest(state: FinalState) -> str:
+    return hashlib.sha256(b"".join(value.tobytes() for value in state.values())).hexdigest()[:16]

@@ -1,0 +1,1 @@
+"""`fit`, `evaluate` and `batches`, over one lockstep driver. Read `lockstep.py` first, then `fit.py` and `stage.py`."""

@@ -1,0 +1,63 @@
+"""Checking what a script passes to `fit`, `evaluate` and `batches`, and making it ready for them."""
+
+import contextlib
+from collections.abc import Iterator
+
+import keras
+import tensorflow as tf
+
+from rerail.aliases import Input
+from rerail.errors import RerailError
+from rerail.feeds import inputs, randomness
+from rerail.feeds.feed import Feed
+from rerail.feeds.source import Place
+from rerail.loop.run import Run
+from rerail.private import variables
+
+
+@contextlib.contextmanager
+def prepared(model: keras.Model, call: str) -> Iterator[None]:
+    """Checks a model and makes its variables plain. The script's random state is as before when this ends."""
+    if not isinstance(model, keras.Model):
+        keras_2 = type(model).__module__.startswith(("tf_keras", "tensorflow.python.keras"))
+        if keras_2 or hasattr(model, "compiled_loss"):
+            raise RerailError("this is a Keras 2 model (tf_keras): rerail needs Keras 3, so `import keras`")
+        raise RerailError(f"rerail.{call} takes a Keras model first, not a {type(model).__name__}")
+    if keras.backend.backend() != "tensorflow":
+        raise RerailError(f"Keras runs on {keras.backend.backend()}: set KERAS_BACKEND=tensorflow")
+    if not model.compiled:
+        raise RerailError(f"call model.compile() before rerail.{call}")
+    if model.run_eagerly:
+        raise RerailError("run_eagerly=True is not supported, because rerail traces the step to find its state")
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(randomness.preserved())
+        stack.enter_context(variables.op_seeds_preserved())
+        if tf.distribute.has_strategy():  # the script is inside a scope of its own
+            stack.enter_context(variables.as_one_process())
+            stack.enter_context(variables.creating_plain())
+        variables.unmirror(model)
+        yield
+
+
+@contextlib.contextmanager
+def opened_feed(
+    run: Run,
+    data: Input,
+    name: str,
+    *,
+    batch_size: int | None,
+    steps: int | None,
+    shuffle: bool | str = False,
+    class_weight: dict[int, float] | None = None,
+) -> Iterator[Feed]:
+    """`name` is what messages call the data. It is also a part of its seed."""
+    for argument, value in (("batch size", batch_size), ("number of steps", steps)):
+        if value is not None and (isinstance(value, (bool, float)) or value < 1):
+            raise RerailError(f"the {argument} of the {name} must be a whole number from 1, not {value!r}")
+    group = run.group
+    place = Place(group.rank, group.workers, randomness.derive(run.seed, run.cursor.stage, name), run.session.id)
+    source = inputs.source_for(data, place, gather=group.gather, batch_size=batch_size, steps=steps, shuffle=shuffle)
+    with contextlib.closing(source):
+        if source.writes_files and not source.regular:
+            run.session.wait_until_begun()  # the feed reads a batch to learn its type, which begins the cache's file
+        yield Feed(source, name=name, steps=steps, gather=group.gather, class_weight=class_weight)

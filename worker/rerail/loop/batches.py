@@ -1,0 +1,68 @@
+"""`rerail.batches`, for hand-written training loops."""
+
+from collections.abc import Iterator
+
+from rerail.aliases import Input, Nest
+from rerail.errors import RerailError
+from rerail.exchange.group import Group
+from rerail.feeds import arrays, inputs, randomness, rows
+from rerail.loop import run as runs
+from rerail.loop.arguments import opened_feed
+from rerail.loop.lockstep import Lockstep
+from rerail.loop.stage import Stage
+from rerail.state import discovery
+from rerail.state.state import State
+from rerail.state.variable_set import VariableSet
+from rerail.step.step import StepResult
+
+
+def batches(
+    data: Input,
+    *,
+    epochs: int = 1,
+    batch_size: int | None = None,
+    steps_per_epoch: int | None = None,
+    shuffle: bool = True,
+) -> Iterator[Nest]:
+    """This worker's rows of each batch, from wherever the run stands, with checkpoints in between.
+
+    Everything that the loop changes must be built, and given to `track`, before the first batch is asked for. `data`
+    is anything that `fit` takes as `x`, with labels included. A worker's part of a short batch can be empty.
+    """
+    run = runs.current()
+    if not run.tracked:
+        raise RerailError("rerail.batches has nothing to checkpoint: pass the model and the optimizer to rerail.track")
+    for name, thing in run.tracked.items():
+        if getattr(thing, "built", True) is False:
+            raise RerailError(f"tracked {name!r} is not built, so it cannot be restored: call its `build` first")
+    with randomness.preserved(), run.call() as stack:
+        data = data if inputs.is_stream(data) else arrays.indexable(data)
+        feed = stack.enter_context(
+            opened_feed(run, data, "training data", batch_size=batch_size, steps=steps_per_epoch, shuffle=shuffle)
+        )
+        variables = VariableSet([*discovery.of_tracked(run.tracked), discovery.keras_seed()], run.group)
+        state = State(variables, run.tracked, None, input_draws=feed.source.draws_in_background)
+        stage = Stage(run, state, feed, {"batch_size": batch_size, "steps_per_epoch": steps_per_epoch}, range(epochs))
+        stack.callback(stage.close)
+        stage.enter()
+        if stage.saved:
+            stage.restore()
+        try:
+            yield from () if stage.plan.action == "skip" else _epochs(stage, run.group)
+        except GeneratorExit:
+            # A `break`, or an exception in the loop's body: they look alike from here, so nothing is saved.
+            run.left_a_loop = True
+            raise
+        stage.finish()
+
+
+def _epochs(stage: Stage, group: Group) -> Iterator[Nest]:
+    for _ in stage.remaining_epochs():
+        stage.begin_epoch()
+        for batch in (lockstep := Lockstep(stage.feed, stage, trains=True)):
+            tally = group.start_tally(lockstep.ballot())
+            with group.running_step():
+                yield batch.data if batch.rows else rows.take(batch.data, range(0))  # the script makes the step
+                result = StepResult({}, tally.result())
+            lockstep.conclude(batch, result)
+        stage.end_epoch(stage.epoch_logs)

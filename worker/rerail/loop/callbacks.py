@@ -1,0 +1,128 @@
+"""Keras's callbacks on several ranks."""
+
+import functools
+import sys
+import weakref
+import zlib
+from collections.abc import Callable, Sequence
+from typing import TypeAlias, TypeVar
+
+import keras
+from keras.callbacks import Callback
+
+from rerail.errors import RerailError
+from rerail.session.identity import Session
+from rerail.state.callback_state import CallbackStates
+
+T = TypeVar("T")
+GivenCallbacks: TypeAlias = Sequence[Callback] | keras.callbacks.CallbackList | None
+
+_WRITERS = (
+    keras.callbacks.CSVLogger,
+    keras.callbacks.ModelCheckpoint,
+    keras.callbacks.OrbaxCheckpoint,
+    keras.callbacks.ProgbarLogger,
+    keras.callbacks.RemoteMonitor,
+    keras.callbacks.TensorBoard,
+)
+_rank_zero_only: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+
+
+def on_rank_zero(callback: T) -> T:
+    """Makes a callback run on rank 0 alone, and returns it."""
+    _rank_zero_only[id(callback)] = callback
+    return callback
+
+
+def acts_once(callback: Callback) -> bool:
+    """Whether a callback reaches outside the process, so that only rank 0 runs it."""
+    return isinstance(callback, _WRITERS) or id(callback) in _rank_zero_only
+
+
+def listed(given: GivenCallbacks) -> list[Callback]:
+    return list(given.callbacks if isinstance(given, keras.callbacks.CallbackList) else keras.tree.flatten(given or []))
+
+
+class Callbacks:
+    """Those of the script's callbacks that this rank runs, each named by its class and its number in that class."""
+
+    def __init__(
+        self,
+        given: GivenCallbacks,
+        session: Session,
+        model: keras.Model,
+        *,
+        verbose: int | str,
+        epochs: int,
+        steps: int | None,
+        fit: bool,
+    ) -> None:
+        self._session, self.states = session, CallbackStates()
+        every = _checked(listed(given), session)
+        if verbose == "auto":
+            verbose = 1 if sys.stdout.isatty() else 2
+        if fit:
+            self.history = model.history = _find_or_add(every, keras.callbacks.History)
+        if verbose:
+            _find_or_add(every, keras.callbacks.ProgbarLogger)
+
+        def attach(name: str, callback: Callback) -> None:
+            callback.set_model(model)
+            callback.set_params({"verbose": verbose, "epochs": epochs, "steps": steps})
+            self.states.watch(name, callback)
+
+        self._named: dict[str, Callback] = {}
+        for index, callback in enumerate(every):
+            kind = type(callback)
+            name = f"{kind.__name__}/{sum(type(it) is kind for it in every[:index])}"
+            if not acts_once(callback):
+                self._named[name] = callback
+                attach(name, callback)
+            elif session.rank == 0:
+                self._named[name] = callback
+                # TensorBoard opens its files when it is given the model, which an understudy must not do yet.
+                session.when_begun(functools.partial(attach, name, callback))
+        self.kinds = zlib.crc32(repr(list(self._without_writers())).encode())
+        """Differs between ranks whose callbacks may treat the model differently."""
+        self.model_files = {str(it.filepath) for it in every if isinstance(it, keras.callbacks.ModelCheckpoint)}
+        self._hooks: dict[str, list[Callable[..., None]]] = {}
+
+    def call(self, hook: str, *arguments: object) -> None:
+        if hook not in self._hooks:
+            self._hooks[hook] = [getattr(callback, hook) for callback in self._named.values()]
+            self.states.note_hooks_run()
+        for method in self._hooks[hook]:
+            method(*arguments)
+
+    def csv_loggers(self) -> dict[str, keras.callbacks.CSVLogger]:
+        return {name: it for name, it in self._named.items() if isinstance(it, keras.callbacks.CSVLogger)}
+
+    def leave_out_writers(self) -> None:
+        """For a call that an earlier session has made: later stages may have added to the files that it wrote."""
+        self._named = self._without_writers()
+
+    def warn_of_unrestored(self) -> None:
+        for name, attribute in self.states.unrestored.items():
+            self._session.announce(
+                "Inexact",
+                f"the callback {name.partition('/')[0]} starts afresh, because its `{attribute}` cannot be saved: "
+                "make that in on_train_begin, or give the callback get_state and set_state",
+            )
+
+    def _without_writers(self) -> dict[str, Callback]:
+        return {name: it for name, it in self._named.items() if not isinstance(it, _WRITERS)}
+
+
+def _checked(callbacks: list[Callback], session: Session) -> list[Callback]:
+    for callback in callbacks:
+        if not isinstance(callback, Callback):
+            raise RerailError(f"callbacks holds a {type(callback).__name__}, which is no Keras 3 callback")
+        if isinstance(callback, keras.callbacks.BackupAndRestore):
+            session.announce("CallbackIgnored", "BackupAndRestore is left out: rerail.fit does its job")
+    return [it for it in callbacks if not isinstance(it, keras.callbacks.BackupAndRestore)]
+
+
+def _find_or_add(callbacks: list[Callback], kind: type[Callback]) -> Callback:
+    if not any(isinstance(it, kind) for it in callbacks):
+        callbacks.append(kind())
+    return next(it for it in callbacks if isinstance(it, kind))

@@ -1,0 +1,34 @@
+"""Keeping a `CSVLogger`'s file free of rows that are made twice."""
+
+import contextlib
+import os
+
+import keras
+
+from rerail.checkpoint.reader import SavedStage
+from rerail.loop.run import Run
+from rerail.rundir import stores
+from rerail.state import values
+from rerail.state.callback_state import file_size
+
+
+def rewind(loggers: dict[str, keras.callbacks.CSVLogger], saved: SavedStage | None, run: Run) -> None:
+    """Cuts each file back to the rows that the checkpoint knew of, before its logger opens it."""
+    sizes = values.decode(saved.record.callbacks, saved.arrays()) if saved and loggers else None
+    for name, logger in loggers.items():
+        size = sizes.get(name) if sizes else _first_size(name, logger, run)
+        if size is not None:
+            logger.append = True
+            if file_size(logger.filename) > size:
+                os.truncate(logger.filename, size)
+
+
+def _first_size(name: str, logger: keras.callbacks.CSVLogger, run: Run) -> int | None:
+    """What an appending logger found when the stage first began, for a session that begins the stage again."""
+    if not (logger.append and run.directory):
+        return None
+    store, mark = run.directory.store, f"marks/{run.run_id}-{run.cursor.stage}-{name.replace('/', '-')}"
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        return int(stores.read(store, mark))
+    store.write(mark, [str(file_size(logger.filename)).encode()])
+    return None

@@ -1,0 +1,199 @@
+"""The epochs of a `fit`: Keras's callbacks and validation around the lockstep driver, and resuming among them."""
+
+import contextlib
+from collections.abc import Container
+
+import keras
+
+from rerail.exchange.ballot import Tally
+from rerail.feeds import randomness
+from rerail.feeds.feed import Feed
+from rerail.feeds.rows import Batch
+from rerail.loop import csv_logs
+from rerail.loop.callbacks import Callbacks
+from rerail.loop.caveats import caveats
+from rerail.loop.evaluate import Evaluation
+from rerail.loop.lockstep import Lockstep
+from rerail.loop.run import Run
+from rerail.loop.stage import Stage
+from rerail.private import functions, variables
+from rerail.rundir.records import Arguments
+from rerail.state import discovery, tensors
+from rerail.state.fit_state import FitState
+from rerail.state.state import State
+from rerail.state.variable_set import VariableSet
+from rerail.step import logs as step_logs
+from rerail.step.step import Step
+
+
+class EpochLoop:
+    """One `fit` that has epochs to train. Making it traces the step, which shows what the state consists of."""
+
+    def __init__(
+        self,
+        run: Run,
+        model: keras.Model,
+        feed: Feed,
+        callbacks: Callbacks,
+        validation: Evaluation | None,
+        seeds: keras.random.SeedGenerator,
+        arguments: Arguments,
+        epochs: range,
+    ) -> None:
+        self._run, self._model, self._feed, self._callbacks, self._validation = run, model, feed, callbacks, validation
+        _build_ahead(model)
+        step = Step(model.train_step, run.group, seeds, regular=feed.source.regular, own_shapes=feed.own_shapes)
+        self._step, self._traced = step, step.trace(feed.spec())
+        found = [
+            *discovery.of_model(model, step.optimizers, step.used),
+            discovery.Entry("seeds/tensorflow", seeds.state, "seed"),
+            *discovery.of_tracked(run.tracked),
+            *discovery.of_step(step.used),
+        ]
+        self._variables = VariableSet(found, run.group)
+        self._unshared = [entry.variable for entry in self._variables.unshared]
+        self._fit_state = FitState(model, callbacks.states, validation.feed if validation else None)
+        state = State(self._variables, run.tracked, self._fit_state, input_draws=feed.source.draws_in_background)
+
+        rates = [rate for rate in map(variables.learning_rate_variable, step.optimizers) if rate is not None]
+        self._rates = {f"learning_rate_{n}" if n else "learning_rate": rate for n, rate in enumerate(rates)}
+        self._given_rates = {name: float(str(rate.numpy())) for name, rate in self._rates.items()}
+        if run.session.is_understudy:
+            functions.prepare(self._traced)
+        self.stage = Stage(run, state, feed, {**arguments, **self._given_rates}, epochs)
+
+    def run(self, validated: Container[int]) -> None:
+        """`validated` has the numbers, from 1, of the epochs that end with a validation."""
+        stage = self.stage
+        self._enter()
+        if stage.plan.action == "skip":
+            self._restore()
+        else:
+            self._begin_training()
+            self._train_epochs(validated)
+            self._end_training()
+        stage.finish()
+
+    def _enter(self) -> None:
+        stage, run = self.stage, self._run
+        if stage.plan.action == "start":
+            for notice in caveats(self._model, self._traced, run.group.workers):
+                run.session.announce(notice.reason, notice.message, warning=notice.warning)
+        # Resuming a feed can reseed NumPy, so the training feed must be resumed last.
+        if stage.saved and self._validation and (position := stage.saved.record.validation):
+            if stage.plan.action == "skip":
+                self._validation.feed.source.pass_by(position.number, position.index)
+            else:
+                self._validation.feed.resume(position, None)
+        stage.enter()
+        for path in self._callbacks.model_files & run.model_files:
+            message = f"two stages write {path}, so after a restart the code between them may read the later one's"
+            stage.warn_if_new("Inexact", f"{message}: give each ModelCheckpoint a path of its own")
+        run.model_files |= self._callbacks.model_files
+
+    def _restore(self) -> None:
+        """A learning rate that was edited in the script wins over the saved one."""
+        self.stage.restore()
+        for name in self.stage.plan.edited & self._rates.keys():
+            self._rates[name].assign(self._given_rates[name])
+
+    def _begin_training(self) -> None:
+        if self.stage.plan.action == "repeat":
+            self._callbacks.leave_out_writers()
+        self._model.stop_training = False
+        csv_logs.rewind(self._callbacks.csv_loggers(), self.stage.saved, self._run)
+        self._callbacks.call("on_train_begin", {})
+        if self.stage.saved:
+            self._restore()  # only now, because callbacks reset their state in on_train_begin
+
+    def _train_epochs(self, validated: Container[int]) -> None:
+        stage, model = self.stage, self._model
+        mid_epoch = bool(stage.saved and not stage.saved.manifest.finished)
+        for epoch in stage.remaining_epochs():
+            self._begin_epoch(epoch, resumed=mid_epoch)
+            mid_epoch = False
+            if not self._train_epoch():
+                self._run.session.announce("OutOfData", f"the training data ran out before epoch {epoch + 1}")
+                return
+            self._end_epoch(epoch, validate=epoch + 1 in validated)
+            stops, kinds = zip(*self._run.group.gather([bool(model.stop_training), self._callbacks.kinds]), strict=True)
+            if len(set(kinds)) > 1:
+                self._variables.align("shared")  # a callback of rank 0's alone may have set the learning rate
+            if any(stops):
+                model.stop_training = True
+                return
+
+    def _begin_epoch(self, epoch: int, *, resumed: bool) -> None:
+        self._model.reset_metrics()
+        self._fit_state.rows = 0
+        if not (resumed or self._feed.source.draws_in_background):
+            randomness.reseed(randomness.derive(self._run.seed, self._run.cursor.stage, epoch))
+        self._callbacks.call("on_epoch_begin", epoch, {})
+        if resumed:
+            self._restore()  # again: the checkpoint holds on_epoch_begin's effects, which must not count twice
+            self._callbacks.warn_of_unrestored()
+        self.stage.begin_epoch()
+
+    def _train_epoch(self) -> bool:
+        """Returns whether there was any data."""
+        callbacks, model, every = self._callbacks, self._model, self._model.steps_per_execution
+        index, tally = self._feed.batch - 1, Tally()
+        for batch in (lockstep := Lockstep(self._feed, self.stage, trains=True)):
+            index = self._feed.batch - 1
+            stopping = bool(model.stop_training)
+            if index % every == 0 and not stopping:
+                callbacks.call("on_train_batch_begin", index, {})
+            tally = self._make_step(lockstep, batch, stopping=stopping)
+            if (index + 1) % every == 0 and not tally.all_stop:
+                callbacks.call("on_train_batch_end", index, self._fit_state.logs)
+        if tally.any_stop:
+            model.stop_training = True
+        elif (index + 1) % every:
+            callbacks.call("on_train_batch_end", index, self._fit_state.logs)
+        return index >= 0
+
+    def _make_step(self, lockstep: Lockstep, batch: Batch, *, stopping: bool) -> Tally:
+        """A rank that wants to stop learns only from this step's tally whether the others do too.
+
+        So it makes the step, and takes it back if they all did, which leaves exactly what Keras would.
+        """
+        everything = [entry.variable for entry in self._variables.entries] if stopping else []
+        before = tensors.read(everything)
+        result = self._step(batch, self._feed.spec(batch), lockstep.ballot(stop=stopping), rolled_back=self._unshared)
+        if result.tally.all_stop:
+            tensors.assign(everything, before)
+        else:
+            self._fit_state.logs, self._fit_state.rows = result.logs, self._fit_state.rows + batch.rows
+        lockstep.conclude(batch, result)
+        return result.tally
+
+    def _end_epoch(self, epoch: int, *, validate: bool) -> None:
+        stage = self.stage
+        self._variables.average_statistics(self._fit_state.rows)
+        logs = step_logs.merged(self._model, self._run.group, self._fit_state.logs)
+        if self._validation and validate:
+            stage.progress.send(activity="evaluating")
+            reseeds = self._validation.feed.source.draws_in_background
+            with randomness.preserved() if reseeds else contextlib.nullcontext():
+                logs |= {f"val_{name}": value for name, value in self._validation.run(self._callbacks, stage).items()}
+        stage.progress.note_logs(logs)
+        stage.progress.send(activity="callbacks")
+        self._callbacks.call("on_epoch_end", epoch, logs)
+        stage.end_epoch(logs)
+
+    def _end_training(self) -> None:
+        model = self._model
+        self.stage.progress.send(activity="callbacks")
+        if isinstance(model.optimizer, keras.Optimizer) and model.optimizer.built:
+            model.optimizer.finalize_variable_values(model.trainable_weights)
+        self._callbacks.call("on_train_end", self.stage.epoch_logs)
+        self._variables.align("shared", "statistic")  # a callback on rank 0 alone may have set the weights
+
+
+def _build_ahead(model: keras.Model) -> None:
+    """Saves tracing the step twice, where it is plain what the first trace would build."""
+    variables.global_seed()
+    usual = type(model).train_step is keras.Model.train_step and all(it.built for it in variables.layers_of(model))
+    if usual and model.optimizer and not model.optimizer.built and model.trainable_variables:
+        with keras.name_scope(model.optimizer.name):
+            model.optimizer.build(model.trainable_variables)

@@ -1,0 +1,74 @@
+"""`rerail.evaluate`, and validation inside `fit`."""
+
+from typing import Any
+
+import keras
+
+from rerail.aliases import Input, Logs, Nest
+from rerail.errors import RerailError
+from rerail.exchange.group import Group
+from rerail.feeds import inputs, randomness
+from rerail.feeds.feed import Feed
+from rerail.loop import run as runs
+from rerail.loop.arguments import opened_feed, prepared
+from rerail.loop.callbacks import Callbacks, GivenCallbacks
+from rerail.loop.lockstep import Lockstep
+from rerail.loop.stage import Stage
+from rerail.private import variables
+from rerail.step import logs as step_logs
+from rerail.step.step import Step, new_seeds
+
+
+def evaluate(
+    model: keras.Model,
+    x: Input = None,
+    y: Nest = None,
+    batch_size: int | None = None,
+    verbose: int | str = "auto",
+    sample_weight: Nest = None,
+    steps: int | None = None,
+    callbacks: GivenCallbacks = None,
+    return_dict: bool = False,
+) -> Any:
+    """`model.evaluate`, split between the workers. Every rank must call it, and each gets the whole result."""
+    run = runs.current()
+    with prepared(model, "evaluate"), run.call() as stack:
+        data = inputs.pack(x, y, sample_weight)
+        feed = stack.enter_context(opened_feed(run, data, "evaluation data", batch_size=batch_size, steps=steps))
+        hooks = Callbacks(callbacks, run.session, model, verbose=verbose, epochs=1, steps=feed.steps, fit=False)
+        run.session.line.report(activity="evaluating")
+        seeds = new_seeds(randomness.derive(run.seed, run.group.rank))
+        logs = Evaluation(model, feed, run.group, seeds).run(hooks)
+    return logs if return_dict else variables.flatten_logs(model, logs)
+
+
+class Evaluation:
+    """Passes of a model's `test_step` over one feed."""
+
+    def __init__(self, model: keras.Model, feed: Feed, group: Group, seeds: keras.random.SeedGenerator) -> None:
+        if feed.source.endless and not feed.steps:
+            raise RerailError(
+                "the data to evaluate on never ends: pass `validation_steps` to fit, or `steps` to evaluate"
+            )
+        self.feed, self._model, self._group = feed, model, group
+        self._step = Step(model.test_step, group, seeds, regular=feed.source.regular, own_shapes=feed.own_shapes)
+
+    def run(self, callbacks: Callbacks, stage: Stage | None = None) -> Logs:
+        """`stage` is the `fit` that this validates."""
+        model, feed = self._model, self.feed
+        self._step.trace(feed.spec())
+        metrics = [variables.local(variable) for variable in model.metrics_variables]
+        model.stop_evaluating = False
+        callbacks.call("on_test_begin", {})
+        model.reset_metrics()
+        logs: Logs = {}
+        for batch in (lockstep := Lockstep(feed, stage, trains=False)):
+            callbacks.call("on_test_batch_begin", feed.batch - 1, {})
+            ballot = lockstep.ballot(stop=bool(model.stop_evaluating))
+            result = self._step(batch, feed.spec(batch), ballot, rolled_back=metrics)
+            lockstep.conclude(batch, result)
+            callbacks.call("on_test_batch_end", feed.batch - 1, logs := result.logs)
+        feed.rewind()
+        logs = step_logs.merged(model, self._group, logs)
+        callbacks.call("on_test_end", logs)
+        return logs

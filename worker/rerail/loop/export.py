@@ -1,0 +1,77 @@
+"""`rerail.export`: the trained model as NAME.keras and as the SavedModel NAME/."""
+
+import contextlib
+import io
+import re
+import warnings
+from pathlib import Path
+
+import keras
+
+from rerail.errors import RerailError
+from rerail.loop import run as runs
+from rerail.rundir import exports
+from rerail.rundir.directory import RunDirectory
+from rerail.rundir.names import export_name
+from rerail.session.identity import Session
+
+
+def export(model: keras.Model, name: str = "model") -> str:
+    """Rank 0 writes the model into this session's export folder, whose location is returned. The others only return.
+
+    When the job succeeds, that folder is copied to `export/`.
+    """
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]*", name):
+        raise RerailError(f"cannot export under the name {name!r}: use letters, digits, '_', '-' and '.'")
+    return _export(model, name, strict=True)
+
+
+def after_script() -> str | None:
+    """Exports the last model unless the script has exported one. Returns the export's folder."""
+    run = runs.current()
+    if not run.directory:
+        run.session.announce("NothingTrained", "the script never called rerail.fit, so nothing was checkpointed")
+    if not run.exported and run.last_model is not None:
+        _export(run.last_model, "model", strict=False)
+    return export_name(run.session.id) if run.exported else None
+
+
+def _export(model: keras.Model, name: str, *, strict: bool) -> str:
+    run = runs.current()
+    session = run.session
+    session.wait_until_begun()
+    directory = RunDirectory.at(session.settings.directory or ".")
+    folder = export_name(session.id) if session.id else exports.PUBLISHED
+    if session.rank == 0:
+        with session.folders.temporary() as whole:
+            _write_each_form(model, whole / name, session, strict=strict)
+            exports.store_export(directory.store, folder, whole)
+        # Under plain `python` no agent will publish it.
+        if session.id and not session.assignment and (problem := exports.publish(directory, session.id)):
+            session.announce("ExportIncomplete", problem)
+    run.exported = True
+    return f"{directory}/{folder}"
+
+
+def _write_each_form(model: keras.Model, path: Path, session: Session, *, strict: bool) -> None:
+    """A form that fails leaves nothing at `path`. Unless `strict`, it only warns."""
+    for write in (_write_keras, _write_saved_model):
+        with session.folders.temporary() as partial:
+            try:
+                write(model, partial / path.name)
+            except Exception as error:
+                if strict:
+                    raise
+                session.announce("ExportFailed", f"could not export the model: {str(error).strip()[:500]}")
+            else:
+                for written in partial.iterdir():
+                    written.rename(path.with_name(written.name))
+
+
+def _write_keras(model: keras.Model, path: Path) -> None:
+    model.save(f"{path}.keras")
+
+
+def _write_saved_model(model: keras.Model, path: Path) -> None:
+    with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+        model.export(path, format="tf_saved_model", verbose=False)

@@ -1,0 +1,77 @@
+"""The driver that keeps the ranks in step, for `fit`, `evaluate` and `batches` alike:
+
+    for batch in lockstep:                        # first takes the checkpoint, or makes the pause, that was agreed
+        result = step(batch, lockstep.ballot())   # every rank's ballot is counted within the step
+        lockstep.conclude(batch, result)          # all ranks act on the same tally
+
+So whatever needs every rank happens on all of them between the same two steps.
+"""
+
+import time
+from collections.abc import Iterator
+
+from rerail.exchange.ballot import Ballot
+from rerail.feeds.feed import Feed
+from rerail.feeds.rows import Batch
+from rerail.loop.progress import StepTime
+from rerail.loop.stage import Stage
+from rerail.step.step import StepResult
+
+
+class Lockstep:
+    """One epoch of a feed. Validation belongs to a stage and carries its votes, but makes none of its steps."""
+
+    def __init__(self, feed: Feed, stage: Stage | None, *, trains: bool) -> None:
+        self._feed, self._stage = feed, stage
+        self._trained = stage if trains else None
+        self._checkpointer = stage.checkpointer if stage else None
+        self._stopped = False
+        self._input_seconds = self._started = self._cpu_started = 0.0
+
+    def __iter__(self) -> Iterator[Batch]:
+        while not self._stopped and (batch := self._next_batch()):
+            yield batch
+        if self._stopped:
+            self._feed.rewind()
+
+    def ballot(self, *, stop: bool = False) -> Ballot:
+        """This rank's votes in the step that begins now."""
+        self._started, self._cpu_started = time.monotonic(), time.process_time()
+        ballot = self._checkpointer.ballot() if self._checkpointer else Ballot()
+        return ballot._replace(stop=stop, next_rows=self._feed.source.rows_ahead())
+
+    def conclude(self, batch: Batch, result: StepResult) -> None:
+        """A step in which all ranks voted to stop does not count."""
+        tally = result.tally
+        self._stopped = tally.any_stop
+        self._feed.source.expect(tally.next_rows)
+        if self._trained and not tally.all_stop:
+            seconds, cpu = time.monotonic() - self._started, time.process_time() - self._cpu_started
+            self._trained.note_step(batch.total, StepTime(seconds, cpu, self._input_seconds), result.logs)
+        elif self._stage:
+            self._stage.progress.send_if_due()
+        if self._checkpointer:
+            self._checkpointer.count(tally)
+
+    def _next_batch(self) -> Batch | None:
+        """A checkpoint holds the input's place before this batch, but is taken only if there is one.
+
+        So one that falls due on an epoch's last step comes after the epoch's validation and callbacks.
+        """
+        stage, checkpointer = self._trained, self._checkpointer
+        if not (stage and checkpointer):
+            return self._read()
+        pausing = checkpointer.pause_due(resizable=self._feed.resizable)
+        place = stage.input_place() if checkpointer.due(stage.cursor.step, pausing=pausing) else None
+        if batch := self._read():
+            if place:
+                stage.take_checkpoint(place)
+            if pausing:
+                stage.pause()
+        return batch
+
+    def _read(self) -> Batch | None:
+        started = time.monotonic()
+        batch = self._feed.next()
+        self._input_seconds = time.monotonic() - started
+        return batch

@@ -1,0 +1,170 @@
+"""What this process knows of the run: its group, its directory, and how far the script has come."""
+
+import contextlib
+import functools
+import uuid
+from collections.abc import Iterator
+from typing import TypeVar
+
+import keras
+import tensorflow as tf
+
+from rerail.checkpoint import join
+from rerail.checkpoint.stored import StoredCheckpoint
+from rerail.errors import RerailError
+from rerail.exchange.group import Group
+from rerail.exchange.peer_loss import PeerLost
+from rerail.loop.cursor import Cursor
+from rerail.private import variables
+from rerail.protocol import Exit, session_number
+from rerail.rundir.directory import RunDirectory
+from rerail.rundir.names import CheckpointName, session_id
+from rerail.rundir.records import Manifest
+from rerail.session import identity
+from rerail.session.code_hash import code_hash
+from rerail.session.identity import Session
+
+T = TypeVar("T")
+
+
+class Run:
+    """What outlasts a stage."""
+
+    def __init__(self, session: Session) -> None:
+        self.session, self.cursor = session, Cursor()
+        self.group = Group(session.rank, session.workers, session.line.waiting_for_peers)
+        self.directory: RunDirectory | None = None
+        """Set once the ranks have joined."""
+        self.run_id = uuid.uuid4().hex
+        self.stage_ends: list[CheckpointName] = []
+        """The last checkpoint of each stage that the script has finished."""
+        self.tracked: dict[str, object] = {}
+        self.model_files: set[str] = set()
+        """The paths of the stages' `ModelCheckpoint` callbacks."""
+        self.last_model: keras.Model | None = None
+        self.exported = False
+        self.left_a_loop = False
+        """Whether the script has left a `batches` loop before its end."""
+        self._saved: dict[int, StoredCheckpoint] = {}
+        self._code: str | None = None
+        self._lock = contextlib.ExitStack()
+
+    @property
+    def seed(self) -> int:
+        """The script's own, if it has set one."""
+        own = variables.script_seed()
+        return self.session.settings.seed if own is None else own
+
+    @contextlib.contextmanager
+    def call(self, *, ahead: bool = False) -> Iterator[contextlib.ExitStack]:
+        """Around each `fit`, `evaluate` and `batches`. Yields a stack for what must be closed afterwards.
+
+        With `ahead`, an understudy goes on into the call, until that asks for its checkpoint.
+        """
+        line, before = self.session.line, self.session.line.progress.activity
+        # By the count, the controller sees a rank that has ended while the others wait in a call.
+        line.report(calls=line.progress.calls + 1, activity="restoring")
+        with contextlib.ExitStack() as stack, self.ending_if_a_peer_is_lost():
+            stack.callback(line.report, activity=before)
+            if self._code is None and self.group.rank == 0:
+                self._code = code_hash()
+            if not (ahead and self.session.is_understudy):
+                self.join()
+            yield stack
+
+    @contextlib.contextmanager
+    def ending_if_a_peer_is_lost(self) -> Iterator[None]:
+        """The script never sees `PeerLost`: its handlers would save or report a model that is half trained."""
+        try:
+            yield
+        except PeerLost as lost:
+            self.session.line.end(Exit(kind="peer", message=str(lost)))
+
+    def join(self) -> None:
+        """Agrees with the other ranks, once, on the checkpoints to resume from."""
+        session = self.session
+        if self.directory or not session.settings.directory:
+            return
+        session.wait_until_begun()
+        self.directory = RunDirectory.at(session.settings.directory)
+        joined = join.join(session, self.directory, self.group, self._code or "")
+        self.run_id, self._saved = joined.run_id, {stored.manifest.stage: stored for stored in joined.stages}
+        step = joined.stages[-1].name.step if joined.stages else 0
+        if joined.stages and not session.assignment:
+            session.announce("Resumed", f"resuming {self.directory} from step {step}", warning=False)
+        session.line.report(resumed_step=step, step=step)
+
+    def checkpoint_of_stage(self) -> StoredCheckpoint | None:
+        """For the stage that is beginning."""
+        self.join()
+        if self.left_a_loop:
+            raise RerailError("a stage cannot follow a rerail.batches loop that was left early: let the loop end")
+        return self._saved.get(self.cursor.stage)
+
+    def manifests(self) -> dict[int, Manifest]:
+        """Of the checkpoints that this session resumes from, by stage."""
+        return {stage: stored.manifest for stage, stored in self._saved.items()}
+
+    def use_directory(self, location: str) -> None:
+        """For `fit(directory=...)` under plain `python`, where this process is its own controller."""
+        directory = RunDirectory.at(location)
+        if given := self.session.settings.directory:
+            if str(directory) != str(RunDirectory.at(given)):
+                self.session.announce("DirectoryIgnored", f"the run directory is {given}, not fit's {location}")
+            return
+        if self.cursor.stage:
+            raise RerailError("give `directory` to the script's first rerail.fit: it holds every stage")
+        directory.prepare()
+        self._lock.enter_context(directory.exclusively())
+        self.session.begin_alone(session_id(directory.newest_number() + 1, uuid.uuid4().hex), str(directory))
+
+
+@functools.cache
+def current() -> Run:
+    return Run(identity.current())
+
+
+def run_id() -> str:
+    """An id that stays the same in every session of the run, as an experiment tracker needs."""
+    run = current()
+    if run.directory or not (location := run.session.settings.directory):
+        return run.run_id
+    head, _ = RunDirectory.at(location).head(before=session_number(run.session.id))
+    return join.run_id_after(head, run.session)
+
+
+def strategy() -> tf.distribute.Strategy:
+    """The group's `MultiWorkerMirroredStrategy`, for a hand-written loop. One worker gets the default strategy."""
+    return current().group.strategy
+
+
+def track(name: str, thing: T) -> T:
+    """Adds `thing` to the checkpoints of the stages that follow, and returns it.
+
+    It is a variable, a Keras layer, optimizer or metric, a `tf.Module`, a `tf.random.Generator`, or an object whose
+    `get_state()` gives numbers, text, arrays, lists and dicts for its `set_state(state)`. Each rank keeps its own.
+    """
+    variable = isinstance(thing, (tf.Variable, keras.Variable, tf.random.Generator)) or hasattr(thing, "variables")
+    if not variable and not (hasattr(thing, "get_state") and hasattr(thing, "set_state")):
+        raise RerailError(
+            f"cannot track {name!r}, a {type(thing).__name__}: give it `get_state` and `set_state` methods"
+        )
+    current().tracked[name] = thing
+    return thing
+
+
+@contextlib.contextmanager
+def rank_zero_first() -> Iterator[None]:
+    """Rank 0 runs the block before the others do, so that a download is made once and found by the rest."""
+    run = current()
+    session = run.session
+    session.line.report(calls=session.line.progress.calls + 1)
+    if session.rank > 0:
+        with run.ending_if_a_peer_is_lost():
+            run.group.barrier()
+        session.folders.pull_files()
+    yield
+    if session.rank == 0:
+        session.push_files()
+        with run.ending_if_a_peer_is_lost():
+            run.group.barrier()

@@ -1,0 +1,181 @@
+"""One `fit` call or hand-written loop: where it resumes, and its checkpoints."""
+
+import dataclasses
+import math
+import time
+from typing import NamedTuple, NoReturn
+
+import tensorflow as tf
+
+from rerail.aliases import Logs
+from rerail.checkpoint.checkpointer import Checkpointer
+from rerail.checkpoint.plan import StageCall, plan_resume
+from rerail.checkpoint.reader import SavedStage
+from rerail.feeds.feed import Feed
+from rerail.feeds.position import Position
+from rerail.feeds.source import STATE_LIMIT
+from rerail.loop.progress import ProgressReporter, StepTime
+from rerail.loop.run import Run
+from rerail.protocol import Exit
+from rerail.rundir.records import Arguments, Manifest
+from rerail.state.state import State
+from rerail.step.logs import scalars
+
+
+class InputPlace(NamedTuple):
+    """Where the input stands, with its iterator's state if that can be saved."""
+
+    position: Position
+    iterator: list[tf.Tensor] | None = None
+
+
+class Stage:
+    """A stage in this session. Its loop calls `enter`, `restore` if it was saved, `finish`, and always `close`."""
+
+    def __init__(self, run: Run, state: State, feed: Feed, arguments: Arguments, epochs: range) -> None:
+        """`arguments` are those whose edit between two sessions must be noticed."""
+        self.cursor, self.state, self.feed, self.epochs = run.cursor, state, feed, epochs.stop
+        self._run, self._session = run, run.session
+        self._arguments = {**arguments, "epochs": epochs.stop, "initial_epoch": epochs.start}
+        self._arguments["data_size"] = feed.source.size
+
+        stored = run.checkpoint_of_stage()
+        saved = self.saved = SavedStage(stored, run.group.rank, run.group.workers) if stored else None
+        sharded = not feed.source.same_on_all_ranks
+        call = StageCall(self.cursor.stage, self.cursor.step, self._arguments, run.group.workers, sharded)
+        self.plan = plan_resume(call, run.manifests(), saved.record.position if saved else None)
+        for notice in self.plan.notices:
+            self._session.announce(notice.reason, notice.message)
+
+        self._first_step = saved.manifest.first_step if saved else self.cursor.step
+        self.cursor.step = saved.manifest.step if saved else self.cursor.step
+        self.cursor.epoch = saved.manifest.epoch if saved else epochs.start
+        self.epoch_logs: Logs = dict(saved.manifest.logs) if saved else {}
+        """The last whole epoch's."""
+        self.checkpointer = None
+        if run.directory and self.plan.action in ("start", "resume"):
+            self.checkpointer = Checkpointer(run.directory, self._session, run.group, self.cursor.step)
+        self.progress = ProgressReporter(self._session.line, self.cursor, self.checkpointer)
+
+    def warn_if_new(self, reason: str, message: str, *, warning: bool = True) -> None:
+        """Says something about the script once in a run, not once in a session."""
+        if self.plan.action == "start":
+            self._session.announce(reason, message, warning=warning)
+
+    def enter(self) -> None:
+        """Brings the input to the saved place or, with nothing saved, the variables to rank 0's values."""
+        if self.saved:
+            self._resume_input(self.saved)
+            return
+        self.state.variables.align("shared", "statistic", "seed")
+        self.state.variables.spread_seeds()
+        if self.checkpointer:
+            self.feed.capture()  # finds out, before step 1, whether it can be saved
+            self._announce_replay()
+
+    def _resume_input(self, saved: SavedStage) -> None:
+        position = saved.record.position
+        if self.plan.action == "skip":
+            self.feed.source.pass_by(position.number, position.index)
+        elif self.plan.restart_input_at:
+            self.feed.resume(self.plan.restart_input_at, None)
+        elif not self.feed.resume(position, saved.iterator() if position.index else None):
+            message = "the input did not give the same batches again, so this run is not exact: seed all that it draws"
+            self._session.announce("Inexact", message)
+
+    def restore(self) -> None:
+        """Brings the rest of the state to the checkpoint's."""
+        assert self.saved
+        self.state.restore(self.saved.snapshot(self.state.variables))
+        if self.saved.resized:
+            self.state.variables.spread_seeds()
+
+    def remaining_epochs(self) -> range:
+        return range(self.cursor.epoch, self.epochs)
+
+    def begin_epoch(self) -> None:
+        cursor, steps = self.cursor, self.feed.steps
+        total = cursor.step + steps * (self.epochs - cursor.epoch) - self.feed.batch if steps else None
+        self._session.line.hold_pauses(self.checkpointer is not None)
+        self.progress.send(
+            activity="opening", stage=cursor.stage, epoch=cursor.epoch + 1, epochs=self.epochs, total_steps=total
+        )
+
+    def note_step(self, rows: int, took: StepTime, logs: Logs) -> None:
+        self.cursor.step += 1
+        if self.checkpointer:
+            copying = self.checkpointer.note_step(self.progress.excess_seconds(took.seconds))
+            took = dataclasses.replace(took, seconds=took.seconds - copying)
+        self.progress.note_step(rows, took, logs)
+
+    def end_epoch(self, logs: Logs) -> None:
+        self.cursor.epoch += 1
+        self.epoch_logs = logs
+
+    def input_place(self) -> InputPlace:
+        assert self.checkpointer
+        source, size = self.feed.source, self.checkpointer.iterator_bytes
+        if size > STATE_LIMIT and not source.replay_reason:
+            source.replay_reason = f"its state takes {size >> 20} MB"
+            self._announce_replay()
+        with self.checkpointer.holding_up():
+            iterator = self.feed.capture()
+            return InputPlace(self.feed.position(), iterator)
+
+    def take_checkpoint(self, place: InputPlace, *, finished: bool = False) -> Manifest:
+        assert self.checkpointer
+        manifest = Manifest(
+            session=self._session.id,
+            step=self.cursor.step,
+            stage=self.cursor.stage,
+            first_step=self._first_step,
+            epoch=self.cursor.epoch,
+            batch=place.position.batch,
+            finished=finished,
+            workers=self._session.workers,
+            created=time.time(),
+            logs={name: value for name, value in scalars(self.epoch_logs).items() if math.isfinite(value)},
+            plan=self._arguments,
+            earlier=tuple(map(str, self._run.stage_ends)),
+        )
+        self.checkpointer.take(manifest, lambda: self.state.snapshot(*place, finished=finished))
+        return manifest
+
+    def pause(self) -> NoReturn:
+        assert self.checkpointer
+        self.progress.send(activity="saving")
+        self.checkpointer.confirm()
+        self.progress.send()
+        self._session.line.end(Exit(kind="paused"))
+
+    def finish(self) -> None:
+        """Saves the state in which the stage ends, and leaves the script the same on every rank.
+
+        A stage that made no step saves nothing, since a checkpoint is named by its step and the stage before has it.
+        """
+        if self.saved and self.plan.action == "skip":
+            self._run.stage_ends.append(self.saved.stored.name)
+            self.progress.note_logs(self.epoch_logs)
+        elif self.checkpointer and (self.saved or self.cursor.step != self._first_step):
+            self.progress.send(activity="saving")
+            manifest = self.take_checkpoint(InputPlace(self.feed.position()), finished=True)
+            self.checkpointer.confirm()
+            self._run.stage_ends.append(manifest.name)
+            self._session.folders.pull_files()
+        self.state.variables.unite_seeds()
+        cursor = self.cursor
+        self.progress.send(stage=cursor.stage, epoch=cursor.epoch, epochs=self.epochs, total_steps=cursor.step)
+
+    def close(self) -> None:
+        """Also after an exception, which the script may catch before it begins another stage."""
+        self.cursor.stage += 1
+        self._session.line.hold_pauses(False)
+        if self.checkpointer:
+            self.checkpointer.close()
+        if self.saved:
+            self.saved.stored.close()
+
+    def _announce_replay(self) -> None:
+        if reason := self.feed.source.replay_reason:
+            message = f"a resume will read the input again up to its position, because {reason}"
+            self._session.announce("ResumesByReplay", message, warning=False)

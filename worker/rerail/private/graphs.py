@@ -1,0 +1,28 @@
+"""Changing a graph that is being traced."""
+
+import tensorflow as tf
+
+from rerail.private import pipelines
+
+
+def replace_input(identity: tf.Tensor, value: tf.Tensor) -> None:
+    """Makes the result of an earlier `tf.identity` be `value`."""
+    identity.op._update_input(0, value)
+
+
+def depends_on(later: tf.Tensor, earlier: tf.Tensor, *, first_op: int) -> bool:
+    """Through data, or through the order in which TensorFlow runs ops that share state. True where that is unclear.
+
+    `first_op` is the number of ops that the graph had before `earlier` was made.
+    """
+    dependent = {earlier.op}
+    state: set[str] = set()
+    for op in later.graph.get_operations()[first_op:]:
+        handles = [it for it in op.inputs if it.dtype == tf.resource]
+        if any(it.op.type != "Placeholder" for it in handles):
+            return True  # which variable that is cannot be told
+        used = {it.name for it in handles} or ({""} if pipelines.is_stateful(op.type) else set())
+        if used & state or dependent.intersection([*(it.op for it in op.inputs), *op.control_inputs]):
+            dependent.add(op)
+            state |= used
+    return later.op in dependent

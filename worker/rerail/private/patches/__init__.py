@@ -1,0 +1,1 @@
+"""Replacements for parts of Keras, TensorFlow and Python, one concern to a file."""

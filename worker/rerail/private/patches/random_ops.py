@@ -1,0 +1,46 @@
+"""Making `tf.random` draw from a variable, and not from state inside a kernel, where no checkpoint reaches."""
+
+from collections.abc import Callable, Iterator
+
+import keras
+import tensorflow as tf
+from tensorflow.python.ops import gen_random_ops
+
+from rerail.private.patches.replacement import Replacement
+
+_STATELESS = {
+    "random_uniform": "StatelessRandomUniform",
+    "random_standard_normal": "StatelessRandomNormal",
+    "truncated_normal": "StatelessTruncatedNormal",
+}
+
+
+def replacements(seeds: keras.random.SeedGenerator) -> Iterator[Replacement]:
+    def floats(op: str) -> Callable[..., tf.Tensor]:
+        return lambda shape, dtype: getattr(tf.raw_ops, op)(shape=shape, seed=seeds.next(), dtype=dtype)
+
+    def integers(shape: tf.Tensor, minval: tf.Tensor, maxval: tf.Tensor) -> tf.Tensor:
+        return tf.random.stateless_uniform(shape, seeds.next(), minval, maxval, dtype=minval.dtype)
+
+    def categories(logits: tf.Tensor, num_samples: int, output_dtype: tf.DType | None = None) -> tf.Tensor:
+        return tf.random.stateless_categorical(logits, num_samples, seeds.next(), dtype=output_dtype or tf.int64)
+
+    def shuffled(value: tf.Tensor) -> tf.Tensor:
+        return tf.random.experimental.stateless_shuffle(value, seeds.next())
+
+    for name, op in _STATELESS.items():
+        yield _in_graphs(name, floats(op))
+    yield _in_graphs("random_uniform_int", integers)
+    yield _in_graphs("multinomial", categories)
+    yield _in_graphs("random_shuffle", shuffled)
+
+
+def _in_graphs(name: str, stateless: Callable[..., tf.Tensor]) -> Replacement:
+    stateful = getattr(gen_random_ops, name)
+
+    def draw(*arguments: object, **named: object) -> tf.Tensor:
+        if tf.executing_eagerly():
+            return stateful(*arguments, **named)
+        return stateless(*arguments, **{k: v for k, v in named.items() if k not in ("seed", "seed2", "name")})
+
+    return Replacement(gen_random_ops, name, draw)

@@ -1,0 +1,22 @@
+"""Replacing attributes of modules and classes for a while."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+
+class Replacement(NamedTuple):
+    """A new value for an attribute that `owner` has."""
+
+    owner: object
+    name: str
+    value: object
+
+
+@contextlib.contextmanager
+def replaced(replacements: Iterable[Replacement]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for owner, name, value in list(replacements):
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        yield

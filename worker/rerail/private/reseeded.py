@@ -1,0 +1,218 @@
+"""Rebuilding a `tf.data.Dataset` so that a pass over it depends on a key and on nothing that came before.
+
+A shuffle counts the iterators made from it, and that count is in no saved iterator once the shuffle is exhausted.
+So the pipeline's graph is run again for each pass, with seeds made from the key. What the key cannot reach is built
+once and shared between passes: the source tensors, and every cache.
+"""
+
+import glob
+import os
+import uuid
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+from tensorflow.core.framework import graph_pb2
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+from tensorflow.python.data.ops import dataset_ops
+from tensorflow.python.eager import context
+from tensorflow.python.framework import config, op_def_registry
+
+from rerail.errors import RerailError
+from rerail.private import pipelines
+
+# For each op that holds a seed generator: its form without one, and where its two seeds are among the inputs.
+_SEEDED = {
+    "ShuffleDataset": ("ShuffleDataset", 2),
+    "ShuffleDatasetV3": ("ShuffleDataset", 2),
+    "ShuffleAndRepeatDataset": ("ShuffleAndRepeatDataset", 2),
+    "ShuffleAndRepeatDatasetV2": ("ShuffleAndRepeatDataset", 2),
+    "RandomDatasetV2": ("RandomDataset", 0),
+}
+_STRIDE = 0x9E3779B1
+_FOREVER = 1 << 62
+
+Key: TypeAlias = int | tf.Tensor
+"""What a pass's seeds follow from. Inside an unrolled `repeat` it is a tensor."""
+
+
+class Reseeded:
+    """A Dataset's graph, from which a copy with new seeds is made for each pass."""
+
+    def __init__(self, dataset: tf.data.Dataset, *, unroll_repeats: bool, cache_owner: str, cache_user: str) -> None:
+        """A file cache that is not complete yet is written under a name of this rank and session, so that neither a
+        peer's lock file nor a killed trainer's gets in the way."""
+        self._dataset = dataset
+        self._unroll_repeats = unroll_repeats
+        self._cache_owner, self._cache_user = cache_owner, cache_user
+        self._cache_files: list[str] = []
+        ignore = tf.data.experimental.ExternalStatePolicy.IGNORE
+        graph = graph_pb2.GraphDef.FromString(dataset._as_serialized_graph(external_state_policy=ignore).numpy())
+        self._nodes = {node.name: node for node in graph.node}
+        self._output = next(node.input[0] for node in graph.node if node.op == "_Retval")
+        self._library = {function.signature.name: function for function in graph.library.function}
+        self._live = {tf.compat.as_str(function.name): function for function in pipelines.functions(dataset)}
+        self._races = not config.is_op_determinism_enabled()  # or TensorFlow itself runs stateful maps in turn
+        self._keyed: dict[str, bool] = {}
+        self._built: dict[str, tf.Tensor] = {}
+
+    def for_pass(self, key: int) -> tf.data.Dataset:
+        return dataset_ops._VariantDataset(self._build(self._output, key), self._dataset.element_spec)
+
+    def close(self) -> None:
+        self._built.clear()
+        for prefix in self._cache_files:
+            _remove(prefix)
+
+    def _depends_on_key(self, name: str) -> bool:
+        node = self._nodes[_node_name(name)]
+        if node.name not in self._keyed:
+            self._keyed[node.name] = not node.op.startswith("CacheDataset") and (
+                _reshuffles(node) or any(map(self._draws, _called(node))) or any(map(self._depends_on_key, node.input))
+            )
+        return self._keyed[node.name]
+
+    def _draws(self, function: str) -> bool:
+        nodes = self._library[function].node_def if function in self._library else []
+        return any(pipelines.is_random(node.op) or any(map(self._draws, _called(node))) for node in nodes)
+
+    def _has_state(self, function: str) -> bool:
+        nodes = self._library[function].node_def if function in self._library else []
+        return self._draws(function) or any(node.op == "AssignVariableOp" for node in nodes)
+
+    def _build(self, name: str, key: Key) -> Any:
+        node = self._nodes[_node_name(name)]
+        if self._depends_on_key(name):
+            result = self._run(node, key)
+        else:
+            if node.name not in self._built:
+                with tf.init_scope():
+                    self._built[node.name] = self._run(node, 0)
+            result = self._built[node.name]
+        return result[int(name.partition(":")[2] or 0)] if isinstance(result, (list, tuple)) else result
+
+    def _run(self, node: NodeDef, key: Key) -> Any:
+        if node.op == "Const":
+            tensor = node.attr["value"].tensor
+            if tensor.dtype == tf.resource:
+                return None  # the original's seed generator or cache, which is not shared
+            return tf.io.parse_tensor(tensor.SerializeToString(), tf.as_dtype(tensor.dtype))
+        if node.op == "RepeatDataset" and self._unroll_repeats and self._depends_on_key(node.name):
+            return self._unrolled(node, key)
+
+        op = _SEEDED[node.op][0] if node.op in _SEEDED else node.op
+        definition = op_def_registry.get(op)
+        for control in (name for name in node.input if name.startswith("^")):
+            self._build(control, key)
+        names = iter(node.input)
+        arguments = {arg.name: self._argument(node, arg, names, key) for arg in definition.input_arg}
+        inferred = {it for arg in definition.input_arg for it in (arg.type_attr, arg.number_attr, arg.type_list_attr)}
+        for attr in definition.attr:
+            if attr.name in node.attr and attr.name not in inferred:
+                arguments[attr.name] = self._attribute(node.attr[attr.name], key)
+
+        if _reshuffles(node):
+            arguments["seed2"] += 1 + key
+        elif node.op in _SEEDED and not any(int(self._build(it, 0)) for it in node.input[_SEEDED[node.op][1] :][:2]):
+            raise RerailError("a shuffle with reshuffle_each_iteration=False has no seed, so it cannot be made again")
+        if "num_parallel_calls" in arguments and self._races and any(map(self._has_state, _called(node))):
+            arguments["num_parallel_calls"] = 1
+        if "cache" in arguments:
+            arguments["cache"] = tf.raw_ops.DummyMemoryCache()
+        if op.startswith("CacheDataset"):
+            arguments["filename"] = self._cache_file(arguments["filename"].numpy().decode())
+        if "use_node_name_sharing" in arguments:
+            arguments |= {"use_node_name_sharing": False, "shared_name": uuid.uuid4().hex}
+        return getattr(tf.raw_ops, op)(**arguments)
+
+    def _argument(self, node: NodeDef, arg: Any, names: Iterator[str], key: Key) -> Any:
+        if not (arg.number_attr or arg.type_list_attr):
+            return self._build(next(names), key)
+        count = node.attr[arg.number_attr].i if arg.number_attr else len(node.attr[arg.type_list_attr].list.type)
+        inputs = [next(names) for _ in range(count)]
+        # The graph holds copies of the variables and tables that a function uses. The originals serve better.
+        called = [self._live.get(name) for name in _called(node)]
+        live = called[0].captured_inputs if arg.name == "other_arguments" and len(called) == 1 and called[0] else []
+        return [
+            live[index] if len(live) == count and live[index].dtype == tf.resource else self._build(name, key)
+            for index, name in enumerate(inputs)
+        ]
+
+    def _attribute(self, value: Any, key: Key) -> Any:
+        kind = value.WhichOneof("value")
+        if kind == "func":
+            return self._reseeded_function(value.func.name, key)
+        if kind == "list":
+            items = value.list
+            return [
+                *map(tf.as_dtype, items.type),
+                *map(tf.TensorShape, items.shape),
+                *items.s,
+                *items.i,
+                *items.b,
+                *items.f,
+            ]
+        return {"type": tf.as_dtype, "shape": tf.TensorShape}.get(kind, lambda it: it)(getattr(value, kind))
+
+    def _reseeded_function(self, name: str, key: int) -> str:
+        if not self._draws(name):
+            return name
+        function = type(self._library[name])()
+        function.CopyFrom(self._library[name])
+        function.signature.name = f"{name}_pass_{key}"
+        if not context.context().has_function(function.signature.name):
+            for node in function.node_def:
+                if pipelines.is_random(node.op):
+                    node.attr["seed2"].i += 1 + key
+                for called in _function_attributes(node):
+                    called.name = self._reseeded_function(called.name, key)
+            context.context().add_function_def(function)
+        return str(function.signature.name)
+
+    def _unrolled(self, node: NodeDef, key: Key) -> tf.Tensor:
+        """`repeat` as a `flat_map` over the repetitions, whose number then is a part of the iterator's state."""
+        types, shapes = (self._attribute(node.attr[name], key) for name in ("output_types", "output_shapes"))
+        spec = tuple(tf.TensorSpec(shape, dtype) for dtype, shape in zip(types, shapes, strict=True))
+        count = int(self._build(node.input[1], key).numpy())
+
+        def repetition(number: tf.Tensor) -> tf.data.Dataset:
+            return dataset_ops._VariantDataset(self._build(node.input[0], key + number * _STRIDE), spec)
+
+        if count < 0 and tf.executing_eagerly():  # an endless flat_map over nothing would never return
+            first = repetition(0)
+            if first.cardinality() <= 0 and not iter(first).get_next_as_optional().has_value():
+                count = 0
+        repeated = tf.data.Dataset.range(_FOREVER if count < 0 else count)
+        return repeated.flat_map(tf.autograph.experimental.do_not_convert(repetition))._variant_tensor
+
+    def _cache_file(self, name: str) -> str:
+        if not name or tf.io.gfile.exists(f"{name}.index"):
+            return name
+        _remove(f"{name}.rerail-{self._cache_owner}-")
+        self._cache_files.append(f"{name}.rerail-{self._cache_owner}-{self._cache_user}")
+        return self._cache_files[-1]
+
+
+def _node_name(reference: str) -> str:
+    return reference.lstrip("^").partition(":")[0]
+
+
+def _reshuffles(node: NodeDef) -> bool:
+    flags = [
+        node.attr[name].b for name in ("reshuffle_each_iteration", "rerandomize_each_iteration") if name in node.attr
+    ]
+    return node.op in _SEEDED and all(flags)
+
+
+def _function_attributes(node: NodeDef) -> list[Any]:
+    values = [node.attr[name] for name in sorted(node.attr)]
+    return [it for value in values for it in ([value.func] if value.HasField("func") else value.list.func)]
+
+
+def _called(node: NodeDef) -> list[str]:
+    return [function.name for function in _function_attributes(node)]
+
+
+def _remove(prefix: str) -> None:
+    for path in glob.glob(f"{glob.escape(prefix)}*"):
+        os.unlink(path)

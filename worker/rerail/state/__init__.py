@@ -1,0 +1,1 @@
+"""Everything that a rank holds between two steps. `State.snapshot` and `State.restore` are the way out and in."""

@@ -1,0 +1,120 @@
+"""A callback's state: the plain attributes that it has changed since `fit` was called.
+
+Its arguments, which it does not change, are not saved, so they can be edited between sessions.
+"""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from rerail.aliases import Json
+from rerail.state import values
+
+# Keras turns min_delta's sign while it makes monitor_op, and would turn a restored one again.
+_MADE_AGAIN = ("params", "monitor_op", "min_delta")
+
+
+class CallbackStates:
+    """The states of the callbacks that this rank runs, by name. A `CSVLogger`'s is the size of its file."""
+
+    def __init__(self) -> None:
+        self._watched: dict[str, _Attributes] = {}
+        self._log_files: dict[str, str] = {}
+        self._hooks_run = False
+        self.unrestored: dict[str, str] = {}
+        """The callbacks that the last restore left alone, each with an attribute that it could not bring back."""
+
+    def watch(self, name: str, callback: keras.callbacks.Callback) -> None:
+        if isinstance(callback, keras.callbacks.CSVLogger):
+            self._log_files[name] = callback.filename
+        else:
+            self._watched[name] = _Attributes(callback)
+
+    def note_hooks_run(self) -> None:
+        """Hooks may rely on objects that no checkpoint holds. In a stage that had finished none runs, so none can."""
+        self._hooks_run = True
+
+    def capture(self, arrays: dict[str, np.ndarray]) -> Json:
+        sizes = {name: file_size(path) for name, path in self._log_files.items()}
+        return values.dict_of(sizes | {name: watched.capture(arrays) for name, watched in self._watched.items()})
+
+    def restore(self, states: Mapping[str, Any]) -> None:
+        self.unrestored = {}
+        for name, watched in self._watched.items():
+            if name not in states:
+                continue
+            if self._hooks_run and (missing := watched.missing_objects(states[name])):
+                self.unrestored[name] = missing[0]
+            else:
+                watched.restore(states[name])
+
+
+def file_size(path: str) -> int:
+    return os.path.getsize(path) if os.path.exists(path) else 0
+
+
+class _Attributes:
+    """One callback's attributes, against their values when `fit` was called.
+
+    Its state is a pair: the attributes that have changed, and the names of new objects that cannot be saved.
+    """
+
+    def __init__(self, callback: keras.callbacks.Callback) -> None:
+        self._callback = callback
+        self._initial = self._signatures()
+        self._given = {name for name, value in self._attributes().items() if value is not None}
+
+    def _attributes(self) -> dict[str, object]:
+        if isinstance(self._callback, keras.callbacks.ProgbarLogger):
+            return {}
+        skipped = _MADE_AGAIN if hasattr(self._callback, "monitor_op") else _MADE_AGAIN[:1]
+        return {name: value for name, value in vars(self._callback).items() if name not in skipped}
+
+    def _signatures(self) -> dict[str, Json]:
+        """Of the attributes that can be saved."""
+        signatures = {}
+        for name, value in self._attributes().items():
+            with contextlib.suppress(TypeError, RecursionError):
+                signatures[name] = values.encode(value, None)
+        return signatures
+
+    def _changed(self, signatures: dict[str, Json]) -> list[str]:
+        return [name for name, it in signatures.items() if name not in self._initial or self._initial[name] != it]
+
+    def capture(self, arrays: dict[str, np.ndarray]) -> Json:
+        if hasattr(self._callback, "get_state"):
+            return values.encode(self._callback.get_state(), arrays)
+        attributes, signatures = self._attributes(), self._signatures()
+        unsaved = sorted(attributes.keys() - signatures.keys() - self._given)
+        return values.encode(({name: attributes[name] for name in self._changed(signatures)}, unsaved), arrays)
+
+    def missing_objects(self, state: Any) -> list[str]:
+        """Objects that the callback had made, that cannot be saved, and that its opening hooks have not made again.
+
+        Its other attributes may say that they exist, so it is safer to restore none.
+        """
+        if hasattr(self._callback, "set_state") or type(self._callback).__module__.startswith("keras."):
+            return []
+        _, unsaved = state
+        return [name for name in unsaved if getattr(self._callback, name, None) is None]
+
+    def restore(self, state: Any) -> None:
+        if hasattr(self._callback, "set_state"):
+            self._callback.set_state(state)
+            return
+        wanted, _ = state
+        for name in self._changed(self._signatures()):
+            if name in self._initial and name not in wanted:
+                with contextlib.suppress(KeyError):  # a large array, of which only a checksum is known
+                    wanted[name] = values.decode(self._initial[name], {})
+        for name, value in wanted.items():
+            held = getattr(self._callback, name, None)
+            if isinstance(held, (list, dict, set)) and isinstance(held, type(value)):
+                held.clear()  # in place: the script may hold it too
+                (held.extend if isinstance(held, list) else held.update)(value)
+            else:
+                setattr(self._callback, name, value)

@@ -1,0 +1,51 @@
+"""The part of a rank's state that only a `fit` has."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import warnings
+
+import keras
+import numpy as np
+
+from rerail.aliases import Logs
+from rerail.feeds.feed import Feed
+from rerail.state import values
+from rerail.state.callback_state import CallbackStates
+from rerail.state.snapshot import RankRecord, Snapshot
+
+
+class FitState:
+    """The callbacks' attributes, the place in the validation data, and how far the epoch under way has come."""
+
+    def __init__(self, model: keras.Model, callbacks: CallbackStates, validation: Feed | None) -> None:
+        self._model, self._callbacks, self._validation = model, callbacks, validation
+        self.rows = 0
+        """Those that this rank has trained on in the epoch."""
+        self.logs: Logs = {}
+        """The last step's."""
+
+    def added_to(self, record: RankRecord, arrays: dict[str, np.ndarray]) -> RankRecord:
+        return dataclasses.replace(
+            record,
+            callbacks=self._callbacks.capture(arrays),
+            stop_training=bool(self._model.stop_training),
+            rows=self.rows,
+            logs=values.encode(self.logs, arrays),
+            architecture=self._architecture,
+            validation=self._validation.position() if self._validation else None,
+        )
+
+    def restore(self, snapshot: Snapshot) -> None:
+        record = snapshot.record
+        self._callbacks.restore(values.decode(record.callbacks, snapshot.arrays) or {})
+        if not snapshot.finished:  # a finished stage that is given more epochs goes on, even if it had stopped early
+            self._model.stop_training = record.stop_training
+            self.rows, self.logs = record.rows, values.decode(record.logs, snapshot.arrays) or {}
+
+    @functools.cached_property
+    def _architecture(self) -> str | None:
+        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+            return json.dumps({**keras.saving.serialize_keras_object(self._model), "compile_config": None})
+        return None

@@ -1,0 +1,59 @@
+"""A rank's state as one value."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from rerail.aliases import Json
+from rerail.feeds.position import Position
+
+
+class VariableSpec(NamedTuple):
+    """What must agree for a stored variable to be restored."""
+
+    name: str
+    dtype: str
+    shape: list[int]
+
+
+@dataclass(frozen=True)
+class RankRecord:
+    """All of a rank's state but its tensors, stored as `worker-N.json`. Each `Json` is from `values.encode`."""
+
+    position: Position
+    variables: list[VariableSpec]
+    own: list[str]
+    """The names of those that can differ between ranks."""
+    random: Json
+    """Python's and NumPy's global generators."""
+    tracked: Json
+
+    # The rest is only in the record of a `fit`.
+    callbacks: Json = None
+    stop_training: bool = False
+    rows: int = 0
+    """Those that this rank has trained on in the epoch."""
+    logs: Json = None
+    """The last step's."""
+    architecture: str | None = None
+    """The model's config, for `rerail checkpoints export`. Nothing that resumes a run reads it."""
+    validation: Position | None = None
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A rank's state at one moment. Training on does not change it."""
+
+    record: RankRecord
+    shared: dict[str, tf.Tensor]
+    """Variables that all ranks hold alike, by name. One that is taken for a checkpoint has only this rank's part."""
+    own: dict[str, tf.Tensor]
+    """The other variables."""
+    arrays: dict[str, np.ndarray] = field(default_factory=dict)
+    """The large arrays that the record refers to."""
+    iterator: list[tf.Tensor] | None = None
+    """The state of a tf.data iterator, where there is one that can be saved."""
+    finished: bool = False
+    """Whether this is the state in which its stage ended."""

@@ -1,0 +1,66 @@
+"""Taking a snapshot of a rank's state, and restoring one."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import tensorflow as tf
+
+from rerail.aliases import Json
+from rerail.errors import RerailError
+from rerail.feeds import randomness
+from rerail.feeds.position import Position
+from rerail.state import tensors, values
+from rerail.state.discovery import Entry
+from rerail.state.fit_state import FitState
+from rerail.state.snapshot import RankRecord, Snapshot
+from rerail.state.variable_set import VariableSet
+
+
+class State:
+    """A stage's variables, the tracked objects, Python's random generators and, in a `fit`, the callbacks and logs."""
+
+    def __init__(
+        self, variables: VariableSet, tracked: Mapping[str, object], fit: FitState | None, *, input_draws: bool
+    ) -> None:
+        """With `input_draws`, the input's threads use Python's generators, so resuming the input sets those."""
+        self.variables, self._tracked, self._fit, self._input_draws = variables, tracked, fit, input_draws
+
+    def snapshot(self, position: Position, iterator: list[tf.Tensor] | None, *, finished: bool) -> Snapshot:
+        """The input's place is passed in, because the loop has read a batch ahead by now."""
+        arrays: dict[str, np.ndarray] = {}
+        record = RankRecord(
+            position=position,
+            variables=self.variables.specs(),
+            own=[entry.name for entry in self.variables.unshared],
+            tracked=self._tracked_states(arrays),
+            random=values.encode(randomness.capture(), arrays),
+        )
+        record = self._fit.added_to(record, arrays) if self._fit else record
+        shared, own = _read(self.variables.part_of_shared()), _read(self.variables.unshared)
+        return Snapshot(record, shared, own, arrays, iterator, finished)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """All but the input's place, which its feed resumes."""
+        stored, entries = snapshot.shared | snapshot.own, self.variables.entries
+        tensors.assign((entry.variable for entry in entries), (stored[entry.name] for entry in entries))
+        for name, state in values.decode(snapshot.record.tracked, snapshot.arrays).items():
+            if set_state := getattr(self._tracked.get(name), "set_state", None):
+                set_state(state)
+        if not self._input_draws:
+            randomness.restore(values.decode(snapshot.record.random, snapshot.arrays))
+        if self._fit:
+            self._fit.restore(snapshot)
+
+    def _tracked_states(self, arrays: dict[str, np.ndarray]) -> Json:
+        states = {}
+        for name, thing in self._tracked.items():
+            if hasattr(thing, "get_state"):
+                try:
+                    states[name] = values.encode(thing.get_state(), arrays)
+                except TypeError as error:
+                    raise RerailError(f"the state of tracked {name!r} holds {error}, which cannot be saved") from None
+        return values.dict_of(states)
+
+
+def _read(entries: list[Entry]) -> dict[str, tf.Tensor]:
+    return dict(zip((it.name for it in entries), tensors.read(it.variable for it in entries), strict=True))
