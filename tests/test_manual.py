@@ -22,3 +22,11 @@ def test_every_link_leads_to_a_file_and_a_heading():
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", it).lower().replace(" ", "-") for it in headings], (page, link)
+
+
+def test_each_line_of_the_diagrams_names_a_file_that_exists():
+    diagrams = re.findall(r"```mermaid\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)
+    files = [line.rpartition("(")[2].rstrip(")") for it in diagrams for line in it.splitlines() if ">>" in line]
+    homes = (ROOT / "worker/rerail", ROOT / "controller/rerail_controller")
+    assert len(diagrams) == 2
+    assert [file for file in files if not any((home / file).is_file() for home in homes)] == []

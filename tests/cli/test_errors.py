@@ -25,7 +25,7 @@ PACED = SCRIPTS / "paced.py"
     ],
 )
 def test_a_wrong_call(tmp_path, arguments, status, words):
-    result = rerail(*arguments, cwd=tmp_path, expect=status)
+    result = rerail(*arguments, cwd=tmp_path, expect=status, cold=True)
     assert result.stderr.count(words) == 1
     assert "Traceback" not in result.stderr + result.stdout
     assert not list(tmp_path.iterdir())

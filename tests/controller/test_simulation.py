@@ -37,6 +37,20 @@ def disturb(world, chance):
         world.edit(revision=f"r{world.job.generation}")
 
 
+def assert_the_number_of_pods(world):
+    """After a whole decision there are as many as the spec asks for, with these exceptions alone."""
+    controls, status = world.job.controls, world.status
+    wanted = 0 if controls.suspend else controls.workers + controls.spares
+    members = {member.uid for member in status.members if status.order}
+    alive = {uid: pod for uid, pod in world.pods.items() if not (pod.deadline or pod.ended)}
+    # A session that is about to be resized or suspended keeps its own.
+    assert len(alive) <= wanted or alive.keys() <= members
+    # None is made during a back-off, or before pods of an old spec have paused, and no spare during a recovery.
+    if not (status.retry_time or any(pod.revision != world.job.revision for pod in alive.values())):
+        settled = status.phase == "Running" and members <= alive.keys()
+        assert len(alive) >= (wanted if settled else min(wanted, controls.workers))
+
+
 @pytest.mark.parametrize("understudies", [False, True])
 @pytest.mark.parametrize("seed", range(150))
 def test_the_invariants_hold_and_the_job_finishes_once_the_faults_stop(seed, understudies):
@@ -56,13 +70,15 @@ def test_the_invariants_hold_and_the_job_finishes_once_the_faults_stop(seed, und
             disturb(world, chance)
         if world.status.phase == "Suspended":
             world.edit(suspend=False)
-        world.decide(crash_after=chance.randrange(3) if stormy and chance.random() < 0.2 else None)
+        crash_after = chance.randrange(3) if stormy and chance.random() < 0.2 else None
+        world.decide(crash_after=crash_after)
 
         status = world.status
         assert session_number(status.session or "0") >= number
         number = session_number(status.session or "0")
         assert len({member.uid for member in status.members}) == len(status.members)
-        assert sum(not (pod.deadline or pod.ended or pod.silent_since) for pod in world.pods.values()) <= 4 + 1 + 4
+        if crash_after is None and not status.finished:
+            assert_the_number_of_pods(world)
         assert sum(status.seconds.values()) == pytest.approx((status.update_time - START).total_seconds())
         assert ending in (None, (status.phase, status.completion_time)), "a finished job changed"
         ending = (status.phase, status.completion_time) if status.finished else None

@@ -118,4 +118,5 @@ def test_a_limit_is_announced_once(run, family, words):
 @pytest.mark.parametrize("family", WORKERS)
 def test_the_only_warnings_are_the_kills(run, family):
     warnings = [line for line in run(family, "killed")[1].stderr.splitlines() if "warning" in line]
-    assert [line for line in warnings if "killed by SIGKILL" not in line and "could not export" not in line] == []
+    assert [line for line in warnings if "killed by SIGKILL" not in line] == []
+    assert run(family, "killed")[1].stderr.endswith("/export\n")

@@ -12,6 +12,7 @@ import numpy as np
 import witness
 
 import rerail
+from rerail.loop import run as runs
 
 family, mode = importlib.import_module(sys.argv[1]), sys.argv[2]
 KILL_AT = 11
@@ -40,7 +41,17 @@ def flat(model):
     return np.concatenate([np.ravel(it).astype("float64") for it in model.get_weights()])
 
 
+def pass_over():
+    """Leaves a finished stage untraced. The session after the one that finished it has restored it already."""
+    with (run := runs.current()).call():
+        run.stage_ends.append(end := run.checkpoint_of_stage().name)
+    run.cursor.stage, run.cursor.step = run.cursor.stage + 1, end.step
+
+
 for number, (name, program) in enumerate(family.PROGRAMS.items()):
+    if number + 3 < witness.SESSION:
+        pass_over()
+        continue
     model, arguments = make(program)
     after = arguments.pop("after", lambda: None)
     arguments["callbacks"].append(Steps(name, number % rerail.num_workers()))

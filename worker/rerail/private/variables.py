@@ -101,7 +101,8 @@ def unmirror(model: keras.Model) -> None:
             optimizer._distribution_strategy = tf.distribute.get_strategy()
             for table in (optimizer._trainable_variables_indices, getattr(optimizer, "_weight_decay_by_var_key", {})):
                 entries = {optimizer._var_key(old[key]): value for key, value in table.items()}
-                table.clear()
+                for key in list(table):
+                    del table[key]  # `clear` would bypass TensorFlow's tracking, which then refuses to export
                 table.update(entries)
     for layer in layers_of(model):
         if isinstance(layer, keras.Model):
