@@ -27,6 +27,6 @@ def test_every_link_leads_to_a_file_and_a_heading():
 def test_each_line_of_the_diagrams_names_a_file_that_exists():
     diagrams = re.findall(r"```mermaid\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)
     files = [line.rpartition("(")[2].rstrip(")") for it in diagrams for line in it.splitlines() if ">>" in line]
-    homes = (ROOT / "worker/rerail", ROOT / "controller/rerail_controller")
+    paths = [it.replace("controller/", "../../controller/rerail_controller/") for it in files]
     assert len(diagrams) == 2
-    assert [file for file in files if not any((home / file).is_file() for home in homes)] == []
+    assert [it for it in paths if not (ROOT / "worker/rerail" / it).is_file()] == []

@@ -36,6 +36,10 @@ def decide(job: Job, observed: Observed, now: datetime) -> Actions:
 
 
 def _advance(turn: Turn) -> None:
+    """A job has an order while a session runs, and the order `exit` once it has ended.
+
+    Ending a session clears the order, so one turn can end a session and begin the next.
+    """
     status = turn.status
     progress.account(turn)
     if status.order:
@@ -47,7 +51,7 @@ def _advance(turn: Turn) -> None:
             outcome.conclude(turn)
     if not status.order:
         outcome.refuse(turn)
-    if not status.order:
+    if not status.order:  # unless that has failed the job
         outcome.count_failed_starts(turn)
     if status.order:
         return

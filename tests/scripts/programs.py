@@ -43,7 +43,7 @@ def flat(model):
 
 def pass_over():
     """Leaves a finished stage untraced. The session after the one that finished it has restored it already."""
-    with (run := runs.current()).call():
+    with (run := runs.current()).collective_call():
         run.stage_ends.append(end := run.checkpoint_of_stage().name)
     run.cursor.stage, run.cursor.step = run.cursor.stage + 1, end.step
 

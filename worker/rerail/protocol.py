@@ -172,7 +172,7 @@ class AgentState(Message):
 
     version: int = VERSION
     revision: int = 0
-    """Grows with every change that the controller must see at once. Progress does not count."""
+    """Grows with every change that the controller must see at once. Of progress, only milestones do."""
     warm: bool = False
     port: int = 0
     """The TensorFlow port that is held for the next session."""

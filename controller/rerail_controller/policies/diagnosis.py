@@ -40,7 +40,7 @@ def _trainer_failure(turn: Turn, agents: dict[int, AgentState]) -> Verdict | Non
     ended = [(rank, it.exit, it.exit_seconds) for rank, it in agents.items() if it.exit and it.exit.kind in _EXITS]
     if not ended:
         return None
-    rank, how, _ = max(ended, key=lambda each: each[2])
+    rank, how, _ = max(ended, key=lambda each: each[2])  # the one that ended longest ago
     pod, message = turn.members()[rank], how.message
     if how.kind == "killed" and pod and pod.leaving:
         return Verdict("disrupted", turn.failure("PodDeleted", f"pod {pod.name} was deleted", rank))

@@ -78,7 +78,7 @@ def assignments(turn: Turn) -> list[tuple[Pod, Assignment]]:
         (rank, pod)
         for rank, pod in enumerate(turn.members())
         if pod and pod.agent and not pod.ended
-        # Only rank 0 acts on an acknowledgement.
+        # Rank 0's agent prunes up to the acknowledged commit, so it must hear of each new one.
         if (pod.agent.session, pod.agent.order) != (status.session, status.order)
         or (rank == 0 and pod.agent.acknowledged != acknowledged)
     ]

@@ -103,20 +103,21 @@ class Supervisor:
             elif new.order == "exit":
                 self.done.set()
             else:
-                if not old or new.session != old.session:
+                if old and new.session == old.session:
+                    self._follow(old, new)
+                else:
                     await self._replace_trainer(new)
-                self._pass_on(new)
+                if self.trainer and (new.order == "pause" or new.order == "resize"):
+                    self.trainer.tell(Request(action=new.order))
             self.changes.note()
 
-    def _pass_on(self, new: Assignment) -> None:
+    def _follow(self, old: Assignment, new: Assignment) -> None:
         """A later assignment of the same session brings another order, or acknowledges a commit."""
-        old, self.assignment = self.assignment, new
-        assert old
         assert self.trainer
-        if new.rank == 0 and (new.acknowledged != old.acknowledged or new.order == "finish" != old.order):
+        self.assignment = new
+        newly_finishing = new.order == "finish" and old.order != "finish"
+        if new.rank == 0 and (newly_finishing or new.acknowledged != old.acknowledged):
             self._housekeeper.request(new, self.trainer)
-        if new.order == "pause" or new.order == "resize":
-            self.trainer.tell(Request(action=new.order))
 
     async def _start_understudy(self, assignment: Assignment) -> None:
         if self.assignment and assignment.session == self.assignment.session:

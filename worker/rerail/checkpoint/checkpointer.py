@@ -40,8 +40,9 @@ class Checkpointer:
         self._committing: Future[None] | None = None
         self._taken_step, self._taken_time, self._cost = step, 0.0, 0.0
         self._tally = Tally()
-        self._voted_for = self._failing = self._warned_of_grace = False
+        self._requested = self._failing = self._warned_of_grace = False
         self.blocked_seconds = 0.0
+        # Rank 0's background thread sets these two, and tells `_pace` the cost, when it commits.
         self.failures = 0
         self.error: str | None = None
         """On rank 0, why the last checkpoint failed, until one succeeds."""
@@ -58,10 +59,10 @@ class Checkpointer:
             resize=orders.resize,
         )
 
-    def count(self, tally: Tally) -> None:
-        self._tally, self._voted_for = tally, self._voted_for or tally.checkpoint
+    def note_tally(self, tally: Tally) -> None:
+        self._tally, self._requested = tally, self._requested or tally.checkpoint
         if tally.all_written:
-            with self.holding_up():
+            with self.timing_stall():
                 self._collect_receipts()
 
     def pause_due(self, *, resizable: bool) -> bool:
@@ -69,25 +70,28 @@ class Checkpointer:
         return self._tally.pause or (self._tally.resize and resizable)
 
     def due(self, step: int, *, pausing: bool) -> bool:
-        """A count waits for a slow write, so that it bounds the steps at risk, but not for storage that is failing."""
+        """With `every=Nsteps`, one is due even while the last is being written, so that training waits for it.
+
+        That bounds the steps at risk. While storage is failing, it is skipped instead.
+        """
         counted = self._pace.due_by_count(step) and not (self._failing and self._writing)
-        return step > self._taken_step and (self._voted_for or counted or pausing)
+        return step > self._taken_step and (self._requested or counted or pausing)
 
     def take(self, manifest: Manifest, snapshot: Callable[[], Snapshot]) -> None:
-        """Holds a snapshot until a step follows it or it is confirmed, in place of any that is held.
+        """Holds a snapshot, in place of any that is held. `start_write_after_step` or `flush` writes it.
 
-        Otherwise a stage that ends with no further step would write two checkpoints of one name.
+        The write waits because the stage may end with no further step, and its last checkpoint has the same name.
         """
         if not self._idle():
             self._session.line.report(activity="saving")
-        with self.holding_up():
+        with self.timing_stall():
             self._wait_for_commit()
-            self._voted_for, self._taken_step, self._taken_time = False, manifest.step, time.monotonic()
+            self._requested, self._taken_step, self._taken_time = False, manifest.step, time.monotonic()
             self._pace.note_start(self._taken_time)
             self._held = manifest, snapshot()
 
-    def note_step(self, excess_seconds: float) -> float:
-        """Starts to write a snapshot that is held. Returns how much of the step's time was that snapshot's doing.
+    def start_write_after_step(self, excess_seconds: float) -> float:
+        """Returns how much of the step's time was lost to a snapshot, if one was held.
 
         The step after a snapshot is slower than usual, by `excess_seconds`, because it copies the variables.
         """
@@ -97,10 +101,10 @@ class Checkpointer:
         self._charge(excess_seconds)
         return excess_seconds
 
-    def confirm(self) -> None:
+    def flush(self) -> None:
         """Returns on every rank only once the last snapshot is committed."""
         self._start_writing()
-        with self.holding_up():
+        with self.timing_stall():
             self._wait_for_commit()
         if error := self._group.from_rank_zero(self.error):
             raise SaveFailedError(f"could not save step {self._taken_step} to {self._directory}: {error}")
@@ -109,7 +113,7 @@ class Checkpointer:
         self._thread.shutdown(cancel_futures=True)
 
     @contextlib.contextmanager
-    def holding_up(self) -> Iterator[None]:
+    def timing_stall(self) -> Iterator[None]:
         """Counts the time inside as lost to the checkpoint in flight, or to the one about to begin."""
         started = time.monotonic()
         yield
@@ -169,7 +173,7 @@ class Checkpointer:
         commit = Commit(name=str(manifest.name), step=manifest.step, time=time.time(), seconds=seconds, size=size)
         self._session.line.send(Committed(commit=commit))
         self._check_grace(seconds)
-        if not self._session.assignment:  # under plain `python` there is no agent to prune, and no rival to fear
+        if not self._session.assignment:  # under plain `python` there is no agent to prune
             with contextlib.suppress(OSError):
                 self._directory.prune(manifest.name, self._session.settings.retention)
 

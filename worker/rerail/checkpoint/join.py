@@ -1,6 +1,6 @@
 """A session's first agreement: the checkpoint that it resumes from.
 
-Rank 0 proposes the newest, each rank verifies its share, and all fall back to an older one if any finds damage.
+Rank 0 proposes the newest, each rank verifies a part, and all fall back to an older one if any finds damage.
 """
 
 import sys
@@ -96,7 +96,7 @@ def _lead(session: Session, directory: RunDirectory, verifier: "_Verifier", code
 
 
 class _Verifier:
-    """Checks this rank's share of a checkpoint, and of the earlier stages' that a resume from it needs."""
+    """Checks this rank's part of a checkpoint, and of the earlier stages' that a resume from it needs."""
 
     def __init__(self, session: Session, directory: RunDirectory, group: Group) -> None:
         self._session, self._directory, self._group = session, directory, group

@@ -54,10 +54,11 @@ def plan_resume(call: StageCall, manifests: Mapping[int, Manifest], position: Po
     if not (saved := manifests.get(call.stage)):
         return ResumePlan("repeat" if any(stage > call.stage for stage in manifests) else "start")
     assert position
+    saved_arguments = saved.plan  # its name in format 1
     resharded = call.sharded_input and saved.workers != call.workers
-    edited = frozenset(key for key, value in call.arguments.items() if value != saved.plan.get(key))
+    edited = frozenset(key for key, value in call.arguments.items() if value != saved_arguments.get(key))
     edited -= {"data_size"} if resharded else set()
-    edits = ", ".join(f"{key} {saved.plan.get(key)} -> {call.arguments[key]}" for key in sorted(edited))
+    edits = ", ".join(f"{key} {saved_arguments.get(key)} -> {call.arguments[key]}" for key in sorted(edited))
 
     notices = []
     if saved.first_step not in (None, call.step):
@@ -67,7 +68,7 @@ def plan_resume(call: StageCall, manifests: Mapping[int, Manifest], position: Po
         )
         notices.append(Notice(reason="Inexact", message=message))
 
-    extended = call.stage == max(manifests) and _epochs(call.arguments) > _epochs(saved.plan)
+    extended = call.stage == max(manifests) and _epochs(call.arguments) > _epochs(saved_arguments)
     if saved.finished and not extended:
         if edits:
             raise RerailError(

@@ -95,7 +95,7 @@ class StoredCheckpoint:
         return file.read_bytes() if file.name in self.manifest.files else None
 
     def verify(self, *, part: int = 0, parts: int = 1) -> None:
-        """Raises `DamagedError` unless one of `parts` shares of its files are sound, and of its tensors can be read."""
+        """Checks files' checksums and reads tensors, or raises `DamagedError`. `parts` ranks can divide that work."""
         self._directory.verify(self.name, part=part, parts=parts)
         model = self.bundle()
         shared = model.describe()

@@ -43,7 +43,7 @@ def _updates(model: keras.Model, group: Group, whole: Nest) -> np.ndarray:
     weights = [variables.local(it) for it in model.trainable_variables]
     before, found = tensors.read(weights), []
     for _ in range(_DRAWS):
-        step(batch, spec, Ballot(), rolled_back=[])
+        step(batch, spec, Ballot(), undo_if_no_rows=[])
         found.append(np.concatenate([np.ravel(new - old)[:10_000] for new, old in zip(weights, before, strict=True)]))
         tensors.assign(weights, before)
     return np.array(found, "float64")

@@ -13,7 +13,7 @@ class Ballot(NamedTuple):
     checkpoint: bool = False
     """A checkpoint is wanted before the next step."""
     written: bool = False
-    """This rank's files of the checkpoint in flight are synced."""
+    """This rank's write of the checkpoint in flight has ended. Its receipt says whether it succeeded."""
     pause: bool = False
     resize: bool = False
     next_rows: int = 0

@@ -35,7 +35,7 @@ def batches(
     for name, thing in run.tracked.items():
         if getattr(thing, "built", True) is False:
             raise RerailError(f"tracked {name!r} is not built, so it cannot be restored: call its `build` first")
-    with randomness.preserved(), run.call() as stack:
+    with randomness.preserved(), run.collective_call() as stack:
         data = data if inputs.is_stream(data) else arrays.indexable(data)
         feed = stack.enter_context(
             opened_feed(run, data, "training data", batch_size=batch_size, steps=steps_per_epoch, shuffle=shuffle)
@@ -48,7 +48,7 @@ def batches(
         if stage.saved:
             stage.restore()
         try:
-            yield from () if stage.plan.action == "skip" else _epochs(stage, run.group)
+            yield from () if stage.resume_plan.action == "skip" else _epochs(stage, run.group)
         except GeneratorExit:
             # A `break`, or an exception in the loop's body: they look alike from here, so nothing is saved.
             run.left_a_loop = True

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass
 class Cursor:
-    """The same on every rank. The stage under way moves `stage` and `epoch`, and the lockstep driver `step`."""
+    """The same on every rank. Only the `Stage` under way changes it."""
 
     stage: int = 0
     """The stages that the script has left behind."""

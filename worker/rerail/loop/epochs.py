@@ -27,7 +27,7 @@ from rerail.step.step import Step
 
 
 class EpochLoop:
-    """One `fit` that has epochs to train. Making it traces the step, which shows what the state consists of."""
+    """One `fit` that has epochs to train. Making it traces the step, to find the variables to save."""
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class EpochLoop:
         """`validated` has the numbers, from 1, of the epochs that end with a validation."""
         stage = self.stage
         self._enter()
-        if stage.plan.action == "skip":
+        if stage.resume_plan.action == "skip":
             self._restore()
         else:
             self._begin_training()
@@ -76,12 +76,12 @@ class EpochLoop:
 
     def _enter(self) -> None:
         stage, run = self.stage, self._run
-        if stage.plan.action == "start":
+        if stage.resume_plan.action == "start":
             for notice in caveats(self._model, self._traced, run.group.workers):
                 run.session.announce(notice.reason, notice.message, warning=notice.warning)
         # Resuming a feed can reseed NumPy, so the training feed must be resumed last.
         if stage.saved and self._validation and (position := stage.saved.record.validation):
-            if stage.plan.action == "skip":
+            if stage.resume_plan.action == "skip":
                 self._validation.feed.source.pass_by(position.number, position.index)
             else:
                 self._validation.feed.resume(position, None)
@@ -94,11 +94,11 @@ class EpochLoop:
     def _restore(self) -> None:
         """A learning rate that was edited in the script wins over the saved one."""
         self.stage.restore()
-        for name in self.stage.plan.edited & self._rates.keys():
+        for name in self.stage.resume_plan.edited & self._rates.keys():
             self._rates[name].assign(self._given_rates[name])
 
     def _begin_training(self) -> None:
-        if self.stage.plan.action == "repeat":
+        if self.stage.resume_plan.action == "repeat":
             self._callbacks.leave_out_writers()
         self._model.stop_training = False
         csv_logs.rewind(self._callbacks.csv_loggers(), self.stage.saved, self._run)
@@ -155,11 +155,13 @@ class EpochLoop:
     def _make_step(self, lockstep: Lockstep, batch: Batch, *, stopping: bool) -> Tally:
         """A rank that wants to stop learns only from this step's tally whether the others do too.
 
-        So it makes the step, and takes it back if they all did, which leaves exactly what Keras would.
+        So it makes the step, and undoes it if every rank voted to stop, which leaves exactly what Keras would.
         """
         everything = [entry.variable for entry in self._variables.entries] if stopping else []
         before = tensors.read(everything)
-        result = self._step(batch, self._feed.spec(batch), lockstep.ballot(stop=stopping), rolled_back=self._unshared)
+        result = self._step(
+            batch, self._feed.spec(batch), lockstep.ballot(stop=stopping), undo_if_no_rows=self._unshared
+        )
         if result.tally.all_stop:
             tensors.assign(everything, before)
         else:

@@ -32,7 +32,7 @@ def evaluate(
 ) -> Any:
     """`model.evaluate`, split between the workers. Every rank must call it, and each gets the whole result."""
     run = runs.current()
-    with prepared(model, "evaluate"), run.call() as stack:
+    with prepared(model, "evaluate"), run.collective_call() as stack:
         data = inputs.pack(x, y, sample_weight)
         feed = stack.enter_context(opened_feed(run, data, "evaluation data", batch_size=batch_size, steps=steps))
         hooks = Callbacks(callbacks, run.session, model, verbose=verbose, epochs=1, steps=feed.steps, fit=False)
@@ -65,7 +65,7 @@ class Evaluation:
         for batch in (lockstep := Lockstep(feed, stage, trains=False)):
             callbacks.call("on_test_batch_begin", feed.batch - 1, {})
             ballot = lockstep.ballot(stop=bool(model.stop_evaluating))
-            result = self._step(batch, feed.spec(batch), ballot, rolled_back=metrics)
+            result = self._step(batch, feed.spec(batch), ballot, undo_if_no_rows=metrics)
             lockstep.conclude(batch, result)
             callbacks.call("on_test_batch_end", feed.batch - 1, logs := result.logs)
         feed.rewind()

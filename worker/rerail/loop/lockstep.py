@@ -19,11 +19,14 @@ from rerail.step.step import StepResult
 
 
 class Lockstep:
-    """One epoch of a feed. Validation belongs to a stage and carries its votes, but makes none of its steps."""
+    """One epoch of a feed.
+
+    A stage's validation exchanges ballots too, so that a checkpoint in flight can finish. But it does not train, so
+    it neither counts steps nor begins a checkpoint.
+    """
 
     def __init__(self, feed: Feed, stage: Stage | None, *, trains: bool) -> None:
-        self._feed, self._stage = feed, stage
-        self._trained = stage if trains else None
+        self._feed, self._stage, self._trains = feed, stage, trains
         self._checkpointer = stage.checkpointer if stage else None
         self._stopped = False
         self._input_seconds = self._started = self._cpu_started = 0.0
@@ -45,26 +48,27 @@ class Lockstep:
         tally = result.tally
         self._stopped = tally.any_stop
         self._feed.source.expect(tally.next_rows)
-        if self._trained and not tally.all_stop:
+        if self._stage and self._trains and not tally.all_stop:
             seconds, cpu = time.monotonic() - self._started, time.process_time() - self._cpu_started
-            self._trained.note_step(batch.total, StepTime(seconds, cpu, self._input_seconds), result.logs)
+            self._stage.note_step(batch.total, StepTime(seconds, cpu, self._input_seconds), result.logs)
         elif self._stage:
             self._stage.progress.send_if_due()
         if self._checkpointer:
-            self._checkpointer.count(tally)
+            self._checkpointer.note_tally(tally)
 
     def _next_batch(self) -> Batch | None:
-        """A checkpoint holds the input's place before this batch, but is taken only if there is one.
+        """Notes the input's place before reading on, but checkpoints only if there is a next batch.
 
-        So one that falls due on an epoch's last step comes after the epoch's validation and callbacks.
+        So a checkpoint that falls due at an epoch's end waits for the next epoch, after validation and callbacks.
         """
-        stage, checkpointer = self._trained, self._checkpointer
-        if not (stage and checkpointer):
+        stage, checkpointer = self._stage, self._checkpointer
+        if not (self._trains and stage and checkpointer):
             return self._read()
         pausing = checkpointer.pause_due(resizable=self._feed.resizable)
-        place = stage.input_place() if checkpointer.due(stage.cursor.step, pausing=pausing) else None
+        due = checkpointer.due(stage.cursor.step, pausing=pausing)
+        place = stage.input_place() if due else None
         if batch := self._read():
-            if place:
+            if place is not None:
                 stage.take_checkpoint(place)
             if pausing:
                 stage.pause()

@@ -46,6 +46,7 @@ class Run:
         self.left_a_loop = False
         """Whether the script has left a `batches` loop before its end."""
         self._saved: dict[int, StoredCheckpoint] = {}
+        self._joined = False
         self._code: str | None = None
         self._lock = contextlib.ExitStack()
 
@@ -56,10 +57,10 @@ class Run:
         return self.session.settings.seed if own is None else own
 
     @contextlib.contextmanager
-    def call(self, *, ahead: bool = False) -> Iterator[contextlib.ExitStack]:
+    def collective_call(self, *, defer_join: bool = False) -> Iterator[contextlib.ExitStack]:
         """Around each `fit`, `evaluate` and `batches`. Yields a stack for what must be closed afterwards.
 
-        With `ahead`, an understudy goes on into the call, until that asks for its checkpoint.
+        Joining makes an understudy wait for its session. With `defer_join` it can trace its step before that.
         """
         line, before = self.session.line, self.session.line.progress.activity
         # By the count, the controller sees a rank that has ended while the others wait in a call.
@@ -68,7 +69,7 @@ class Run:
             stack.callback(line.report, activity=before)
             if self._code is None and self.group.rank == 0:
                 self._code = code_hash()
-            if not (ahead and self.session.is_understudy):
+            if not (defer_join and self.session.is_understudy):
                 self.join()
             yield stack
 
@@ -83,10 +84,10 @@ class Run:
     def join(self) -> None:
         """Agrees with the other ranks, once, on the checkpoints to resume from."""
         session = self.session
-        if self.directory or not session.settings.directory:
+        if self._joined or not session.settings.directory:
             return
         session.wait_until_begun()
-        self.directory = RunDirectory.at(session.settings.directory)
+        self._joined, self.directory = True, RunDirectory.at(session.settings.directory)
         joined = join.join(session, self.directory, self.group, self._code or "")
         self.run_id, self._saved = joined.run_id, {stored.manifest.stage: stored for stored in joined.stages}
         step = joined.stages[-1].name.step if joined.stages else 0

@@ -33,7 +33,10 @@ class Stage:
     """A stage in this session. Its loop calls `enter`, `restore` if it was saved, `finish`, and always `close`."""
 
     def __init__(self, run: Run, state: State, feed: Feed, arguments: Arguments, epochs: range) -> None:
-        """`arguments` are those whose edit between two sessions must be noticed."""
+        """Finds the stage's checkpoint, plans the resume, and moves the run's cursor to where the stage stands.
+
+        An understudy waits in here until its session begins. `arguments` are those whose edit must be noticed.
+        """
         self.cursor, self.state, self.feed, self.epochs = run.cursor, state, feed, epochs.stop
         self._run, self._session = run, run.session
         self._arguments = {**arguments, "epochs": epochs.stop, "initial_epoch": epochs.start}
@@ -43,8 +46,8 @@ class Stage:
         saved = self.saved = SavedStage(stored, run.group.rank, run.group.workers) if stored else None
         sharded = not feed.source.same_on_all_ranks
         call = StageCall(self.cursor.stage, self.cursor.step, self._arguments, run.group.workers, sharded)
-        self.plan = plan_resume(call, run.manifests(), saved.record.position if saved else None)
-        for notice in self.plan.notices:
+        self.resume_plan = plan_resume(call, run.manifests(), saved.record.position if saved else None)
+        for notice in self.resume_plan.notices:
             self._session.announce(notice.reason, notice.message)
 
         self._first_step = saved.manifest.first_step if saved else self.cursor.step
@@ -53,13 +56,13 @@ class Stage:
         self.epoch_logs: Logs = dict(saved.manifest.logs) if saved else {}
         """The last whole epoch's."""
         self.checkpointer = None
-        if run.directory and self.plan.action in ("start", "resume"):
+        if run.directory and self.resume_plan.action in ("start", "resume"):
             self.checkpointer = Checkpointer(run.directory, self._session, run.group, self.cursor.step)
         self.progress = ProgressReporter(self._session.line, self.cursor, self.checkpointer)
 
     def warn_if_new(self, reason: str, message: str, *, warning: bool = True) -> None:
         """Says something about the script once in a run, not once in a session."""
-        if self.plan.action == "start":
+        if self.resume_plan.action == "start":
             self._session.announce(reason, message, warning=warning)
 
     def enter(self) -> None:
@@ -75,10 +78,10 @@ class Stage:
 
     def _resume_input(self, saved: SavedStage) -> None:
         position = saved.record.position
-        if self.plan.action == "skip":
+        if self.resume_plan.action == "skip":
             self.feed.source.pass_by(position.number, position.index)
-        elif self.plan.restart_input_at:
-            self.feed.resume(self.plan.restart_input_at, None)
+        elif self.resume_plan.restart_input_at:
+            self.feed.resume(self.resume_plan.restart_input_at, None)
         elif not self.feed.resume(position, saved.iterator() if position.index else None):
             message = "the input did not give the same batches again, so this run is not exact: seed all that it draws"
             self._session.announce("Inexact", message)
@@ -104,7 +107,7 @@ class Stage:
     def note_step(self, rows: int, took: StepTime, logs: Logs) -> None:
         self.cursor.step += 1
         if self.checkpointer:
-            copying = self.checkpointer.note_step(self.progress.excess_seconds(took.seconds))
+            copying = self.checkpointer.start_write_after_step(self.progress.excess_seconds(took.seconds))
             took = dataclasses.replace(took, seconds=took.seconds - copying)
         self.progress.note_step(rows, took, logs)
 
@@ -118,7 +121,7 @@ class Stage:
         if size > STATE_LIMIT and not source.replay_reason:
             source.replay_reason = f"its state takes {size >> 20} MB"
             self._announce_replay()
-        with self.checkpointer.holding_up():
+        with self.checkpointer.timing_stall():
             iterator = self.feed.capture()
             return InputPlace(self.feed.position(), iterator)
 
@@ -144,7 +147,7 @@ class Stage:
     def pause(self) -> NoReturn:
         assert self.checkpointer
         self.progress.send(activity="saving")
-        self.checkpointer.confirm()
+        self.checkpointer.flush()
         self.progress.send()
         self._session.line.end(Exit(kind="paused"))
 
@@ -153,13 +156,13 @@ class Stage:
 
         A stage that made no step saves nothing, since a checkpoint is named by its step and the stage before has it.
         """
-        if self.saved and self.plan.action == "skip":
+        if self.saved and self.resume_plan.action == "skip":
             self._run.stage_ends.append(self.saved.stored.name)
             self.progress.note_logs(self.epoch_logs)
         elif self.checkpointer and (self.saved or self.cursor.step != self._first_step):
             self.progress.send(activity="saving")
             manifest = self.take_checkpoint(InputPlace(self.feed.position()), finished=True)
-            self.checkpointer.confirm()
+            self.checkpointer.flush()
             self._run.stage_ends.append(manifest.name)
             self._session.folders.pull_files()
         self.state.variables.unite_seeds()

@@ -136,7 +136,7 @@ class RunDirectory:
         self.store.write(f"{manifest.name}/{MANIFEST}", [manifest.encode()])
 
     def verify(self, name: CheckpointName, *, part: int = 0, parts: int = 1) -> Manifest:
-        """Checks one of `parts` shares of a checkpoint's files against its manifest."""
+        """Checks every `parts`-th of a checkpoint's files, from number `part` on, against its manifest."""
         manifest = self.manifest(name)
         for file in sorted(manifest.files)[part::parts]:
             try:

@@ -66,15 +66,17 @@ class Step:
         self.used: list[Use] = []
         """The variables of the first trace."""
 
-    def __call__(self, batch: Batch, spec: NestSpec, ballot: Ballot, *, rolled_back: list[tf.Variable]) -> StepResult:
-        """A rank without rows takes part with a stand-in row, whose effect on `rolled_back` is undone."""
+    def __call__(
+        self, batch: Batch, spec: NestSpec, ballot: Ballot, *, undo_if_no_rows: list[tf.Variable]
+    ) -> StepResult:
+        """A rank without rows takes part with a stand-in row, whose effect on `undo_if_no_rows` is undone."""
         function = self.trace(spec)
-        before = None if batch.rows else tensors.read(rolled_back)
+        before = None if batch.rows else tensors.read(undo_if_no_rows)
         inputs = batch.data, np.array([batch.rows / batch.total, *ballot], "float32")
         with self._group.running_step():
             sums = np.asarray(functions.call(function, inputs) if self._regular else function(*inputs))
         if before is not None:
-            tensors.assign(rolled_back, before)
+            tensors.assign(undo_if_no_rows, before)
         return StepResult(
             self._unpack_logs(sums[BALLOT_SIZE:]), Tally.of(sums[:BALLOT_SIZE].tolist(), self._group.workers)
         )

@@ -10,6 +10,7 @@ from pathlib import Path
 from rerail.text import plain
 
 _PACKAGE = str(Path(__file__).parent.parent)
+_STEP = str(Path(_PACKAGE, "step"))
 _LIBRARIES = (_PACKAGE, "<", *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
 _FRAME = re.compile(r'File "(.+)", line ([0-9]+)')
 # What Keras and TensorFlow put around the message of an error in a traced function.
@@ -27,7 +28,7 @@ _LONGEST_MESSAGE = 400
 def describe(error: BaseException) -> str:
     """The traceback, without the frames that only launched the script.
 
-    Unless that ends with the exception, right below the script's own line, one more line names the two.
+    For an error in a traced step, or one of several lines, a last line names the exception and the script's own line.
     """
     frames = error.__traceback__
     while frames and frames.tb_next and _is_launching(frames.tb_frame.f_code.co_filename):
@@ -40,7 +41,7 @@ def describe(error: BaseException) -> str:
 
     kind, _, message = plain("".join(traceback.format_exception_only(error))).strip().partition(": ")
     places = [(frame.f_code.co_filename, str(line)) for frame, line in traceback.walk_tb(frames)]
-    if "\n" not in message and all(_is_own(file) for file, _ in places):
+    if "\n" not in message and not any(file.startswith(_STEP) for file, _ in places):
         return text
     # An error of a graph's op quotes the frames that made the op, which say more than those that ran the graph.
     own = [f" (at {file}:{line})" for file, line in (*places, *_FRAME.findall(message)) if _is_own(file)]
