@@ -5,10 +5,14 @@ READY := .venv/ready
 # Two files at once, since a group of workers often waits.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: demo test test-system test-cluster verify bench generate pin
+.PHONY: demo test-quick test test-system test-cluster verify bench generate pin
 
 demo: $(READY) ## Train on handwritten digits twice, the second time under kills, and compare
 	$(BIN)/rerail drill --workers 2 --kills 3 examples/digits.py
+
+test-quick: $(READY) ## The tests that train nothing
+	$(PYTEST) tests/checkpoint tests/controller tests/storage tests/private tests/test_*.py tests/feeds/test_sharding.py \
+	  tests/cli/test_convert.py tests/cli/test_submit.py $(ARGS)
 
 test: $(READY) ## Needs only Python
 	$(PYTEST) --ignore tests/system --ignore tests/cluster $(ARGS)

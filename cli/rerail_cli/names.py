@@ -35,11 +35,14 @@ _LABEL_VALUE = Rule(rf"(?a)({_VALUE})?", 63, "letters, digits, '-', '_' and '.'"
 _KEY_NAME = Rule(rf"(?a){_VALUE}", 63, _LABEL_VALUE.characters)
 _PORT = Rule(r"(?=.*[a-z])[a-z0-9]+(-[a-z0-9]+)*", 15, _DNS_LABEL.characters)
 JOB = Rule(_SUBDOMAIN.pattern, 63, _SUBDOMAIN.characters)
+_REFERENCES = ("claimName", "priorityClassName", "runtimeClassName", "secretName", "serviceAccountName")
+_REFERRERS = ("configMap", "configMapKeyRef", "configMapRef", "imagePullSecrets", "secretKeyRef", "secretRef")
 _BY_KIND = {
     KIND: JOB,
     "Namespace": _DNS_LABEL,
     "Service": _DNS_LABEL,
     **dict.fromkeys(("ConfigMap", "PersistentVolumeClaim", "Secret", "ServiceAccount"), _SUBDOMAIN),
+    **dict.fromkeys(("CronJob", "DaemonSet", "Deployment", "Job", "Pod", "StatefulSet"), _SUBDOMAIN),
 }
 
 
@@ -64,11 +67,25 @@ def _names(item: Object) -> Iterator[tuple[Rule, object, str]]:
     template = item["spec"].get("template") or {}
     yield from _in_metadata(template.get("metadata") or {})
     pod = template.get("spec") or {}
+    yield from _in_metadata({"labels": pod.get("nodeSelector")})
+    yield from _references(pod)
     for volume in pod.get("volumes") or []:
         yield _DNS_LABEL, volume["name"], "name a volume"
     for container in (*(pod.get("containers") or []), *(pod.get("initContainers") or [])):
         yield _DNS_LABEL, container.get("name", "trainer"), "name a container"
         yield from ((_PORT, it["name"], "name a port") for it in container.get("ports") or [] if it.get("name"))
+
+
+def _references(part: object, holder: str = "") -> Iterator[tuple[Rule, object, str]]:
+    """The names of other objects, anywhere in a pod's spec."""
+    if isinstance(part, list):
+        for item in part:
+            yield from _references(item, holder)
+    elif isinstance(part, dict):
+        for key, value in part.items():
+            if value and (key in _REFERENCES or (key == "name" and holder in _REFERRERS)):
+                yield _SUBDOMAIN, value, f"be the {key} in {holder or 'a pod'}"
+            yield from _references(value, key)
 
 
 def _in_metadata(metadata: Object) -> Iterator[tuple[Rule, object, str]]:

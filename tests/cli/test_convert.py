@@ -132,3 +132,24 @@ def test_a_name_that_kubernetes_would_refuse_is_refused(tmp_path, old, new, word
     assert old in TFJOB
     result = convert(tmp_path, TFJOB.replace(old, new), expect=1)
     assert (words in result.stderr, result.stdout) == (True, "")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"serviceAccountName": "Bad_Name"},
+        {"nodeSelector": {"bad key!": "x"}},
+        {"imagePullSecrets": [{"name": "Bad_Secret"}]},
+        {"volumes": [{"name": "keys", "secret": {"secretName": "Bad_Secret"}}]},
+    ],
+)
+def test_so_is_one_in_the_pod(tmp_path, change):
+    job = list(yaml.safe_load_all(TFJOB))[1]
+    job["spec"]["tfReplicaSpecs"]["Worker"]["template"]["spec"] |= change
+    assert "cannot be the" in convert(tmp_path, yaml.safe_dump(job), expect=1).stderr
+
+
+def test_json_with_an_escaped_emoji_is_read(tmp_path):
+    job = list(yaml.safe_load_all(TFJOB))[1]
+    job["metadata"]["annotations"] = notes = {"mood": "\U0001f600", "text": r"\ud83d\ude00"}
+    assert yaml.safe_load(convert(tmp_path, json.dumps(job)).stdout)["metadata"]["annotations"] == notes

@@ -88,4 +88,27 @@ def test_the_stages_around_it_resume_exactly(restart, tmp_path, capsys, middle):
 def test_one_that_trains_when_it_runs_again_is_named(restart, tmp_path, capsys):
     three_fits(restart, tmp_path, stopped_in_on_epoch_begin, kill_at=8)
     three_fits(restart, tmp_path, lambda model, _: rerail.fit(model, X, Y, 4, verbose=0))
-    assert "a stage with no checkpoint ran again and ended at step 9, not 6" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "stage 2 had stopped or raised by step 6 and now trains on" in said
+    assert "a stage with no checkpoint ran again and ended at step 9, not 6" in said
+
+
+def test_a_fit_that_is_tried_again_after_a_passing_error_stays_one_stage(restart, tmp_path):
+    def script(errors):
+        def begin(epoch, _):
+            begun.append(epoch)
+            if errors and errors[0][0] == epoch:
+                raise errors.pop(0)[1]
+
+        restart(tmp_path, every="1steps")
+        model, begun = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)]), []
+        model.compile("sgd", "mse")
+        for _ in range(3):
+            with contextlib.suppress(OSError):
+                rerail.fit(model, X, Y, 4, epochs=5, verbose=0, callbacks=[Hook(on_epoch_begin=begin)])
+                break
+        return begun
+
+    with pytest.raises(Killed):
+        script([(1, OSError), (4, Killed)])
+    assert script([]) == [3, 4]

@@ -11,7 +11,7 @@ import rerail
 from rerail.messages import Begin
 from rerail.protocol import Assignment, Settings
 from rerail.session import identity
-from tests.launching import committed_steps
+from tests.launching import committed_steps, resumed_steps
 
 X = np.random.default_rng(0).normal(size=(24, 3)).astype("float32")
 Y = X.sum(1)
@@ -150,3 +150,24 @@ def test_an_appending_log_keeps_its_old_rows_and_gets_none_twice_when_no_checkpo
     assert run(stop_at=2) == ["epoch", "old", "0", "1"]
     assert committed_steps(tmp_path / "run") == []
     assert run() == ["epoch", "old", "0", "1", "2"]
+
+
+def test_a_tracked_variable_that_grows_is_restored(restart, tmp_path):
+    for _ in range(2):
+        restart(tmp_path)
+        seen = rerail.track("seen", tf.Variable([1.0], shape=[None]))
+        grow = Hook(on_epoch_end=lambda *_, seen=seen: seen.assign(tf.concat([seen, [2.0]], 0)))
+        rerail.fit(make(), X, Y, epochs=2, verbose=0, callbacks=[grow])
+        assert seen.numpy().tolist() == [1, 2, 2]
+    assert resumed_steps(tmp_path) == [0, 2]
+
+
+def test_a_script_that_exports_twice_in_each_session_leaves_its_last_model(restart, tmp_path, capsys):
+    for session in range(2):
+        restart(tmp_path)
+        rerail.fit(model := make(), X, Y, verbose=0)
+        for count in range(2):
+            model.weights[1].assign([10.0 * session + count])
+            rerail.export(model)
+    assert keras.saving.load_model(tmp_path / "export/model.keras").weights[1].numpy() == [11]
+    assert "warning" not in capsys.readouterr().err

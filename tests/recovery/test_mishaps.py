@@ -6,6 +6,7 @@ import types
 import pytest
 import tensorflow as tf
 
+from rerail.rundir.names import UNFINISHED_SAVE, suffix
 from tests.launching import SCRIPTS, read_lines, rerail
 
 SCRIPT = SCRIPTS / "mishaps.py"
@@ -40,9 +41,14 @@ def test_text_that_is_not_utf_8_is_reported(run):
     assert r"ValueError: caf\udce9.csv is bad" in run.causes[4]
 
 
+def test_an_error_of_the_scripts_own_is_not_taken_for_a_lost_peer(run):
+    assert "CancelledError" in run.causes[5]
+    assert "is closed" in run.causes[5]
+
+
 def test_a_forked_child_ends_as_under_python_and_the_trainer_goes_on(run):
     assert [it["status"] for it in read_lines(run.folder / "files/children.jsonl") if it["rank"] == 0] == [3, 0, 0, 1]
-    assert len(run.causes) == 5
+    assert len(run.causes) == 6
 
 
 def test_os_exit_exports_and_the_last_line_names_what_could_not_be(run):
@@ -55,10 +61,13 @@ def test_os_exit_exports_and_the_last_line_names_what_could_not_be(run):
 
 def test_killed_trainers_leave_no_temporary_file(run):
     assert list(run.temporary.iterdir()) == []
-    assert [it.name for it in (run.folder / "files").iterdir()] == ["children.jsonl"]
+    assert {it.suffix for it in (run.folder / "files").iterdir()} == {".jsonl"}
+    assert {(it["kept"], it["deleted"]) for it in read_lines(run.folder / "files/left.jsonl")} == {(True, False)}
 
 
 def test_every_way_to_save_is_safe_on_all_ranks_at_once(tmp_path):
+    lost_with_its_pod = tmp_path / f"files/models/{UNFINISHED_SAVE}{suffix(str(tmp_path), 6)}-0000-aaaaaa-x"
+    lost_with_its_pod.mkdir(parents=True)
     said = rerail("run", "--workers=3", "--dir", tmp_path, "--backoff-limit=1", SCRIPTS / "saving.py").stderr
     loads = read_lines(tmp_path / "files/loads.jsonl")
     assert len(loads) == 3 * (6 * 2 + 3)

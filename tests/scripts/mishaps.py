@@ -1,5 +1,6 @@
 """Goes wrong in another way in each session, and ends by `os._exit` with a model that only half exports."""
 
+import json
 import os
 import signal
 import sys
@@ -30,11 +31,12 @@ def a_death_in_a_save():
         def save_own_variables(self, store):
             os.kill(os.getpid(), signal.SIGKILL)
 
-    tempfile.mkdtemp()
+    witness.note("folders", kept=tempfile.mkdtemp(), deleted=(held := tempfile.TemporaryDirectory()).name)
     tf.data.Dataset.range(1).map(lambda number: number + 1)  # AutoGraph writes a file
     if last:
         classifier(Fatal(2)).save(witness.FILES / "cut.keras")
     rerail.fit(classifier(), X, Y)
+    held.cleanup()
 
 
 def an_error_while_tracing():
@@ -61,17 +63,25 @@ def text_that_is_not_utf_8():
     raise ValueError(os.fsdecode(b"caf\xe9.csv \x1b[31mis bad"))
 
 
+def an_error_with_the_code_of_a_lost_peer():
+    (queue := tf.queue.FIFOQueue(1, tf.int32)).close()
+    queue.enqueue(1)
+
+
 def forked_children_and_os_exit():
     for end in (lambda: sys.exit(3), sys.exit, lambda: os._exit(0), lambda: 1 / 0):
         if not (child := os.fork()):
             end()
         witness.note("children", status=os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 
+    earlier = json.loads((witness.FILES / "folders.jsonl").read_text().splitlines()[0])
+    witness.note("left", kept=os.path.exists(earlier["kept"]), deleted=os.path.exists(earlier["deleted"]))
+
     class Unsavable(keras.Sequential):
         def get_config(self):
             raise NotImplementedError("it has no config")
 
-    rerail.fit(classifier(kind=Unsavable), X, Y, verbose=0)
+    rerail.fit(classifier(kind=Unsavable), X, Y, verbose=0, steps_per_epoch=np.int64(2), epochs=np.int64(1))
     os._exit(0)
 
 
@@ -81,6 +91,7 @@ MISHAPS = [
     an_error_while_tracing,
     an_error_in_one_ranks_graph,
     text_that_is_not_utf_8,
+    an_error_with_the_code_of_a_lost_peer,
     forked_children_and_os_exit,
 ]
 MISHAPS[witness.SESSION - 1]()

@@ -43,7 +43,7 @@ def publish(run, session, files):
 def test_a_later_export_replaces_the_earlier_and_nothing_else(run, originals_deleted):
     theirs = {"table.csv": "1,2", "model/notes.txt": "mine"}
     write(run / "export", theirs)
-    assert publish(run, FIRST, MODEL | {"old.keras": "old", "old/assets/words": "old"}) == ""
+    assert publish(run, FIRST, MODEL | {"old.keras": "old", "old/saved_model.pb": "", "old/assets/a": ""}) == ""
     if originals_deleted:
         shutil.rmtree(run / export_name(FIRST))
     assert publish(run, SECOND, newer := MODEL | {"model.keras": "newer"}) == ""
@@ -111,3 +111,17 @@ def test_a_file_where_the_run_needs_a_folder_is_refused_by_name(run):
     write(run, {"logs": "mine", "sessions": "mine"})
     with pytest.raises(RerailError, match="needs the folders logs, sessions"):
         RunDirectory.at(str(run)).prepare()
+
+
+def test_a_link_to_the_users_folder_is_not_written_through(run, tmp_path):
+    write(tmp_path / "served", {"saved_model.pb": "mine"})
+    (run / "export").mkdir()
+    (run / "export/model").symlink_to(tmp_path / "served")
+    assert "did not write" in publish(run, FIRST, MODEL)
+    assert read(tmp_path / "served") == {"saved_model.pb": "mine"}
+
+
+def test_an_index_of_the_users_own_proves_nothing(run):
+    write(run / "export", {"export.json": '["table.csv"]', "table.csv": "1,2"})
+    assert "did not write" in publish(run, FIRST, MODEL)
+    assert read(run / "export") == {"table.csv": "1,2"}

@@ -17,7 +17,7 @@ def data():
 
 def test_fashion_mnist_passes_88_percent_while_it_is_killed(tmp_path):
     port, saved = free_port(), []
-    with started("run", "--metrics-port", port, EXAMPLES / "fashion_mnist.py", cwd=tmp_path) as command:
+    with started("run", "--metrics-port", port, EXAMPLES / "fashion_mnist.py", cwd=tmp_path, cold=True) as command:
         for rank, mark in enumerate((300, 800)):
             wait_for(lambda mark=mark: metric(port, "rerail_step") > mark, f"step {mark}")
             saved.append(metric(port, "rerail_checkpoint_step"))

@@ -13,8 +13,6 @@ from rerail.protocol import Assignment, Commit, Exit, Message, Notice, Progress,
 
 LAUNCH_HEADER = struct.Struct("!I")
 """The length of the `Launch` that follows. It carries the trainer's line and output as file descriptors."""
-UNFINISHED_SAVE = ".rerail-saving-"
-"""Begins the name of a folder that a model is saved into first, and of a link to it among the temporary files."""
 
 
 class Launch(Message):
@@ -26,7 +24,7 @@ class Launch(Message):
     scratch: str
     """A folder of the agent's. It removes the part named after a session when that is over, even after a kill."""
     temporary: str
-    """For the script's temporary files. The agent removes them unless the script reaches its end."""
+    """For temporary files that the script must remove itself. The agent does, unless the script reaches its end."""
 
 
 class Ready(Message):
@@ -108,8 +106,9 @@ _PARSER: TypeAdapter[Local] = TypeAdapter(Annotated[Local, Field(discriminator="
 
 
 def encode(message: Local) -> bytes:
-    # Not pydantic's JSON, which refuses a script's text if that holds bytes that are not UTF-8.
-    return json.dumps(message.model_dump(), ensure_ascii=False).encode(errors="replace") + b"\n"
+    """Numbers may be NumPy's, and text may hold bytes that are not UTF-8, which pydantic's own JSON would refuse."""
+    text = json.dumps(message.model_dump(warnings=False), ensure_ascii=False, default=lambda number: number.item())
+    return text.encode(errors="replace") + b"\n"
 
 
 def decode(line: bytes) -> Local:

@@ -13,6 +13,7 @@ from rerail_controller.spec import DEPTH_LIMIT
 BYTE_LIMIT = 16 << 20
 ITEM_LIMIT = 250_000
 
+_JSON_ESCAPE = re.compile(rb"(?i)(\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2})|\\\\")
 _JSON_TOKEN = re.compile(rb'"(?:[^"\\]|\\.)*+"|[\[\]{}]')
 
 
@@ -24,6 +25,8 @@ def read_yaml(file: BinaryIO, name: str | Path) -> bytes:
     data = file.read(BYTE_LIMIT + 1)
     if len(data) > BYTE_LIMIT:
         raise RerailError(f"{name} is larger than {BYTE_LIMIT >> 20} MiB, the limit for a YAML or JSON file")
+    if data.lstrip().startswith(b"{"):  # JSON escapes an emoji as two halves, which YAML does not allow
+        data = _JSON_ESCAPE.sub(lambda it: json.loads(b'"%b"' % it[0]).encode() if it[1] else it[0], data)
     items = size = 0
     opened: list[tuple[str | None, int, int]] = []
     anchored: dict[str | None, tuple[int, int]] = {}

@@ -84,7 +84,8 @@ class Standby:
         except ConnectionError:
             pass
         except asyncio.CancelledError:
-            process.kill()
+            with contextlib.suppress(ProcessLookupError):
+                process.kill()
             raise
         finally:
             watching.cancel()

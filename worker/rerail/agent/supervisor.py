@@ -7,12 +7,13 @@ import tempfile
 import time
 from pathlib import Path
 
-from rerail.agent import peers, temporary
+from rerail.agent import peers
 from rerail.agent.changes import Changes
 from rerail.agent.housekeeper import Housekeeper
 from rerail.agent.logs import Log
 from rerail.agent.ports import Ports
 from rerail.agent.standby import Standby, StandbyKeeper
+from rerail.agent.temporary import TemporaryFolders
 from rerail.agent.totals import Totals
 from rerail.agent.trainer import Trainer
 from rerail.agent.understudy import Understudy
@@ -33,10 +34,10 @@ class Supervisor:
         self.assignment: Assignment | None = None
         self.trainer: Trainer | None = None
         self.done = asyncio.Event()
-        self._scratch, self._ports = scratch, Ports()
+        self._scratch, self._temporary, self._ports = scratch, TemporaryFolders(), Ports()
         self._standby = StandbyKeeper(settings, self.changes)
         self._housekeeper = Housekeeper(settings, self.changes)
-        self._understudy = Understudy(settings, scratch, self.changes.note)
+        self._understudy = Understudy(settings, scratch, self._temporary, self.changes.note)
         self._assigning = asyncio.Lock()
         self._facts = AgentState()
         """The fields of the state that no other part owns."""
@@ -87,9 +88,10 @@ class Supervisor:
                     task.cancel()
         finally:
             self._understudy.dismiss()
-            if self.trainer:
-                self.trainer.stop()
-                self.trainer.clean_up()
+            if last := self.trainer:
+                last.stop()
+                last.clean_up()
+            self._temporary.remove(finished=last.launch.temporary if last and last.reached_its_end else None)
 
     async def assign(self, new: Assignment) -> None:
         async with self._assigning:
@@ -140,7 +142,7 @@ class Supervisor:
         # No `await` comes between these two, so that no state shows one session with another's trainer.
         self.assignment = assignment
         self.trainer = understudy or Trainer(
-            Launch(settings=self.settings, assignment=assignment, scratch=scratch, temporary=temporary.make()),
+            Launch(settings=self.settings, assignment=assignment, scratch=scratch, temporary=self._temporary.make()),
             self.changes.note,
             Log(self._housekeeper.directory.store, assignment),
         )

@@ -1,4 +1,4 @@
-"""A trainer's temporary files, which it cannot remove itself when it is killed."""
+"""The temporary files that a script means to remove itself, which it cannot when it is killed."""
 
 import contextlib
 import os
@@ -6,27 +6,30 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from rerail.messages import UNFINISHED_SAVE
-
-_AUTOGRAPH_FILES = "**/__autograph_generated_file*"
-"""TensorFlow removes these only in an exit handler, and their bytecode never."""
+from rerail.rundir.names import UNFINISHED_SAVE
 
 
-def make() -> str:
-    return tempfile.mkdtemp(prefix="rerail-tmp-")
+class TemporaryFolders:
+    """One for each trainer. They stay until the agent ends, since a restored callback may know a path in one."""
+
+    def __init__(self) -> None:
+        self._made: list[str] = []
+
+    def make(self) -> str:
+        self._made.append(tempfile.mkdtemp(prefix="rerail-tmp-"))
+        return self._made[-1]
+
+    def remove(self, *, finished: str | None) -> None:
+        """`finished` is the folder of a script that reached its end. What that has left there is its output."""
+        for folder in self._made:
+            if folder != finished:
+                shutil.rmtree(folder, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)
 
 
-def remove(folder: str, *, finished: bool) -> None:
-    """What a script that reached its end has left there is its output, and stays."""
+def remove_unfinished_saves(folder: str) -> None:
+    """Those that a trainer has left links to in its folder."""
     for link in Path(folder).glob(f"{UNFINISHED_SAVE}*"):
         shutil.rmtree(link.resolve(), ignore_errors=True)
         link.unlink(missing_ok=True)
-    if finished:
-        for file in Path(folder).glob(_AUTOGRAPH_FILES):
-            file.unlink()
-        with contextlib.suppress(OSError):
-            os.rmdir(Path(folder, "__pycache__"))
-        with contextlib.suppress(OSError):
-            os.rmdir(folder)
-    else:
-        shutil.rmtree(folder, ignore_errors=True)

@@ -124,10 +124,11 @@ class Trainer:
         """After its end. This blocks on storage."""
         if self._held is None:
             self.log.flush()
-        temporary.remove(self.launch.temporary, finished=bool(self._finished or self._exited_well()))
+        temporary.remove_unfinished_saves(self.launch.temporary)
 
-    def _exited_well(self) -> bool:
-        return self._status.done() and self._status.result() == 0
+    @property
+    def reached_its_end(self) -> bool:
+        return bool(self._finished) or (self._status.done() and self._status.result() == 0)
 
     def _set_oom_score(self, score: int | None) -> None:
         if self.pid and not self._status.done():

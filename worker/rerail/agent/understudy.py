@@ -6,10 +6,10 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from rerail.agent import temporary
 from rerail.agent.logs import Log
 from rerail.agent.ports import Ports
 from rerail.agent.standby import Standby
+from rerail.agent.temporary import TemporaryFolders
 from rerail.agent.trainer import Trainer
 from rerail.messages import Launch
 from rerail.protocol import Assignment, Settings, UnderstudyState
@@ -19,8 +19,10 @@ from rerail.rundir.stores import Store
 class Understudy:
     """An agent's one place for an understudy."""
 
-    def __init__(self, settings: Settings, scratch: Path, changed: Callable[[], None]) -> None:
-        self._settings, self._scratch, self._changed = settings, scratch, changed
+    def __init__(
+        self, settings: Settings, scratch: Path, temporary: TemporaryFolders, changed: Callable[[], None]
+    ) -> None:
+        self._settings, self._scratch, self._temporary, self._changed = settings, scratch, temporary, changed
         self._ports = Ports() if settings.understudy else None
         self.trainer: Trainer | None = None
 
@@ -46,8 +48,8 @@ class Understudy:
             return
         self.dismiss()
         self._ports.spend()
-        scratch = tempfile.mkdtemp(dir=self._scratch)
-        launch = Launch(settings=self._settings, assignment=assignment, scratch=scratch, temporary=temporary.make())
+        scratch, temporary = tempfile.mkdtemp(dir=self._scratch), self._temporary.make()
+        launch = Launch(settings=self._settings, assignment=assignment, scratch=scratch, temporary=temporary)
         self.trainer = Trainer(launch, self._note_change, Log(store, assignment))
         await self.trainer.start(standby)
 

@@ -44,6 +44,8 @@ class ResumePlan:
     restart_input_at: Position | None = None
     """Set if the saved place in the input has lost its meaning."""
     notices: tuple[Notice, ...] = ()
+    last_step: int | None = None
+    """For a stage that is repeated, a step that it did not get past before."""
 
 
 def plan_resume(call: StageCall, manifests: Mapping[int, Manifest], position: Position | None) -> ResumePlan:
@@ -52,7 +54,8 @@ def plan_resume(call: StageCall, manifests: Mapping[int, Manifest], position: Po
     Raises `RerailError` for an edit that cannot be followed.
     """
     if not (saved := manifests.get(call.stage)):
-        return ResumePlan("repeat" if any(stage > call.stage for stage in manifests) else "start")
+        later = [manifests[stage] for stage in sorted(manifests) if stage > call.stage]
+        return ResumePlan("repeat", last_step=later[0].first_step) if later else ResumePlan("start")
     assert position
     saved_arguments = saved.plan  # its name in format 1
     resharded = call.sharded_input and saved.workers != call.workers

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
+import tensorflow as tf
 from pydantic import TypeAdapter
 
 from rerail.checkpoint.bundle import Bundle
@@ -107,7 +108,8 @@ class StoredCheckpoint:
             for name in own:
                 worker.read(name)
             for name, dtype, shape in record.variables:
-                if (own if name in record.own else shared).get(name) != (dtype, shape):
+                found = (own if name in record.own else shared).get(name)
+                if not found or found[0] != dtype or not tf.TensorShape(shape).is_compatible_with(found[1]):
                     raise DamagedError(f"{self.name} lacks rank {rank}'s {name}")
 
 

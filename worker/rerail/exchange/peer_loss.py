@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 LOSS_CODES = (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError)
-_LOSS_WORDS = ("collective ops is aborted", "grpc", "/job:worker")
+_LOSS_WORDS = ("collective", "tensorflow.workerservice", "remote target /job:worker")
 _LONGEST_CHAIN = 100
 
 

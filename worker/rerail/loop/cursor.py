@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass
 class Cursor:
-    """The same on every rank. Only the `Stage` under way changes it."""
+    """The same on every rank. The `Stage` under way moves it, and `Run.attempt` takes a retried stage back."""
 
     stage: int = 0
     """The stages that the script has left behind."""

@@ -42,12 +42,14 @@ def _export(model: keras.Model, name: str, *, strict: bool) -> str:
     session.wait_until_begun()
     directory = RunDirectory.at(session.settings.directory or ".")
     folder = export_name(session.id) if session.id else exports.PUBLISHED
+    publishing = session.id and not session.assignment  # under plain `python` no agent will
     if session.rank == 0:
         with session.folders.temporary() as whole:
             _write_each_form(model, whole / name, session, strict=strict)
+            if publishing:
+                exports.withdraw(directory.store)
             exports.store_export(directory.store, folder, whole)
-        # Under plain `python` no agent will publish it.
-        if session.id and not session.assignment and (problem := exports.publish(directory, session.id)):
+        if publishing and (problem := exports.publish(directory, session.id)):
             session.announce("ExportIncomplete", problem)
     run.exported = True
     return f"{directory}/{folder}"

@@ -45,7 +45,7 @@ def fit(
     run = runs.current()
     if directory is not None:
         run.use_directory(os.fspath(directory))
-    with prepared(model, "fit"), run.collective_call(defer_join=True) as stack:
+    with prepared(model, "fit"), run.attempt(model), run.collective_call(defer_join=True) as stack:
         randomness.reseed(randomness.derive(run.seed, run.cursor.stage))
         data, held_out = inputs.split(inputs.pack(x, y, sample_weight), validation_split, validation_data)
         feed = stack.enter_context(

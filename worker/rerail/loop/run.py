@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import sys
+import traceback
 import uuid
 from collections.abc import Iterator
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import keras
 import tensorflow as tf
@@ -27,6 +29,15 @@ from rerail.session.identity import Session
 T = TypeVar("T")
 
 
+class _Attempt(NamedTuple):
+    """A `fit` that has not returned."""
+
+    call: object
+    stage: int
+    model: keras.Model
+    """Held, so that no other takes its id."""
+
+
 class Run:
     """What outlasts a stage."""
 
@@ -47,6 +58,7 @@ class Run:
         """Whether the script has left a `batches` loop before its end."""
         self._saved: dict[int, StoredCheckpoint] = {}
         self._joined = False
+        self._failed: _Attempt | None = None
         self._code: str | None = None
         self._lock = contextlib.ExitStack()
 
@@ -80,6 +92,19 @@ class Run:
             yield
         except PeerLost as lost:
             self.session.line.end(Exit(kind="peer", message=str(lost)))
+
+    @contextlib.contextmanager
+    def attempt(self, model: keras.Model) -> Iterator[None]:
+        """Around a `fit`. One that raised, and that a loop makes again with the same model, stays the same stage.
+
+        The failure may not come again in the next session, whose first attempt must then find the checkpoint.
+        """
+        call = id(model), [(frame.f_code, line) for frame, line in traceback.walk_stack(sys._getframe())]
+        if self._failed and self._failed.call == call:
+            self.cursor.stage = self._failed.stage
+        self._failed = _Attempt(call, self.cursor.stage, model)
+        yield
+        self._failed = None
 
     def join(self) -> None:
         """Agrees with the other ranks, once, on the checkpoints to resume from."""

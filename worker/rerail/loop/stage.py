@@ -105,6 +105,12 @@ class Stage:
         )
 
     def note_step(self, rows: int, took: StepTime, logs: Logs) -> None:
+        if self.cursor.step == self.resume_plan.last_step:
+            self._session.announce(
+                "Inexact",
+                f"stage {self.cursor.stage + 1} had stopped or raised by step {self.cursor.step} and now trains on, "
+                "unsaved, since a later stage has the newest checkpoint: if that is meant, start a fresh run",
+            )
         self.cursor.step += 1
         if self.checkpointer:
             copying = self.checkpointer.start_write_after_step(self.progress.excess_seconds(took.seconds))

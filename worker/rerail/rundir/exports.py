@@ -23,7 +23,7 @@ _INDEX = "export.json"
 def store_export(store: stores.Store, folder: str, source: Path) -> None:
     """Adds the files under `source` to an export. The index, written last, lists what is whole."""
     added = [path.relative_to(source).as_posix() for path in sorted(source.rglob("*")) if path.is_file()]
-    listed = exported(store, folder)
+    listed = _listed_models(store) if folder == PUBLISHED else exported(store, folder)
     if folder == PUBLISHED and (taken := _in_the_way(store, [*added, _INDEX], [*listed, _INDEX] if listed else [])):
         raise RerailError(f"cannot export over {taken}, which rerail did not write: move that away")
     for name in added:
@@ -60,6 +60,11 @@ def publish(directory: RunDirectory, session: str) -> str:
     return ""
 
 
+def withdraw(store: stores.Store) -> None:
+    """Removes rerail's files from `export/`. This must come before a session exports again over their originals."""
+    _remove(store, _copies(store, None))
+
+
 def _without_a_model(directory: RunDirectory) -> str:
     stale = f" ({directory}/{PUBLISHED} is from an earlier session)" if exported(directory.store, PUBLISHED) else ""
     if not (latest := directory.latest()):
@@ -70,14 +75,16 @@ def _without_a_model(directory: RunDirectory) -> str:
     )
 
 
-def _copies(store: stores.Store, newest: str) -> list[str]:
+def _copies(store: stores.Store, newest: str | None) -> list[str]:
     """The files in `export/` that rerail put there: whole or cut-off copies of a session's files.
 
     Where the user has deleted the originals, the index is taken at its word.
     """
     folders = [name for name in store.list("") if re.fullmatch(export_name(SESSION_PATTERN), name)]
-    contents = {folder: {*exported(store, folder), _INDEX} for folder in sorted({*folders, newest}, reverse=True)}
-    listed = exported(store, PUBLISHED)
+    contents = {
+        folder: {*exported(store, folder), _INDEX} for folder in sorted({*folders, newest or ""} - {""}, reverse=True)
+    }
+    listed = _listed_models(store)
 
     def is_copy(name: str) -> bool:
         originals = [folder for folder, names in contents.items() if name in names]
@@ -88,6 +95,13 @@ def _copies(store: stores.Store, newest: str) -> list[str]:
     return list(filter(is_copy, store.versions(PUBLISHED)))
 
 
+def _listed_models(store: stores.Store) -> list[str]:
+    """The files that the index in `export/` names, unless it names anything but models, and so is the user's."""
+    names = exported(store, PUBLISHED)
+    models = all(name.endswith(".keras") or f"{name.partition('/')[0]}/saved_model.pb" in names for name in names)
+    return names if models else []
+
+
 def _begins_like(store: stores.Store, copy: str, original: str) -> bool:
     with contextlib.suppress(FileNotFoundError), store.open(copy) as first, store.open(original) as second:
         pairs = zip(stores.chunks_of(first), itertools.chain(stores.chunks_of(second), [b""]), strict=False)
@@ -96,12 +110,17 @@ def _begins_like(store: stores.Store, copy: str, original: str) -> bool:
 
 
 def _in_the_way(store: stores.Store, names: Collection[str], own: Collection[str]) -> str:
-    """The user's files that writing `names` in `export/` would overwrite, or that stand where a folder must be."""
+    """The user's files that writing `names` in `export/` would overwrite, or that stand where a folder must be.
+
+    A link counts too, since a write would follow it.
+    """
     if stores.is_file(store, PUBLISHED):
         return f"{store.location}/{PUBLISHED}"
+    paths = {str(path) for name in names for path in (name, *PurePosixPath(name).parents[:-1])}
+    links = {path for path in paths if store.local and (store.local / PUBLISHED / path).is_symlink()}
     taken = [
         f"{store.location}/{PUBLISHED}/{other}"
-        for other in sorted(store.versions(PUBLISHED).keys() - set(own))
+        for other in sorted(store.versions(PUBLISHED).keys() - set(own) | links)
         if any(f"{name}/".startswith(f"{other}/") or other.startswith(f"{name}/") for name in names)
     ]
     return ", ".join(taken[:5])

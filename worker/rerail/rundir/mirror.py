@@ -6,6 +6,7 @@ import threading
 from pathlib import Path
 
 from rerail.rundir import stores
+from rerail.rundir.names import UNFINISHED_SAVE
 
 _ARRIVING = ["", ""]
 """In place of the versions of a file whose download has begun, which must never be taken for the script's work."""
@@ -34,7 +35,8 @@ class Mirror:
             del self._synced[name]
 
     def _local(self) -> dict[str, str]:
-        return stores.FolderStore(str(self.folder)).versions("")
+        files = stores.FolderStore(str(self.folder)).versions("")
+        return {name: version for name, version in files.items() if UNFINISHED_SAVE not in name}
 
     def push(self) -> None:
         with self._lock:

@@ -8,6 +8,8 @@ from typing import Self
 
 from rerail.protocol import CHECKPOINT_PATTERN, session_number
 
+UNFINISHED_SAVE = ".rerail-saving-"
+"""Begins the name of a folder that a model is saved into first, and of a link to it among the temporary files."""
 _ALPHABET = string.ascii_lowercase + string.digits
 
 

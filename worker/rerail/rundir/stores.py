@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import IO, Protocol, TypeVar
+from typing import IO, NoReturn, Protocol, TypeVar
 
 import tenacity
 
@@ -209,10 +209,15 @@ def chunks_of(file: IO[bytes]) -> Iterator[bytes]:
     return iter(lambda: file.read(_CHUNK), b"")
 
 
+def _give_up(attempts: tenacity.RetryCallState) -> NoReturn:
+    store, path, _ = attempts.args
+    raise OSError(errno.EBUSY, f"{store.location}/{path} changes faster than it can be read")
+
+
 @tenacity.retry(
     retry=tenacity.retry_if_exception(lambda error: isinstance(error, OSError) and error.errno == errno.EBUSY),
     stop=tenacity.stop_after_attempt(_REREADS),
-    reraise=True,
+    retry_error_callback=_give_up,
 )
 def _consume(store: Store, path: str, reader: Callable[[IO[bytes]], T]) -> T:
     """Begins again where an object is replaced under the reader, which S3's client reports as EBUSY."""

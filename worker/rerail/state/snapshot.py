@@ -15,7 +15,7 @@ class VariableSpec(NamedTuple):
 
     name: str
     dtype: str
-    shape: list[int]
+    shape: list[int | None]
 
 
 @dataclass(frozen=True)

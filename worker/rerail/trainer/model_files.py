@@ -8,7 +8,10 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from rerail.messages import UNFINISHED_SAVE
+from rerail.protocol import session_number
+from rerail.rundir.directory import RunDirectory
+from rerail.rundir.names import UNFINISHED_SAVE, suffix
+from rerail.session.identity import Session
 
 
 class ModelFiles:
@@ -18,8 +21,9 @@ class ModelFiles:
     do that, since a script may also save on one rank alone.
     """
 
-    def __init__(self, lock_file: Path, temporary: Path) -> None:
-        self._lock_file, self._temporary = lock_file, temporary
+    def __init__(self, session: Session, directory: RunDirectory, temporary: Path) -> None:
+        self._session, self._lock_file, self._temporary = session, directory.lock_file("saving"), temporary
+        self._prefix = f"{UNFINISHED_SAVE}{suffix(str(directory), 6)}-"
 
     @contextlib.contextmanager
     def writing(self, target: Path) -> Iterator[Path]:
@@ -27,7 +31,8 @@ class ModelFiles:
         target = Path(os.path.abspath(target)) if target.name in ("", "..") else target.absolute()
         home = target if target.is_dir() else target.parent  # a folder may be a volume of its own
         home.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=UNFINISHED_SAVE, dir=home) as folder:
+        self._remove_earlier_sessions(home)
+        with tempfile.TemporaryDirectory(prefix=f"{self._prefix}{self._session.id}-", dir=home) as folder:
             (link := self._temporary / Path(folder).name).symlink_to(folder)
             try:
                 yield Path(folder, target.name)
@@ -35,6 +40,12 @@ class ModelFiles:
                     _move_contents(Path(folder), target.parent)
             finally:
                 link.unlink()
+
+    def _remove_earlier_sessions(self, home: Path) -> None:
+        """An agent removes its killed trainer's unfinished save, but a pod that is lost has no agent left to do so."""
+        for folder in [] if self._session.is_understudy else home.glob(f"{self._prefix}[0-9]*"):
+            if session_number(folder.name.removeprefix(self._prefix)) < session_number(self._session.id):
+                shutil.rmtree(folder, ignore_errors=True)
 
     def reading(self) -> contextlib.AbstractContextManager[None]:
         return self._locked(fcntl.LOCK_SH)

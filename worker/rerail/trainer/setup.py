@@ -32,9 +32,9 @@ def configure(launch: Launch) -> None:
     if settings.deterministic:
         tf.config.experimental.enable_op_determinism()
     group.listen(assignment.peers, assignment.rank)
-    temporary = Path(launch.temporary)
-    tempfiles.redirect(temporary)
-    files = ModelFiles(directory.lock_file("saving"), temporary)
+    session, temporary = identity.current(), Path(launch.temporary)
+    tempfiles.redirect(self_deleting=session.folders.scratch(), other=temporary)
+    files = ModelFiles(session, directory, temporary)
     saving.patch(writing=files.writing, reading=files.reading, on_refused_overwrite=_say_not_overwritten)
 
 

@@ -1,16 +1,25 @@
-"""Collecting the files that `tempfile` names at random in one folder."""
+"""Putting the files that `tempfile` names at random where the agent can remove them after a kill."""
 
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
 
-def redirect(folder: Path) -> None:
-    """`tempfile.gettempdir()` stays as it is: ranks and sessions may find each other's files there by name."""
+def redirect(*, self_deleting: Path, other: Path) -> None:
+    """`self_deleting` gets those that would be gone when the process exits, and `other` the rest, as of `mkdtemp`.
+
+    `tempfile.gettempdir()` stays as it is: ranks and sessions may find each other's files there by name.
+    """
     choose = tempfile._sanitize_params  # type: ignore[attr-defined]
 
     def choose_folder(prefix: Any, suffix: Any, parent: Any) -> Any:
         *names, chosen, kind = choose(prefix, suffix, parent)
-        return *names, str(folder) if parent is None and chosen == str(folder.parent) else chosen, kind
+        if parent is not None or chosen != str(other.parent):
+            return *names, chosen, kind
+        maker = sys._getframe(1)
+        in_temporary_directory = maker.f_back and maker.f_back.f_globals is vars(tempfile)
+        deleted = in_temporary_directory or maker.f_locals.get("delete") or prefix == "__autograph_generated_file"
+        return *names, str(self_deleting if deleted else other), kind
 
     tempfile._sanitize_params = choose_folder  # type: ignore[attr-defined]
