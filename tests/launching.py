@@ -53,7 +53,10 @@ def _fork_server():
         process = subprocess.Popen(
             command, stdin=subprocess.PIPE, pass_fds=[listener.fileno()], env=standby.environment()
         )
-    return process, {"PYTHONPATH": str(folder), "RERAIL_TEST_FORK_SERVER": name}
+    return process, {
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")])),
+        "RERAIL_TEST_FORK_SERVER": name,
+    }
 
 
 def environment(more=None, *, cold=False):

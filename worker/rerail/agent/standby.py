@@ -21,6 +21,7 @@ _KILLED_IMPORTS = 3
 _DEFAULTS = {
     "KERAS_BACKEND": "tensorflow",
     "PYTHONUNBUFFERED": "1",
+    "PYTHONHASHSEED": "0",  # or a vocabulary from a set of words would be another on each rank and in each session
     "TF_CPP_MIN_LOG_LEVEL": "3",  # or every lost peer fills the log with aborted collectives
     "OPENBLAS_NUM_THREADS": "1",  # a process with threads cannot be forked
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # transparent huge pages spare a new trainer most of its page faults
