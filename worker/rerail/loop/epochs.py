@@ -44,14 +44,15 @@ class EpochLoop:
         _build_ahead(model)
         step = Step(model.train_step, run.group, seeds, regular=feed.source.regular, own_shapes=feed.own_shapes)
         self._step, self._traced = step, step.trace(feed.spec())
+        alike, self._from_rows = discovery.own_writes(model, step.optimizers, self._traced, step.used)
         found = [
-            *discovery.of_model(model, step.optimizers, step.used),
+            *discovery.of_model(model, step.optimizers, step.used, alike),
             discovery.Entry("seeds/tensorflow", seeds.state, "seed"),
             *discovery.of_tracked(run.tracked),
             *discovery.of_step(step.used),
         ]
         self._variables = VariableSet(found, run.group)
-        self._unshared = [entry.variable for entry in self._variables.unshared]
+        self._row_dependent = [it.variable for it in self._variables.unshared if id(it.variable) not in alike]
         self._fit_state = FitState(model, callbacks.states, validation.feed if validation else None)
         state = State(self._variables, run.tracked, self._fit_state, input_draws=feed.source.draws_in_background)
 
@@ -77,7 +78,7 @@ class EpochLoop:
     def _enter(self) -> None:
         stage, run = self.stage, self._run
         if stage.resume_plan.action == "start":
-            for notice in caveats(self._model, self._traced, run.group.workers):
+            for notice in caveats(self._model, self._step, self._traced, self._from_rows, run.group.workers):
                 run.session.announce(notice.reason, notice.message, warning=notice.warning)
         # Resuming a feed can reseed NumPy, so the training feed must be resumed last.
         if stage.saved and self._validation and (position := stage.saved.record.validation):
@@ -160,7 +161,7 @@ class EpochLoop:
         everything = [entry.variable for entry in self._variables.entries] if stopping else []
         before = tensors.read(everything)
         result = self._step(
-            batch, self._feed.spec(batch), lockstep.ballot(stop=stopping), undo_if_no_rows=self._unshared
+            batch, self._feed.spec(batch), lockstep.ballot(stop=stopping), undo_if_no_rows=self._row_dependent
         )
         if result.tally.all_stop:
             tensors.assign(everything, before)

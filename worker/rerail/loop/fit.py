@@ -1,11 +1,13 @@
 """`rerail.fit`: Keras's training loop, for a group of workers that can die at any step."""
 
+import inspect
 import os
 
 import keras
 
 from rerail.aliases import Input, Nest
 from rerail.feeds import inputs, randomness
+from rerail.loop import overrides
 from rerail.loop import run as runs
 from rerail.loop.arguments import opened_feed, prepared
 from rerail.loop.callbacks import Callbacks, GivenCallbacks
@@ -42,9 +44,11 @@ def fit(
     `batch_size` is global. `x` may also be a function from a `tf.distribute.InputContext` to that worker's Dataset.
     `directory` is the run directory under plain `python`; `rerail run` and a TrainingJob name their own.
     """
-    run = runs.current()
+    given, run = dict(locals()), runs.current()
     if directory is not None:
         run.use_directory(os.fspath(directory))
+    if overrides.skips_own_fit(model):
+        return overrides.call_own_fit(model, fit, _beyond_defaults(given))
     with prepared(model, "fit"), run.attempt(model), run.collective_call(defer_join=True) as stack:
         randomness.reseed(randomness.derive(run.seed, run.cursor.stage))
         data, held_out = inputs.split(inputs.pack(x, y, sample_weight), validation_split, validation_data)
@@ -79,6 +83,13 @@ def fit(
             _fit_no_epochs(run, hooks)
     run.last_model = model
     return hooks.history
+
+
+def _beyond_defaults(given: dict[str, object]) -> dict[str, object]:
+    """So that a model's own `fit` can have fewer parameters than Keras's, and other defaults."""
+    defaults = {name: it.default for name, it in inspect.signature(fit).parameters.items()}
+    same = {name for name, it in defaults.items() if type(given[name]) is type(it) and given[name] == it}
+    return {name: given[name] for name in defaults if name not in {*same, "model", "directory"}}
 
 
 def _fit_no_epochs(run: Run, callbacks: Callbacks) -> None:

@@ -21,6 +21,8 @@ from rerail.rundir.records import Arguments, Manifest
 from rerail.state.state import State
 from rerail.step.logs import scalars
 
+_STEPS_BEFORE_COMPARING = 3
+
 
 class InputPlace(NamedTuple):
     """Where the input stands, with its iterator's state if that can be saved."""
@@ -55,6 +57,7 @@ class Stage:
         self.cursor.epoch = saved.manifest.epoch if saved else epochs.start
         self.epoch_logs: Logs = dict(saved.manifest.logs) if saved else {}
         """The last whole epoch's."""
+        self._said_diverged = False
         self.checkpointer = None
         if run.directory and self.resume_plan.action in ("start", "resume"):
             self.checkpointer = Checkpointer(run.directory, self._session, run.group, self.cursor.step)
@@ -116,6 +119,21 @@ class Stage:
             copying = self.checkpointer.start_write_after_step(self.progress.excess_seconds(took.seconds))
             took = dataclasses.replace(took, seconds=took.seconds - copying)
         self.progress.note_step(rows, took, logs)
+        if self.cursor.step - _STEPS_BEFORE_COMPARING == self._first_step:
+            self._diverged()
+
+    def _diverged(self) -> list[str]:
+        """Compares the shared variables between the ranks, and names those that differ."""
+        names = self.state.variables.diverged()
+        if names and not self._said_diverged:
+            self._said_diverged = True
+            more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+            self._session.announce(
+                "Diverged",
+                f"the workers hold different values of {', '.join(names[:5])}{more}, so they no longer train one "
+                "model: look for a step that assigns these from its rows, or a callback that sets them on one rank",
+            )
+        return names
 
     def end_epoch(self, logs: Logs) -> None:
         self.cursor.epoch += 1
@@ -147,7 +165,9 @@ class Stage:
             plan=self._arguments,
             earlier=tuple(map(str, self._run.stage_ends)),
         )
-        self.checkpointer.take(manifest, lambda: self.state.snapshot(*place, finished=finished))
+        self.checkpointer.take(
+            manifest, lambda: self.state.snapshot(*place, finished=finished, diverged=self._diverged())
+        )
         return manifest
 
     def pause(self) -> NoReturn:

@@ -26,3 +26,15 @@ def depends_on(later: tf.Tensor, earlier: tf.Tensor, *, first_op: int) -> bool:
             dependent.add(op)
             state |= used
     return later.op in dependent
+
+
+def follows_from(tensors: list[tf.Tensor], sources: list[tf.Tensor]) -> bool:
+    """Whether these are computed from `sources` and constants alone."""
+    seen, waiting = {it.op for it in sources}, [it.op for it in tensors]
+    while waiting:
+        if (op := waiting.pop()) not in seen:
+            if op.type == "Placeholder" or pipelines.is_stateful(op.type):
+                return False
+            seen.add(op)
+            waiting += [it.op for it in op.inputs]
+    return True

@@ -7,7 +7,8 @@ import keras
 import tensorflow as tf
 
 from rerail.aliases import AnyVariable
-from rerail.private import variables
+from rerail.private import dataflow, variables
+from rerail.private.functions import Traced
 from rerail.private.variables import Use
 
 Role = Literal["shared", "statistic", "seed", "metric", "own"]
@@ -24,8 +25,29 @@ class Entry(NamedTuple):
     role: Role
 
 
-def of_model(model: keras.Model, optimizers: list[keras.Optimizer], used: list[Use]) -> Iterator[Entry]:
-    written = {id(use.variable) for use in used if use.written}
+class OwnWrites(NamedTuple):
+    """The variables that a step writes by itself: no weight, seed, metric or statistic of BatchNorm's."""
+
+    alike: set[int]
+    """The ids of those that it computes from the weights alone, as spectral normalization does."""
+    from_rows: list[keras.Variable]
+    """Those of the model's that it fills from a rank's own rows."""
+
+
+def own_writes(model: keras.Model, optimizers: list[keras.Optimizer], step: Traced, used: list[Use]) -> OwnWrites:
+    batch_norms = [it for it in variables.layers_of(model) if isinstance(it, keras.layers.BatchNormalization)]
+    usual = [*model.trainable_variables, *model.metrics_variables]
+    usual += [variable for holder in (*optimizers, *batch_norms) for variable in holder.variables]
+    seeds = [use.variable for use in used if variables.is_seed(use.variable)]
+    written = {id(use.variable) for use in used if use.written} - {id(variables.local(it)) for it in (*usual, *seeds)}
+    differing = written & dataflow.written_from_rows(step, seeds) if written else set()
+    return OwnWrites(written - differing, [it for it in model.variables if id(it.value) in differing])
+
+
+def of_model(
+    model: keras.Model, optimizers: list[keras.Optimizer], used: list[Use], alike: set[int]
+) -> Iterator[Entry]:
+    written = {id(use.variable) for use in used if use.written} - alike
     synchronized = {
         id(v) for layer in variables.layers_of(model) if getattr(layer, "synchronized", False) for v in layer.weights
     }

@@ -1,6 +1,6 @@
 """Taking a snapshot of a rank's state, and restoring one."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import tensorflow as tf
@@ -25,18 +25,24 @@ class State:
         """With `input_draws`, the input's threads use Python's generators, so resuming the input sets those."""
         self.variables, self._tracked, self._fit, self._input_draws = variables, tracked, fit, input_draws
 
-    def snapshot(self, position: Position, iterator: list[tf.Tensor] | None, *, finished: bool) -> Snapshot:
-        """The input's place is passed in, because the loop has read a batch ahead by now."""
+    def snapshot(
+        self, position: Position, iterator: list[tf.Tensor] | None, *, finished: bool, diverged: Collection[str]
+    ) -> Snapshot:
+        """The input's place is passed in, because the loop has read a batch ahead by now.
+
+        `diverged` names shared variables that differ between the ranks after all. Each rank then keeps its own.
+        """
+        unshared = [it for it in self.variables.entries if it.role != "shared" or it.name in diverged]
         arrays: dict[str, np.ndarray] = {}
         record = RankRecord(
             position=position,
             variables=self.variables.specs(),
-            own=[entry.name for entry in self.variables.unshared],
+            own=[entry.name for entry in unshared],
             tracked=self._tracked_states(arrays),
             random=values.encode(randomness.capture(), arrays),
         )
         record = self._fit.added_to(record, arrays) if self._fit else record
-        shared, own = _read(self.variables.part_of_shared()), _read(self.variables.unshared)
+        shared, own = _read([it for it in self.variables.part_of_shared() if it.name not in diverged]), _read(unshared)
         return Snapshot(record, shared, own, arrays, iterator, finished)
 
     def restore(self, snapshot: Snapshot) -> None:

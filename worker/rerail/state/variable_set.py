@@ -14,6 +14,7 @@ from rerail.state.discovery import Entry, Role
 from rerail.state.snapshot import VariableSpec
 
 _SEED_STRIDE = 1_000_003
+_FINGERPRINT_SIZE = 4096
 
 
 class VariableSet:
@@ -57,6 +58,16 @@ class VariableSet:
             if len({of_rank[index] for of_rank in checksums}) > 1:
                 tensors.assign([variable], [self._group.broadcast(array)])
 
+    def diverged(self) -> list[str]:
+        """The shared variables that are not the same on all ranks, by a fingerprint of each. Every rank must ask."""
+        if self._group.workers == 1:
+            return []
+        shared = [entry for entry in self.entries if entry.role == "shared"]
+        own = list(map(_fingerprint, tensors.read(entry.variable for entry in shared)))
+        if len(set(self._group.gather(zlib.crc32(repr(own).encode())))) == 1:
+            return []
+        return [entry.name for entry, *each in zip(shared, *self._group.gather(own), strict=True) if len(set(each)) > 1]
+
     def spread_seeds(self) -> None:
         """Moves the ranks' seeds apart, so that no two draw the same dropout masks."""
         self._shift_seeds(self._group.rank * _SEED_STRIDE)
@@ -99,6 +110,13 @@ def _distinct(found: Iterable[Entry]) -> list[Entry]:
 
 def _spec(entry: Entry) -> VariableSpec:
     return VariableSpec(entry.name, entry.variable.dtype.name, entry.variable.shape.as_list())
+
+
+def _fingerprint(value: tf.Tensor) -> int:
+    """Of evenly spaced elements of a large tensor, since training waits for this."""
+    flat = np.asarray(value).reshape(-1)
+    sample = flat[:: flat.size // _FINGERPRINT_SIZE | 1]
+    return zlib.crc32(repr(sample.tolist()).encode() if sample.dtype.kind == "O" else sample.tobytes())
 
 
 def _size(entry: Entry) -> int:

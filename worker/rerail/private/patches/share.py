@@ -14,6 +14,16 @@ class Share:
     """Of the batch's rows. It is 0 on a rank that has only a stand-in row."""
     total: Callable[[tf.Tensor], tf.Tensor]
     """Sums a tensor over all ranks."""
+    rank: int
+    workers: int
+
+    def can_exchange(self) -> bool:
+        """Not in a graph inside the step's, as under `tf.cond`, nor where the code runs as one process."""
+        return bool(
+            self.workers > 1
+            and tf.distribute.has_strategy()
+            and tf.compat.v1.get_default_graph() is self.fraction.graph
+        )
 
     def times(self, value: tf.Tensor) -> tf.Tensor:
         """Zero on a rank without rows, even if its stand-in row gave NaN."""
@@ -25,3 +35,27 @@ class Share:
 
     def if_any_rows(self, value: tf.Tensor) -> tf.Tensor:
         return tf.math.multiply_no_nan(value, tf.cast(self.fraction > 0, value.dtype))
+
+    def pooled(self, value: tf.Tensor) -> tf.Tensor:
+        """The sum over the ranks that have rows, for a loss to depend on.
+
+        Each rank's gradient is weighted by its fraction afterwards, so the gradient through the sum allows for that.
+        """
+
+        def pool(own: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+            def gradient(upstream: tf.Tensor) -> tf.Tensor:
+                return self.divided(self.total(self.times(tf.convert_to_tensor(upstream))))
+
+            return self.total(self.if_any_rows(own)), gradient
+
+        return tf.custom_gradient(pool)(value)
+
+    def all_rows(self, own: tf.Tensor) -> tf.Tensor:
+        """The rows of every rank, in the order of the global batch. The ranks' rows must have one shape."""
+        rows = tf.shape(own)[0] * tf.cast(self.fraction > 0, tf.int32)
+        counts = tf.cast(self.total(tf.one_hot(self.rank, self.workers) * tf.cast(rows, tf.float32)), tf.int32)
+        around = [tf.reduce_sum(counts[: self.rank]), tf.reduce_sum(counts[self.rank + 1 :])]
+        carried = own.dtype if own.dtype in (tf.float32, tf.float64) else tf.float64
+        padded = tf.pad(tf.cast(own[:rows], carried), [around, *[[0, 0]] * (own.shape.rank - 1)])
+        whole = self.pooled(padded) if own.dtype.is_floating else self.total(padded)
+        return tf.ensure_shape(tf.cast(whole, own.dtype), [None, *own.shape[1:]])

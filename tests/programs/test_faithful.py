@@ -1,0 +1,67 @@
+"""A step that cannot simply be split between workers gives plain Keras's result, or is named."""
+
+import re
+
+import keras
+import numpy as np
+import pytest
+
+import rerail as library
+from tests.launching import SCRIPTS, read_lines, rerail
+
+NAMES = re.findall(r"@program\ndef (\w+)", (SCRIPTS / "unsplittable.py").read_text())
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unsplittable")
+    options = ("--workers=3", "--dir", folder, "--backoff-limit=1")
+    return folder, rerail("run", *options, SCRIPTS / "unsplittable.py", cold=True).stderr
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_it_matches_plain_keras(run, name):
+    (found,) = [it for it in read_lines(run[0] / "files/plain.jsonl") if it["program"] == name]
+    history, plain = found["histories"]
+    assert found["difference"] < 1e-5
+    assert history == {metric: pytest.approx(values, rel=1e-4) for metric, values in plain.items()}
+
+
+def test_none_of_them_gets_a_warning(run):
+    assert "warning" not in run[1]
+
+
+def test_a_set_of_words_has_one_order_on_every_rank(run):
+    orders = [it["words"] for it in read_lines(run[0] / "files/vocabulary.jsonl")]
+    assert orders == [orders[0]] * 3
+
+
+def test_what_cannot_be_made_right_is_named_and_still_resumes_exactly(tmp_path):
+    said = rerail("run", "--dir", tmp_path, "--checkpoint-every=2steps", SCRIPTS / "diverging.py").stderr
+    assert said.count("the step writes sequential/untrained/centre from each worker's own rows") == 1
+    assert re.findall(r"the metric (\w+) assigns to its variable", said) == ["worst"]
+    assert said.count("clipnorm sees an embedding's gradient") == 1
+    assert re.search(r"the workers hold different values of model/\w+/trained/centre, so", said)
+    fixed, conditional = (
+        it["message"] for it in read_lines(tmp_path / "files/refusals.jsonl") if it["session"] + it["rank"] == 1
+    )
+    assert "works only with the whole batch size of 8" in fixed
+    assert "takes its gradients inside tf.cond" in conditional
+
+    ends = {(it["killed"], it["rank"]): it["weights"] for it in read_lines(tmp_path / "files/ends.jsonl")}
+    assert ends[True, 0] == ends[True, 1] == ends[False, 0]
+    again = [it["batch"] for it in read_lines(tmp_path / "files/steps.jsonl") if it["session"] == 2]
+    assert 4 <= min(again) <= 8
+
+
+def test_a_subclass_whose_fit_calls_rerail_fit_preprocesses_once(restart):
+    class Halving(keras.Sequential):
+        def fit(self, x, y):
+            seen.append(x.item())
+            return library.fit(self, x / 2, y, verbose=0)
+
+    seen, model = [], Halving([keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    model.fit(np.ones((1, 1)), np.ones(1))
+    library.fit(model, np.ones((1, 1)), np.ones(1))
+    assert seen == [1, 1]

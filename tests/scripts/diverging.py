@@ -1,0 +1,70 @@
+"""Steps that several workers cannot make as one process would, in stages. The last is killed, and repeats the third."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+import witness
+from kit import ARRAYS, X, Y, classifier, layers, sgd
+
+import rerail
+
+
+class Centre(layers.Layer):
+    def build(self, shape):
+        self.centre = self.add_weight(shape[1:], "zeros", trainable=self.name == "trained", name="centre")
+
+    def call(self, rows):
+        self.centre.assign(tf.reduce_max(rows, 0) - self.centre / 2)
+        return rows - self.centre
+
+
+class Errors(keras.Metric):
+    def __init__(self, name, combine):
+        super().__init__(name=name)
+        self.value, self.combine = self.add_variable((), "zeros"), combine
+
+    def update_state(self, y_true, y_pred, sample_weight=None):
+        self.value.assign(self.combine(self.value, tf.reduce_max(y_pred)))
+
+    def result(self):
+        return self.value
+
+
+metrics = [Errors("total", keras.ops.add), Errors("worst", tf.maximum)]
+rerail.fit(classifier(Centre(name="untrained"), metrics=metrics), **ARRAYS, verbose=0)
+embedding = classifier(layers.Embedding(3, 2), layers.Flatten(), shape=(1,), optimizer=sgd(clipnorm=0.1))
+rerail.fit(embedding, Y[:, None], Y, verbose=0)
+
+
+class Pairs(layers.Layer):
+    def call(self, rows):
+        return tf.reshape(rows, (8, 4))
+
+
+class Conditional(keras.Sequential):
+    def train_step(self, data):
+        super().train_step(data)
+        return tf.cond(
+            data[1][0] > 0, lambda: keras.Sequential.train_step(self, data), lambda: self.get_metrics_result()
+        )
+
+
+for model in (classifier(Pairs()), classifier(kind=Conditional, metrics=None)):
+    try:
+        rerail.fit(model, X[:40], Y[:40], batch_size=8, verbose=0)
+    except rerail.RerailError as error:
+        witness.note("refusals", message=str(error))
+
+for killed in (False, True):
+    keras.utils.set_random_seed(1)
+    model = classifier(Centre(name="trained"))
+
+    def step(batch, _, killed=killed):
+        witness.note("steps", killed=killed, batch=batch)
+        if killed and batch == 8 and rerail.rank():
+            witness.die("kill")
+
+    rerail.fit(
+        model, X, Y, 4, shuffle=False, verbose=0, callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=step)]
+    )
+    witness.note("ends", killed=killed, weights=np.concatenate([it.ravel() for it in model.get_weights()]).tolist())

@@ -1,0 +1,157 @@
+"""Steps that are wrong if each rank simply runs them on its own rows. Each is compared with plain Keras."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+import witness
+from kit import ARRAYS, ROWS, X, Y, classifier, layers, sgd
+
+import rerail
+
+PROGRAMS = {}
+TARGETS = {**ARRAYS, "y": (X[:, :3] > 0).astype("float32")}
+
+
+def program(function):
+    PROGRAMS[function.__name__] = function
+
+
+def stepping(train_step):
+    return classifier(kind=type("Custom", (keras.Sequential,), {"train_step": train_step}), metrics=None)
+
+
+def gradients_of(model, data):
+    with tf.GradientTape() as tape:
+        loss = model.compute_loss(y=data[1], y_pred=model(data[0], training=True))
+    return tape.gradient(loss, model.trainable_variables)
+
+
+def apply(model, gradients):
+    model.optimizer.apply_gradients(zip(gradients, model.trainable_variables, strict=True))
+    return {}
+
+
+@program
+def clipping_by_hand():
+    return stepping(lambda self, data: apply(self, tf.clip_by_global_norm(gradients_of(self, data), 0.1)[0])), ARRAYS
+
+
+@program
+def sharpness_aware_minimization():
+    def train_step(self, data):
+        ascent = gradients_of(self, data)
+        shifts = [0.3 * it / tf.linalg.global_norm(ascent) for it in ascent]
+        for variable, shift in zip(self.trainable_variables, shifts, strict=True):
+            variable.assign_add(shift)
+        gradients = gradients_of(self, data)
+        for variable, shift in zip(self.trainable_variables, shifts, strict=True):
+            variable.assign_sub(shift)
+        return apply(self, gradients)
+
+    return stepping(train_step), ARRAYS
+
+
+@program
+def a_penalty_on_the_gradient_of_the_weights():
+    def train_step(self, data):
+        with tf.GradientTape() as outer:
+            penalty = tf.add_n([tf.reduce_sum(it * it) for it in gradients_of(self, data)])
+        return apply(self, outer.gradient(penalty, self.trainable_variables))
+
+    return stepping(train_step), ARRAYS
+
+
+@program
+def gradients_clipped_row_by_row():
+    def train_step(self, data):
+        def of_row(row):
+            return tf.clip_by_global_norm(gradients_of(self, [it[None] for it in row]), 0.1)[0]
+
+        rows = tf.map_fn(of_row, data, fn_output_signature=[tf.float32] * len(self.trainable_variables))
+        return apply(self, [tf.reduce_mean(it, 0) for it in rows])
+
+    model = stepping(train_step)
+    model.compute_loss(y=Y, y_pred=model(X))
+    return model, ARRAYS
+
+
+@program
+def accumulation_under_a_python_if_in_a_tf_function():
+    @tf.function
+    def train_step(self, data):
+        for total, gradient in zip(totals, gradients_of(self, data), strict=True):
+            total.assign_add(gradient)
+        if count.assign_add(1) % 2 == 0:
+            apply(self, [it.read_value() for it in totals])
+            for total in totals:
+                total.assign(0 * total)
+        return {}
+
+    model = stepping(train_step)
+    model.optimizer.build(model.trainable_variables)
+    count, totals = tf.Variable(0), [tf.Variable(tf.zeros(it.shape), trainable=False) for it in model.weights]
+    return model, ARRAYS
+
+
+@program
+def dice():
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(3, "sigmoid")])
+    model.compile(sgd(), keras.losses.Dice())
+    return model, {**TARGETS, "validation_data": (X, TARGETS["y"])}
+
+
+@program
+def a_contrastive_loss():
+    def loss(labels, outputs):
+        alike = tf.cast(tf.reshape(labels, [-1, 1]) == tf.reshape(labels, [1, -1]), "float32")
+        return -tf.reduce_mean(alike * tf.nn.log_softmax(outputs @ tf.transpose(outputs)), 1)
+
+    return classifier(loss=loss, metrics=None), {**ARRAYS, "sample_weight": np.abs(X[:, 0])}
+
+
+@program
+def a_loss_that_is_summed_by_hand():
+    return classifier(loss=lambda y, outputs: 0.05 * tf.reduce_sum(tf.square(y - outputs)), metrics=None), TARGETS
+
+
+@program
+def synchronized_batch_norm_under_a_mask():
+    tokens = np.array([[(1 + (row + at) % 5) * (at <= row % 6) for at in range(6)] for row in range(ROWS)])
+    middle = layers.Embedding(6, 4, mask_zero=True), layers.BatchNormalization(synchronized=True)
+    model = classifier(*middle, layers.GlobalAveragePooling1D(), shape=(6,), dtype="int32")
+    return model, {**ARRAYS, "x": tokens}
+
+
+@program
+def spectral_normalization_on_a_rank_without_rows():
+    return classifier(layers.SpectralNormalization(layers.Dense(5))), ARRAYS
+
+
+@program
+def a_subclass_that_preprocesses_in_fit():
+    class Scaling(keras.Sequential):
+        def fit(self, features, labels, **options):
+            return super().fit(features / 255, labels, **options)
+
+    return classifier(kind=Scaling), {**ARRAYS, "x": X * 255}
+
+
+def trained(name, fit):
+    keras.utils.set_random_seed(1)
+    model, arguments = PROGRAMS[name]()
+    history = fit(model, arguments.get("x"), arguments.get("y"), verbose=0, epochs=2, **rest(arguments)).history
+    return np.concatenate([it.ravel() for it in model.get_weights()]), history
+
+
+def rest(arguments):
+    return {name: value for name, value in arguments.items() if name not in ("x", "y")}
+
+
+for number, name in enumerate(PROGRAMS):
+    weights, history = trained(name, rerail.fit)
+    if rerail.rank() == number % rerail.num_workers():
+        wanted, plain = trained(name, lambda model, *data, **options: model.fit(*data, **options))
+        witness.note(
+            "plain", program=name, difference=float(np.abs(wanted - weights).max()), histories=[history, plain]
+        )
+witness.note("vocabulary", words=list({f"word {number}" for number in range(20)}))
