@@ -111,7 +111,11 @@ def a_contrastive_loss():
 
 @program
 def a_loss_that_is_summed_by_hand():
-    return classifier(loss=lambda y, outputs: 0.05 * tf.reduce_sum(tf.square(y - outputs)), metrics=None), TARGETS
+    class Summed(keras.losses.MeanSquaredError):
+        def call(self, y_true, y_pred):
+            return 0.1 * tf.reduce_sum(super().call(y_true, y_pred))
+
+    return classifier(loss=Summed(), metrics=None), TARGETS
 
 
 @program

@@ -58,7 +58,8 @@ def _mixes_rows(loss: keras.Loss, y_true: Nest, y_pred: Nest, unpatched: Replace
     leaves = tf.nest.flatten((y_true, y_pred))
     if not all(map(_has_rows, leaves)) or loss.reduction in (None, "none"):
         return False
-    if getattr(function, "__module__", "").startswith("keras.") and function.__name__ not in _KERAS_LOSSES_THAT_MIX:
+    built_in = all(getattr(it, "__module__", "").startswith("keras.") for it in (function, loss.call))
+    if built_in and function.__name__ not in _KERAS_LOSSES_THAT_MIX:
         return False
     random = np.random.default_rng(0)
     shapes = [[_PROBE_ROWS, *(size or _PROBE_LENGTH for size in leaf.shape[1:])] for leaf in leaves]
