@@ -147,6 +147,12 @@ spec:
                 description: Runs the next session's script ahead, beside training, for faster recoveries at twice
                   the memory.
                 type: boolean
+              takeOver:
+                type: boolean
+                description: 'Whether `model.fit` trains on all workers. By default it does if the script has not
+                  imported rerail. A run
+
+                  directory keeps the meaning that it began with.'
               checkpoint:
                 description: Where the run directory is, and what it keeps.
                 properties:

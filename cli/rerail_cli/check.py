@@ -4,6 +4,7 @@ import dataclasses
 import json
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import typer
 
@@ -12,7 +13,7 @@ from rerail.rundir.directory import RunDirectory
 from rerail.trainer.import_noise import without_import_noise
 from rerail_cli.output import FAILED, Json, fail, out, print_json, say
 from rerail_cli.run import INTERRUPTED
-from rerail_cli.scripts import Command, Script, Seed
+from rerail_cli.scripts import Command, Script, Seed, TakeOver
 from rerail_cli.watcher import Watcher
 from rerail_controller.spec import Controls
 from rerail_controller.status import Status
@@ -20,19 +21,20 @@ from rerail_controller.status import Status
 _WORKERS = 2
 
 
-def check(command: Command = None, seed: Seed = 0, as_json: Json = False) -> None:
+def check(command: Command = None, seed: Seed = 0, take_over: TakeOver = None, as_json: Json = False) -> None:
     """Look for mistakes in the data, the update and the resume of a script's first rerail.fit."""
     script = Script.parse(command)
+    options = {"seed": seed, "take_over": take_over}
     with tempfile.TemporaryDirectory(prefix="rerail-check-") as folder:
         say("1/2: reading the data, and comparing one worker's update with two workers'")
-        _probe(script, "examine", folder, seed)
+        _probe(script, "examine", folder, options)
         if not (file := Path(folder, "examine", "files", FILE)).exists():
             fail("the script never calls rerail.fit or rerail.batches, so there is nothing to check")
         result = json.loads(file.read_bytes())
         findings, notes = [Finding(**it) for it in result["findings"]], result["notes"]
         if result["trainable"]:
             say("2/2: training a few steps twice, the second time with a kill")
-            _check_resume(script, folder, seed, findings, notes)
+            _check_resume(script, folder, options, findings, notes)
         else:
             notes.append("the resume was not checked, because the script cannot train as it is")
 
@@ -51,9 +53,9 @@ def check(command: Command = None, seed: Seed = 0, as_json: Json = False) -> Non
         raise typer.Exit(FAILED)
 
 
-def _probe(script: Script, mode: str, folder: str, seed: int) -> tuple[Status, list[str]]:
+def _probe(script: Script, mode: str, folder: str, options: dict[str, Any]) -> tuple[Status, list[str]]:
     """Returns how the run ended, and its warnings that a resume would not be exact."""
-    settings = script.settings(f"{folder}/{mode}", _WORKERS, seed=seed, every="1steps")
+    settings = script.settings(f"{folder}/{mode}", _WORKERS, every="1steps", **options)
     wrapper = {"script": None, "module": "rerail.checks.probe", "args": (mode, settings.model_dump_json())}
     watcher = Watcher(mode, quiet=True)
     controls = Controls(workers=_WORKERS, backoff_limit=2 if mode == "killed" else 1)
@@ -65,9 +67,11 @@ def _probe(script: Script, mode: str, folder: str, seed: int) -> tuple[Status, l
     return status, list(dict.fromkeys(it.message for it in watcher.events if it.reason == "Inexact"))
 
 
-def _check_resume(script: Script, folder: str, seed: int, findings: list[Finding], notes: list[str]) -> None:
-    _probe(script, "calm", folder, seed)
-    killed, warnings = _probe(script, "killed", folder, seed)
+def _check_resume(
+    script: Script, folder: str, options: dict[str, Any], findings: list[Finding], notes: list[str]
+) -> None:
+    _probe(script, "calm", folder, options)
+    killed, warnings = _probe(script, "killed", folder, options)
     if not (killed.restarts and killed.sessions[-1].resumed_step):
         notes.append("the resume was not checked, because training stops within its first few steps")
         return

@@ -19,7 +19,7 @@ from rerail_cli.cluster import live_job
 from rerail_cli.cluster.connection import Context, Kubeconfig, Namespace, on_cluster
 from rerail_cli.output import FAILED, WRONG_CALL, Json, fail, out, print_json, print_table, say
 from rerail_cli.run import INTERRUPTED
-from rerail_cli.scripts import Command, Script, Seed, Understudy, Workers
+from rerail_cli.scripts import Command, Script, Seed, TakeOver, Understudy, Workers
 from rerail_cli.watcher import Watcher
 from rerail_controller.local import LocalJob
 from rerail_controller.spec import Controls
@@ -125,6 +125,7 @@ def drill(
     kills: Annotated[int, typer.Option(min=1, max=1000, help="How many times to kill a worker.")] = 3,
     seed: Seed = 0,
     understudy: Understudy = False,
+    take_over: TakeOver = None,
     job: Annotated[str | None, typer.Option(help="Kill this live job's pods instead, and time each recovery.")] = None,
     as_json: Json = False,
     namespace: Namespace = None,
@@ -140,16 +141,17 @@ def drill(
         return
     script = Script.parse(command)
     controls = Controls(workers=workers)
+    both: dict[str, Any] = {"seed": seed, "take_over": take_over}
     with tempfile.TemporaryDirectory(prefix="rerail-drill-") as folder:
         say(f"1/2: training undisturbed with {workers} workers")
-        calm = train(script, f"{folder}/undisturbed", "undisturbed", controls, seed=seed)
+        calm = train(script, f"{folder}/undisturbed", "undisturbed", controls, **both)
         if not calm.step:
             fail("the script trained nothing through rerail.fit, so there is nothing to compare")
         say(f"2/2: training again, with {kills} kills on the way")
         marks, every = marks_for(calm.step, kills)
         killer = Killer(marks, seed)
         rough = train(
-            script, f"{folder}/killed", "killed", controls, killer, seed=seed, every=every, understudy=understudy
+            script, f"{folder}/killed", "killed", controls, killer, every=every, understudy=understudy, **both
         )
 
         with without_import_noise():

@@ -12,7 +12,7 @@ from rerail.protocol import Retention
 from rerail.rundir.directory import RunDirectory
 from rerail_cli import local_metrics
 from rerail_cli.output import WRONG_CALL, fail, say
-from rerail_cli.scripts import Command, Every, Script, Seed, Understudy, Workers
+from rerail_cli.scripts import Command, Every, Script, Seed, TakeOver, Understudy, Workers
 from rerail_cli.watcher import Watcher
 from rerail_controller.spec import Controls
 
@@ -49,6 +49,7 @@ def run(
         int | None, typer.Option(min=1, max=65535, help="Serve Prometheus metrics on loopback.")
     ] = None,
     understudy: Understudy = False,
+    take_over: TakeOver = None,
 ) -> None:
     """Train with several workers on this machine. A directory that holds a run is resumed."""
     script = Script.parse(command)
@@ -81,6 +82,7 @@ def run(
             deterministic=deterministic,
             standby=standby,
             understudy=understudy,
+            take_over=take_over,
         )
         watcher = Watcher(script.name, on_turn=stack.enter_context(local_metrics.serving(metrics_port)))
         status = watcher.run(script.name, controls, settings)

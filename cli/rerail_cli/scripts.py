@@ -27,6 +27,15 @@ Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Set before the sc
 Understudy = Annotated[
     bool, typer.Option("--understudy", help="Run the next session's script ahead, for faster recoveries.")
 ]
+TakeOver = Annotated[
+    bool | None,
+    typer.Option(
+        "--take-over/--no-take-over",
+        show_default=False,
+        help="Whether model.fit trains on all workers. By default it does if the script has not imported rerail. "
+        "A run directory keeps the meaning that it began with.",
+    ),
+]
 Every = Annotated[
     str,
     typer.Option("--checkpoint-every", callback=_every, metavar="auto|200steps|30s", help="How often to checkpoint."),

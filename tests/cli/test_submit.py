@@ -5,6 +5,9 @@ import base64
 import pytest
 import yaml
 
+from rerail.protocol import SETTINGS_VARIABLE, Settings
+from rerail_controller.kubernetes import manifests
+from rerail_controller.spec import JobSpec
 from tests.launching import in_process
 
 
@@ -59,6 +62,15 @@ def test_a_folder_leaves_out_hidden_files_environments_and_runs(project):
     assert packed(objects).keys() == {it for it in project if not it.startswith((".", "venv", "runs"))}
     assert objects.keys() == {"ConfigMap", "TrainingJob"}
     assert dry_run("--folder=.", "My_Train.py")["TrainingJob"]["spec"]["script"] == "My_Train.py"
+
+
+@pytest.mark.parametrize(("flags", "wanted"), [([], None), (["--take-over"], True), (["--no-take-over"], False)])
+def test_the_choice_to_take_over_reaches_the_pods(project, flags, wanted):
+    spec = dry_run(*flags, "My_Train.py")["TrainingJob"]["spec"]
+    assert ("takeOver" in spec) == bool(flags)
+    pod = manifests.pod(manifests.Owner("default", "job", "uid", JobSpec.model_validate(spec)), "pod")
+    variables = {it["name"]: it.get("value") for it in manifests.trainer_of(pod["spec"])["env"]}
+    assert Settings.model_validate_json(variables[SETTINGS_VARIABLE]).take_over is wanted
 
 
 def test_an_edit_of_the_code_is_an_edit_of_the_job(project, tmp_path):

@@ -69,6 +69,8 @@ class Settings(Message):
     threads: int = 1
     standby: bool = True
     understudy: bool = False
+    take_over: bool | None = None
+    """Whether `model.fit` trains on all workers. None: if the script has not imported rerail."""
     grace_seconds: float = math.inf
     work_in_files: bool = False
     volume: str | None = None

@@ -14,14 +14,26 @@ from rerail_cli import documents, names
 from rerail_cli.cluster import config_map
 from rerail_cli.cluster.connection import Cluster, Context, Kubeconfig, Namespace, StoredJob, on_cluster
 from rerail_cli.output import WRONG_CALL, Json, fail, print_json, say
-from rerail_cli.scripts import Command, Every, Script, Seed, Understudy, Workers
+from rerail_cli.scripts import Command, Every, Script, Seed, TakeOver, Understudy, Workers
 from rerail_controller.kubernetes import manifests
 from rerail_controller.kubernetes.manifests import Object
 from rerail_controller.spec import KIND, PLURAL
 
 _REQUIREMENTS = "rerail-requirements.txt"
 _DEFAULT_CLAIM_SIZE = "10Gi"
-_FLAGGED = ("workers", "spares", "image", "script", "module", "code", "args", "seed", "understudy", "template")
+_FLAGGED = (
+    "workers",
+    "spares",
+    "image",
+    "script",
+    "module",
+    "code",
+    "args",
+    "seed",
+    "understudy",
+    "takeOver",
+    "template",
+)
 
 
 def submit(
@@ -43,6 +55,7 @@ def submit(
     every: Every = "auto",
     seed: Seed = 0,
     understudy: Understudy = False,
+    take_over: TakeOver = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the YAML and apply nothing.")] = False,
     as_json: Json = False,
     namespace: Namespace = None,
@@ -72,7 +85,8 @@ def submit(
         }
         spec["template"] = _template(template, secret or [], image if requirements else None)
         where = {"namespace": namespace} if namespace else {}
-        job = documents.training_job({"name": name, **where}, {key: it for key, it in spec.items() if it})
+        spec = {key: it for key, it in spec.items() if it} | ({} if take_over is None else {"takeOver": take_over})
+        job = documents.training_job({"name": name, **where}, spec)
     except RerailError as error:
         fail(str(error), WRONG_CALL)
 

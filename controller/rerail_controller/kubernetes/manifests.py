@@ -139,6 +139,7 @@ def _make_worker(owner: Owner, spec: Object, container: Object) -> None:
         threads=max(1, math.ceil(parse_quantity(limits.get("cpu", 1)))),
         standby=job.standby,
         understudy=job.understudy,
+        take_over=job.take_over,
         grace_seconds=spec["terminationGracePeriodSeconds"],
         work_in_files="workingDir" not in container,
         volume=job.checkpoint.claim_name and f"the claim {job.checkpoint.claim_name}",
