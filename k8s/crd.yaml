@@ -150,9 +150,10 @@ spec:
               takeOver:
                 type: boolean
                 description: 'Whether `model.fit` trains on all workers. By default it does if the script has not
-                  imported rerail. A run
+                  imported rerail.
 
-                  directory keeps the meaning that it began with.'
+
+                  A run directory keeps the meaning that it began with.'
               checkpoint:
                 description: Where the run directory is, and what it keeps.
                 properties:

@@ -13,7 +13,7 @@ from rerail.rundir.directory import RunDirectory
 from rerail.trainer.import_noise import without_import_noise
 from rerail_cli.output import FAILED, Json, fail, out, print_json, say
 from rerail_cli.run import INTERRUPTED
-from rerail_cli.scripts import Command, Script, Seed, TakeOver
+from rerail_cli.scripts import NOTHING_TRAINED, Command, Script, Seed, TakeOver
 from rerail_cli.watcher import Watcher
 from rerail_controller.spec import Controls
 from rerail_controller.status import Status
@@ -22,14 +22,14 @@ _WORKERS = 2
 
 
 def check(command: Command = None, seed: Seed = 0, take_over: TakeOver = None, as_json: Json = False) -> None:
-    """Look for mistakes in the data, the update and the resume of a script's first rerail.fit."""
+    """Look for mistakes in the data, the update and the resume of a script's first fit."""
     script = Script.parse(command)
     options = {"seed": seed, "take_over": take_over}
     with tempfile.TemporaryDirectory(prefix="rerail-check-") as folder:
         say("1/2: reading the data, and comparing one worker's update with two workers'")
         _probe(script, "examine", folder, options)
         if not (file := Path(folder, "examine", "files", FILE)).exists():
-            fail("the script never calls rerail.fit or rerail.batches, so there is nothing to check")
+            fail(f"{NOTHING_TRAINED}, so there is nothing to check")
         result = json.loads(file.read_bytes())
         findings, notes = [Finding(**it) for it in result["findings"]], result["notes"]
         if result["trainable"]:

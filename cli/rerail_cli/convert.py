@@ -46,7 +46,7 @@ def convert(
         documents.write(objects)
     for note in notes:
         say(f"warning: {note}", "yellow")
-    say("in the script, change `model.fit(` to `rerail.fit(model, `, and use an image that has rerail installed")
+    say("the script runs as it is; add rerail to its image")
 
 
 class _Conversion:
@@ -85,7 +85,7 @@ class _Conversion:
         for role in (role for role in specs if role.lower() not in _ROLES and counts[role]):
             if role.lower() == "ps":
                 raise RerailError("it has parameter servers, and rerail trains by all-reduce: remove the PS replicas")
-            self.notes.append(f"the {role} replicas are left out: pass validation_data to rerail.fit instead")
+            self.notes.append(f"the {role} replicas are left out: pass validation_data to fit instead")
         training = [role for role in specs if role.lower() in _ROLES and counts[role]]
         if not training:
             raise RerailError("it has no Chief or Worker replicas")

@@ -19,7 +19,7 @@ from rerail_cli.cluster import live_job
 from rerail_cli.cluster.connection import Context, Kubeconfig, Namespace, on_cluster
 from rerail_cli.output import FAILED, WRONG_CALL, Json, fail, out, print_json, print_table, say
 from rerail_cli.run import INTERRUPTED
-from rerail_cli.scripts import Command, Script, Seed, TakeOver, Understudy, Workers
+from rerail_cli.scripts import NOTHING_TRAINED, Command, Script, Seed, TakeOver, Understudy, Workers
 from rerail_cli.watcher import Watcher
 from rerail_controller.local import LocalJob
 from rerail_controller.spec import Controls
@@ -146,7 +146,7 @@ def drill(
         say(f"1/2: training undisturbed with {workers} workers")
         calm = train(script, f"{folder}/undisturbed", "undisturbed", controls, **both)
         if not calm.step:
-            fail("the script trained nothing through rerail.fit, so there is nothing to compare")
+            fail(f"{NOTHING_TRAINED}, so there is nothing to compare")
         say(f"2/2: training again, with {kills} kills on the way")
         marks, every = marks_for(calm.step, kills)
         killer = Killer(marks, seed)

@@ -12,6 +12,8 @@ from typer.core import TyperCommand
 from rerail.protocol import EVERY_PATTERN, Settings
 from rerail_cli.output import WRONG_CALL, fail
 
+NOTHING_TRAINED = "the script trains nothing through rerail.fit, rerail.batches or a model.fit that is taken over"
+
 
 def _every(value: str) -> str:
     if not re.fullmatch(EVERY_PATTERN, value):

@@ -136,8 +136,10 @@ class JobSpec(Controls):
     understudy: bool = False
     """Runs the next session's script ahead, beside training, for faster recoveries at twice the memory."""
     take_over: bool | None = None
-    """Whether `model.fit` trains on all workers. By default it does if the script has not imported rerail. A run
-    directory keeps the meaning that it began with."""
+    """Whether `model.fit` trains on all workers. By default it does if the script has not imported rerail.
+
+    A run directory keeps the meaning that it began with.
+    """
     checkpoint: Checkpoint
     """Where the run directory is, and what it keeps."""
     template: dict[str, Any] = {}

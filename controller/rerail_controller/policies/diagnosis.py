@@ -88,9 +88,7 @@ def _early_exit(turn: Turn, agents: dict[int, AgentState]) -> Verdict | None:
     most = max((it.progress.calls for it in agents.values()), default=0)
     for rank, state in agents.items():
         if state.exit and state.exit.kind == "finished" and state.progress.calls < most:
-            message = (
-                "exited 0 while the other ranks wait for it: every rank must make every rerail.fit and evaluate call"
-            )
+            message = "exited 0 while the other ranks wait for it: every rank must make every fit and evaluate call"
             return Verdict("failed", turn.failure("ExitedEarly", message, rank, 0))
     return None
 
