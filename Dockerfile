@@ -3,9 +3,9 @@
 # Splits pyproject.toml's dependencies by target. Later stages are rebuilt only when these lists change.
 FROM python:3.11-slim AS lists
 COPY pyproject.toml /
-RUN python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" > all \
- && grep -vE '^(tensorflow|keras)' all > base.txt \
- && grep -E '^(tensorflow|keras)' all > frameworks \
+RUN project="import tomllib; project = tomllib.load(open('pyproject.toml', 'rb'))['project']" \
+ && python -c "$project; print(*project['dependencies'], sep='\n')" > base.txt \
+ && python -c "$project; print(*project['optional-dependencies']['tensorflow'], sep='\n')" > frameworks \
  && sed -E 's/^tensorflow(.*)/tensorflow-cpu\1; platform_machine == "x86_64"\n&; platform_machine != "x86_64"/' frameworks > cpu.txt \
  && sed -E 's/^tensorflow/&[and-cuda]/' frameworks > gpu.txt
 

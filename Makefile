@@ -2,10 +2,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
+VERSIONS ?= oldest middle
 # Two files at once, since a group of workers often waits.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: demo test-quick test test-system test-cluster verify bench generate pin
+.PHONY: demo test-quick test test-versions test-system test-cluster verify bench generate pin
 
 demo: $(READY) ## Train on handwritten digits twice, the second time under kills, and compare
 	$(BIN)/rerail drill --workers 2 --kills 3 examples/digits.py
@@ -16,6 +17,9 @@ test-quick: $(READY) ## The tests that train nothing
 
 test: $(READY) ## Needs only Python
 	$(PYTEST) --ignore tests/system --ignore tests/cluster $(ARGS)
+
+test-versions: $(READY) ## tests/versions on older TensorFlow and Keras, each in a .venv-NAME. Needs Python 3.11 or 3.12
+	for name in $(VERSIONS); do tests/versions/run $$name $(ARGS) || exit; done
 
 test-system: $(READY) ## With the programs and the data that .ci/install lists
 	$(PYTEST) tests/system $(ARGS)

@@ -10,7 +10,7 @@ import typer
 
 from rerail.checks.findings import FILE, Finding
 from rerail.rundir.directory import RunDirectory
-from rerail.trainer.import_noise import without_import_noise
+from rerail_cli.frameworks import importing_tensorflow, require_tensorflow
 from rerail_cli.output import FAILED, Json, fail, out, print_json, say
 from rerail_cli.run import INTERRUPTED
 from rerail_cli.scripts import NOTHING_TRAINED, Command, Script, Seed, TakeOver
@@ -24,6 +24,7 @@ _WORKERS = 2
 def check(command: Command = None, seed: Seed = 0, take_over: TakeOver = None, as_json: Json = False) -> None:
     """Look for mistakes in the data, the update and the resume of a script's first fit."""
     script = Script.parse(command)
+    require_tensorflow()
     options = {"seed": seed, "take_over": take_over}
     with tempfile.TemporaryDirectory(prefix="rerail-check-") as folder:
         say("1/2: reading the data, and comparing one worker's update with two workers'")
@@ -75,7 +76,7 @@ def _check_resume(
     if not (killed.restarts and killed.sessions[-1].resumed_step):
         notes.append("the resume was not checked, because training stops within its first few steps")
         return
-    with without_import_noise():
+    with importing_tensorflow():
         from rerail.inspection import final_state
 
     runs = [final_state.read(RunDirectory.at(f"{folder}/{mode}")) for mode in ("calm", "killed")]

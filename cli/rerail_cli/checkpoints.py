@@ -13,9 +13,9 @@ from rerail.errors import DamagedError
 from rerail.rundir import lineage
 from rerail.rundir.directory import MANIFEST, RunDirectory
 from rerail.rundir.names import CheckpointName
-from rerail.trainer.import_noise import without_import_noise
 from rerail_cli.cluster import live_job
 from rerail_cli.cluster.connection import Context, Kubeconfig, Namespace, on_cluster
+from rerail_cli.frameworks import importing_tensorflow
 from rerail_cli.output import FAILED, WRONG_CALL, Json, fail, out, print_json, print_table, say, size
 
 app = typer.Typer(help="Look into a run directory.", no_args_is_help=True, rich_markup_mode=None)
@@ -83,7 +83,7 @@ def list_checkpoints(location: Location, as_json: Json = False) -> None:
 def verify(location: Location, as_json: Json = False) -> None:
     """Prove that each checkpoint restores: check every file's checksum, and read every tensor."""
     directory = open_run(location)
-    with without_import_noise():
+    with importing_tensorflow():
         from rerail.checkpoint.stored import StoredCheckpoint
 
     head, damage = directory.head()
@@ -116,7 +116,7 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """A checkpoint's tensors and data position."""
-    with without_import_noise():
+    with importing_tensorflow():
         import numpy as np
 
         from rerail.checkpoint.stored import StoredCheckpoint
@@ -185,7 +185,7 @@ def export(
         fail(f"{', '.join(taken)} exists already", WRONG_CALL)
     name = pick(directory, step)
 
-    with without_import_noise():
+    with importing_tensorflow():
         from rerail.inspection import models
 
     models.export(directory, name, output, form)

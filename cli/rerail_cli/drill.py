@@ -14,9 +14,9 @@ from typing import Annotated, Any
 import typer
 
 from rerail.rundir.directory import RunDirectory
-from rerail.trainer.import_noise import without_import_noise
 from rerail_cli.cluster import live_job
 from rerail_cli.cluster.connection import Context, Kubeconfig, Namespace, on_cluster
+from rerail_cli.frameworks import importing_tensorflow, require_tensorflow
 from rerail_cli.output import FAILED, WRONG_CALL, Json, fail, out, print_json, print_table, say
 from rerail_cli.run import INTERRUPTED
 from rerail_cli.scripts import NOTHING_TRAINED, Command, Script, Seed, TakeOver, Understudy, Workers
@@ -140,6 +140,7 @@ def drill(
         _judge_live([Kill(**it) for it in made], kills, as_json)
         return
     script = Script.parse(command)
+    require_tensorflow()
     controls = Controls(workers=workers)
     both: dict[str, Any] = {"seed": seed, "take_over": take_over}
     with tempfile.TemporaryDirectory(prefix="rerail-drill-") as folder:
@@ -154,7 +155,7 @@ def drill(
             script, f"{folder}/killed", "killed", controls, killer, every=every, understudy=understudy, **both
         )
 
-        with without_import_noise():
+        with importing_tensorflow():
             from rerail.inspection import final_state
 
         runs = [final_state.read(RunDirectory.at(f"{folder}/{name}")) for name in ("undisturbed", "killed")]

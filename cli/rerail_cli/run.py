@@ -11,6 +11,7 @@ from rerail.errors import RerailError
 from rerail.protocol import Retention
 from rerail.rundir.directory import RunDirectory
 from rerail_cli import local_metrics
+from rerail_cli.frameworks import require_tensorflow
 from rerail_cli.output import WRONG_CALL, fail, say
 from rerail_cli.scripts import Command, Every, Script, Seed, TakeOver, Understudy, Workers
 from rerail_cli.watcher import Watcher
@@ -53,6 +54,7 @@ def run(
 ) -> None:
     """Train with several workers on this machine. A directory that holds a run is resumed."""
     script = Script.parse(command)
+    require_tensorflow()
     metric, _, mode = (keep_best or "").partition(":")
     if mode not in ("", "min", "max"):
         fail(f"--keep-best takes METRIC, METRIC:min or METRIC:max, not {keep_best}", WRONG_CALL)

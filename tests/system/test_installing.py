@@ -42,10 +42,10 @@ def test_the_readmes_commands_for_one_machine(clone):
 def test_an_installed_rerail_trains_to_the_same_bits(clone, source, tmp_path, undisturbed_run):
     if source == "wheel":
         subprocess.run([UV, "build", "--quiet", "--out-dir", tmp_path, clone], check=True)  # the wheel of the sdist
-    package = next(tmp_path.glob("*.whl")) if source == "wheel" else f"git+file://{clone}"
+    location = next(tmp_path.glob("*.whl")).as_uri() if source == "wheel" else f"git+file://{clone}"
     subprocess.run([UV, "venv", "--quiet", "--python", sys.executable, tmp_path / "venv"], check=True)
     options = ["--quiet", "--python", tmp_path / "venv/bin/python", "--constraint", ROOT / "constraints.txt"]
-    subprocess.run([UV, "pip", "install", *options, package], check=True)
+    subprocess.run([UV, "pip", "install", *options, f"rerail[tensorflow] @ {location}"], check=True)
     for name in ("paced.py", "witness.py"):
         shutil.copy(SCRIPTS / name, tmp_path)
     arguments = ("run", "--checkpoint-every=10steps", "paced.py", "--hurry", "--epochs=3", "--fault=kill")

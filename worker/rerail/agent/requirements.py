@@ -10,10 +10,13 @@ import site
 import subprocess
 import sys
 import venv
-from importlib import metadata
 from pathlib import Path
 
+from rerail.agent import frameworks
 from rerail.protocol import PACKAGES_VARIABLE
+
+_ALIASES = ("tensorflow", "tensorflow_cpu")
+"""The image's TensorFlow counts as either of these, whichever a list asks for."""
 
 
 def folder() -> Path | None:
@@ -22,19 +25,30 @@ def folder() -> Path | None:
     return Path(home, "lib", "python{}.{}".format(*sys.version_info), "site-packages") if home else None
 
 
+def pins() -> dict[str, str]:
+    """The versions that pip may choose for the frameworks: the image's own, and a Keras 2 that fits its TensorFlow."""
+    chosen = {}
+    if tensorflow := frameworks.installed(frameworks.TENSORFLOWS):
+        chosen = dict.fromkeys(_ALIASES, tensorflow.version)
+        chosen["tf_keras"] = "{}.{}.*".format(*frameworks.series(tensorflow.version))
+    return chosen | {name: it.version for name in ("keras", "tf_keras") if (it := frameworks.installed([name]))}
+
+
 def main() -> int:
     venv.create(home := Path(os.environ[PACKAGES_VARIABLE]), symlinks=True)
     packages = folder()
     assert packages
     (packages / "image.pth").write_text("\n".join(site.getsitepackages()))
-    # The image's frameworks stay, and its tensorflow-cpu counts as the tensorflow that most lists ask for.
-    version = metadata.version(metadata.packages_distributions()["tensorflow"][0])
-    (alias := packages / f"tensorflow-{version}.dist-info").mkdir(exist_ok=True)
-    (alias / "METADATA").write_text(f"Metadata-Version: 2.1\nName: tensorflow\nVersion: {version}\n")
-    (pins := home / "pins.txt").write_text(f"tensorflow=={version}\nkeras=={metadata.version('keras')}\n")
-    pip = [home / "bin/python", "-m", "pip", "install", "--no-cache-dir", "--constraint", pins]
+    versions = pins()
+    aliases = {name: packages / f"{name}-{versions[name]}.dist-info" for name in _ALIASES if name in versions}
+    for name, alias in aliases.items():
+        alias.mkdir(exist_ok=True)
+        (alias / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {versions[name]}\n")
+    (constraints := home / "pins.txt").write_text("".join(f"{name}=={it}\n" for name, it in versions.items()))
+    pip = [home / "bin/python", "-m", "pip", "install", "--no-cache-dir", "--constraint", constraints]
     status = subprocess.call([*map(str, pip), "--requirement", sys.argv[1]])
-    shutil.rmtree(alias)
+    for alias in aliases.values():
+        shutil.rmtree(alias)
     return status
 
 

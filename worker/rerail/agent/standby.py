@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 
 from rerail import messages
-from rerail.agent import requirements
+from rerail.agent import frameworks, requirements
 from rerail.agent.changes import Changes
 from rerail.agent.pulse import FROZEN_SECONDS, Pulse, has_ended
 from rerail.messages import LAUNCH_HEADER, Forked, Launch, Ready, Reaped
@@ -142,6 +142,8 @@ class StandbyKeeper:
 
     async def run(self, *, on_reaped: Callable[[Reaped], None], on_lost: Callable[[Standby], None]) -> str:
         """Returns only if no standby can be had, with the reason."""
+        if problem := frameworks.problem(requirements.folder()):
+            return f"the worker's image cannot train: {problem}"
         failed_imports = 0
         while True:
             standby = self._standby = Standby(self._settings, on_reaped)
