@@ -16,7 +16,7 @@ def indexable(data: Nest) -> Nest:
 
     def convert(leaf: Leaf) -> Leaf:
         if isinstance(leaf, tf.SparseTensor):
-            raise RerailError("a tf.SparseTensor cannot be split by rows: pass a SciPy matrix or a tf.data.Dataset")
+            return tf.sparse.reorder(leaf)
         if isinstance(leaf, tf.RaggedTensor):
             return leaf
         if hasattr(leaf, "tocsr"):
@@ -24,12 +24,13 @@ def indexable(data: Nest) -> Nest:
         if not hasattr(leaf, "__array__"):
             raise RerailError(
                 f"cannot train on a {type(leaf).__name__}: pass NumPy arrays, a tf.data.Dataset, "
-                "a keras.utils.PyDataset, a generator, or a function from an InputContext to a Dataset"
+                "a keras.utils.PyDataset, a generator, a Grain dataset, a torch DataLoader, "
+                "or a function from an InputContext to a Dataset"
             )
         array = np.asarray(leaf)
         return array[:, None] if type(leaf).__name__ == "Series" else array
 
-    return rows.each(convert, data)
+    return rows.each(convert, rows.lists_as_arrays(data))
 
 
 def split(data: Nest, fraction: float) -> tuple[Nest, Nest]:
@@ -84,6 +85,18 @@ class Arrays(Source):
 
     def _gather(self, indices: np.ndarray) -> Nest:
         def pick(leaf: Leaf) -> Nest:
+            if isinstance(leaf, tf.SparseTensor):
+                return rows.as_array(_sparse_rows(leaf, indices))
             return rows.as_array(tf.gather(leaf, indices) if isinstance(leaf, tf.RaggedTensor) else leaf[indices])
 
         return rows.each(pick, self._data)
+
+
+def _sparse_rows(tensor: tf.SparseTensor, indices: np.ndarray) -> tf.SparseTensor:
+    """`tf.gather`, for a tensor whose entries are in order."""
+    places = np.asarray(tensor.indices)
+    starts, stops = (np.searchsorted(places[:, 0], indices, side) for side in ("left", "right"))
+    entries = np.concatenate(list(map(np.arange, starts, stops)))
+    chosen = places[entries]
+    chosen[:, 0] = np.repeat(np.arange(len(indices)), stops - starts)
+    return tf.SparseTensor(chosen, tf.gather(tensor.values, entries), [len(indices), *tensor.shape[1:]])

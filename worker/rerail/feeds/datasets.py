@@ -1,7 +1,6 @@
 """tf.data: one Dataset of global batches, or one for each worker."""
 
 import contextlib
-from collections.abc import Callable
 
 import tensorflow as tf
 
@@ -24,8 +23,9 @@ class GlobalDataset(Source):
         self.size = self.length = cardinality if cardinality >= 0 else None
         self.endless = cardinality == tf.data.INFINITE_CARDINALITY
         self.regular = all(map(_fixed_row_shape, rows.leaves(dataset.element_spec)))
-        functions = pipelines.functions(dataset)
+        functions = self.functions = pipelines.functions(dataset)
         nested = pipelines.op_types(functions)
+        self._batched = pipelines.makes_batches(dataset, nested)
         self.draws_in_background = pipelines.runs_python(nested)
         self.replay_reason = pipelines.hidden_state(nested)
         caches = pipelines.caches(dataset)
@@ -68,9 +68,10 @@ class GlobalDataset(Source):
             self.open(0)
             first = self._next()
             return None if first is None else rows.spec_of(first)
-        sizes = {leaf.shape[0] for leaf in rows.leaves(spec)}
-        size = sizes.pop() if len(sizes) == 1 else None
-        return rows.with_rows(spec, self._own_rows(size) if size else None)
+        sizes = [leaf.shape[0] for leaf in rows.leaves(spec)]
+        if not all(size and self._own_rows(size) for size in sizes):
+            return rows.with_rows(spec, None)
+        return rows.each(lambda leaf: rows.with_rows(leaf, self._own_rows(leaf.shape[0])), spec)
 
     def _own_rows(self, size: int) -> int | None:
         return None if size % self._place.workers else size // self._place.workers
@@ -85,9 +86,17 @@ class GlobalDataset(Source):
         self._iterator = iter(self._reseeded.for_pass(key) if self._reseeded else self._dataset)
 
     def _next(self) -> Nest:
-        while (data := next(self._iterator, None)) is not None and not rows.count(data):
+        while (data := next(self._iterator, None)) is not None and not self._count(data):
             pass
         return data
+
+    def _count(self, data: Nest) -> int:
+        """The parts of a batch may differ in rows. So may those of a single row, which must be refused."""
+        if not self._batched:
+            if not self.draws_in_background:
+                return rows.count(data)
+            rows.require_batch(data)
+        return rows.leading(data)
 
     def read(self) -> rows.Batch | None:
         whole = self._next()
@@ -125,12 +134,7 @@ class WorkerDataset(GlobalDataset):
 
     same_on_all_ranks = False
 
-    def __init__(
-        self, function: Callable[[tf.distribute.InputContext], tf.data.Dataset], place: Place, gather: Gather
-    ) -> None:
-        dataset = function(tf.distribute.InputContext(place.workers, place.rank, place.workers))
-        if not isinstance(dataset, tf.data.Dataset):
-            raise RerailError(f"the input function returned a {type(dataset).__name__}, not a tf.data.Dataset")
+    def __init__(self, dataset: tf.data.Dataset, place: Place, gather: Gather) -> None:
         super().__init__(dataset, place)
         self._gather = gather
         self._stand_in: Nest = None
@@ -157,7 +161,7 @@ class WorkerDataset(GlobalDataset):
 
     def read(self) -> rows.Batch | None:
         data = self._advance()
-        own = 0 if data is None else rows.count(data)
+        own = 0 if data is None else rows.leading(data)
         total, self._total = sum(self._gather(own)) if self._total is None else self._total, None
         if not total:
             return None
@@ -168,7 +172,7 @@ class WorkerDataset(GlobalDataset):
         return rows.Batch(self._stand_in, own, total, data)
 
     def rows_ahead(self) -> int:
-        return 0 if self._ahead is None else rows.count(self._ahead)
+        return 0 if self._ahead is None else rows.leading(self._ahead)
 
     def expect(self, total: int) -> None:
         self._total = total

@@ -1,6 +1,7 @@
 """Epochs, cut from a source's passes as Keras cuts them."""
 
 import dataclasses
+from typing import Protocol
 
 import tensorflow as tf
 
@@ -9,6 +10,12 @@ from rerail.errors import RerailError
 from rerail.feeds import rows
 from rerail.feeds.position import Position
 from rerail.feeds.source import Gather, Source
+
+
+class Announce(Protocol):
+    """Tells the user, once."""
+
+    def __call__(self, reason: str, message: str, *, warning: bool = True) -> None: ...
 
 
 class Feed:
@@ -22,25 +29,25 @@ class Feed:
         steps: int | None,
         gather: Gather,
         class_weight: dict[int, float] | None = None,
+        announce: Announce = lambda reason, message, *, warning=True: None,
     ) -> None:
-        self.source, self._name, self._limit, self._gather, self._class_weight = (
-            source,
-            name,
-            steps,
-            gather,
-            class_weight,
-        )
+        self.source, self.name, self.announce = source, name, announce
+        self._limit, self._gather, self._class_weight = steps, gather, class_weight
         self.steps = steps or source.length
         """Batches in an epoch, once that is known."""
         self.batch = 0
         self._number = self._index = 0
-        self._opened = False
+        self._opened = self._in_epoch = self._end_due = self._followed_journal = self._was_lopsided = False
         self._last: Nest = None
+        self._lost: list[str] = []
+        self._expected: str | None = None
         self._spec = source.spec()
         if self._spec is None:
             raise self._empty()
         if class_weight is not None:
             self._spec = self._weighted_spec()
+        if source.remark:
+            announce("Sharded", f"the {name} {source.remark}", warning=False)
 
     @property
     def own_shapes(self) -> bool:
@@ -53,7 +60,7 @@ class Feed:
         return self.source.same_on_all_ranks or not self.batch
 
     def _empty(self) -> RerailError:
-        return RerailError(f"the {self._name} is empty: check its files, its filters, and any `drop_remainder=True`")
+        return RerailError(f"the {self.name} is empty: check its files, its filters, and any `drop_remainder=True`")
 
     def _weighted_spec(self) -> NestSpec:
         zeros = rows.each(lambda leaf: tf.zeros([size or 1 for size in leaf.shape]), self._spec)
@@ -78,7 +85,7 @@ class Feed:
 
     def rewind(self) -> None:
         """Makes the next batch the first of an epoch, and of a pass."""
-        self.batch = 0
+        self.batch, self._in_epoch = 0, False
         if self._index:
             self._end_pass()
 
@@ -88,8 +95,28 @@ class Feed:
 
     def next(self) -> rows.Batch | None:
         """None at the end of the epoch. The call after that begins the next one."""
+        if not self._in_epoch:
+            self.source.begin_epoch()
+        batch = self._next()
+        self._in_epoch = batch is not None
+        return batch
+
+    def end_epoch(self, *, stopped: bool = False, callbacks_follow: bool = False) -> None:
+        """After an epoch's last batch. Keras calls no hook for an epoch that a callback has stopped."""
+        if self.source.has_hooks and not any(self._gather(stopped)):
+            self._end_due = True
+            if not (callbacks_follow and self.source.ends_after_callbacks):
+                self.after_callbacks()
+
+    def after_callbacks(self) -> None:
+        """After the callbacks' `on_epoch_end`, unless they have stopped the training."""
+        if self._end_due:
+            self._end_due = False
+            self.source.end_epoch()
+
+    def _next(self) -> rows.Batch | None:
         if self.batch == self._limit:
-            if self._index == self.source.length:
+            if self._index == self.source.length or self.source.restarts_each_epoch:
                 self._end_pass()
             self.batch = 0
             return None
@@ -100,11 +127,13 @@ class Feed:
                 raise self._empty()
             self._end_pass()
             if self.batch == 0 and self.source.rewinds:
-                return self.next()  # the last epoch took exactly what there was
+                return self._next()  # the last epoch took exactly what there was
             self.steps, self.batch = self._limit or self.batch, 0
             return None
         if self.source.same_on_all_ranks and batch.whole is not None and self.batch == 0:
             self._compare(batch)
+        self._check_resume(batch)
+        self._note_balance(batch)
         self._index, self.batch, self._last = self._index + 1, self.batch + 1, batch.whole
         if self._class_weight is not None:
             return dataclasses.replace(batch, data=rows.with_class_weights(batch.data, self._class_weight))
@@ -114,15 +143,49 @@ class Feed:
         seen = self._gather([rows.fingerprint(batch.whole), self.source.size])
         if odd := [rank for rank, other in enumerate(seen) if other != seen[0]]:
             raise RerailError(
-                f"ranks 0 and {odd[0]} see different batches of the {self._name}, so rows would be missed or doubled: "
+                f"ranks 0 and {odd[0]} see different batches of the {self.name}, so rows would be missed or doubled: "
                 "give every random generator in it the same seed on all ranks, "
-                "or pass a function from an InputContext to each worker's own Dataset"
+                "or pass a function from an InputContext to each worker's own Dataset, "
+                "or set auto_shard_policy to OFF in the options of one that is sharded by hand"
             )
 
+    def _note_balance(self, batch: rows.Batch) -> None:
+        """A short last batch alone is not worth a word."""
+        if batch.lopsided and (self._was_lopsided or not self.batch):
+            message = (
+                f"the parts of a batch of the {self.name} cannot be cut in the same proportions for all workers, so "
+                "some get no rows, which is right but slow: make each part's batch size a multiple of the workers"
+            )
+            self.announce("UnevenParts", message, warning=False)
+        self._was_lopsided = batch.lopsided
+
+    def note_restored(self, lost: list[str], next_batch: str | None) -> None:
+        """`lost` names attributes that are not as they were. A later restore replaces this, so nothing is said yet."""
+        self._lost, self._expected = lost, next_batch if self._followed_journal else None
+
+    def warn_of_lost(self) -> None:
+        if self._lost:
+            message = (
+                f"`{'`, `'.join(self._lost[:5])}` of the {self.name} had changed and cannot be saved, so this run is "
+                "not exact: keep such state in numbers, text, lists and arrays, or give the object get_state and "
+                "set_state"
+            )
+            self.announce("Inexact", message)
+        self._lost = []
+
+    def _check_resume(self, batch: rows.Batch) -> None:
+        if self._expected and not self._lost and self._expected != rows.fingerprint(batch.whole):
+            message = (
+                f"the {self.name} did not give the same batch again, so this run is not exact: seed all that it "
+                "draws, and keep what changes in its attributes"
+            )
+            self.announce("Inexact", message)
+        self._expected = None
+        self.warn_of_lost()
+
     def position(self) -> Position:
-        return Position(
-            self._number, self._index, self.batch, None if self._last is None else rows.fingerprint(self._last)
-        )
+        fingerprint = None if self._last is None else rows.fingerprint(self._last)
+        return Position(self._number, self._index, self.batch, fingerprint, self.source.journal())
 
     def capture(self) -> list[tf.Tensor] | None:
         """The iterator's state, if it has one that can be saved."""
@@ -131,9 +194,21 @@ class Feed:
 
     def resume(self, position: Position, state: bytes | None) -> bool:
         """Returns False if a replay came to another batch than the one that was trained on."""
-        last = self.source.resume(position.number, position.index, state)
+        last = None
+        self._in_epoch, self._followed_journal = position.batch > 0, position.journal is not None
+        if self._followed_journal:
+            self.source.replay(position, state)
+        else:
+            last = self.source.resume(position.number, position.index, state)
         self._number, self._index, self.batch, self._opened = position.number, position.index, position.batch, True
         if self.source.draws_in_background and not position.index:
             self._opened = False  # opening seeds the global generators, so it must come when it would have
         self._last = None if last is None else last.whole
         return self._last is None or position.fingerprint in (None, rows.fingerprint(self._last))
+
+    def pass_by(self, position: Position) -> None:
+        """For a stage that is skipped: leaves the script's object as reading up to there would."""
+        if position.journal is not None and self.source.journal() is not None:
+            self.source.replay(position, None)
+        else:
+            self.source.pass_by(position.number, position.index)

@@ -1,23 +1,24 @@
 """Which source reads which kind of `x`."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import keras
 import tensorflow as tf
 
 from rerail.aliases import Input, Nest
 from rerail.errors import RerailError
-from rerail.feeds import arrays, rows
-from rerail.feeds.datasets import GlobalDataset, WorkerDataset
-from rerail.feeds.python import Generator, Sequence
+from rerail.feeds import arrays, loaders, rows, sequences, sharding
+from rerail.feeds.datasets import WorkerDataset
+from rerail.feeds.python import Generator
 from rerail.feeds.source import Gather, Place, Source
 
 
 def is_stream(x: Input) -> bool:
     """Whether `x` makes its own batches, labels included."""
-    streams = (tf.data.Dataset, tf.distribute.DistributedDataset, keras.utils.PyDataset, Iterator)
-    return isinstance(x, streams) or callable(x)
+    streams = (tf.data.Dataset, tf.distribute.DistributedDataset, Iterator)
+    known = sequences.is_sequence, loaders.is_torch, loaders.is_grain, callable
+    return isinstance(x, streams) or any(is_one(x) for is_one in known)
 
 
 def pack(x: Input, y: Nest, sample_weight: Nest) -> Input:
@@ -25,9 +26,10 @@ def pack(x: Input, y: Nest, sample_weight: Nest) -> Input:
         for name, value in (("y", y), ("sample_weight", sample_weight)):
             if value is not None:
                 raise RerailError(f"`{name}` cannot be given beside a {type(x).__name__}: yield it with each batch")
-        return x
+        return sharding.undistributed(x)
     if x is None:
         raise RerailError("there is no data: pass `x`")
+    x, y, sample_weight = map(rows.lists_as_arrays, (x, y, sample_weight))
     if sample_weight is not None and tf.nest.is_nested(y) and not tf.nest.is_nested(sample_weight):
         sample_weight = tf.nest.map_structure(lambda _: sample_weight, y)
     return arrays.indexable(keras.utils.pack_x_y_sample_weight(x, y, sample_weight))
@@ -52,18 +54,24 @@ def source_for(
     batch_size: int | None,
     steps: int | None,
     shuffle: bool | str,
+    before_writing: Callable[[], None] = lambda: None,
 ) -> Source:
-    if isinstance(data, tf.distribute.DistributedDataset):
-        raise RerailError(
-            "a distributed dataset's position cannot be saved: pass the Dataset, or the function, that it was made from"
-        )
+    """`before_writing` is called before the data is read, if reading it writes files."""
+    data = sharding.undistributed(data)
     if isinstance(data, tf.data.Dataset):
-        return GlobalDataset(data, place)
-    if isinstance(data, keras.utils.PyDataset):
-        return Sequence(data, place, shuffle=bool(shuffle))
+        return sharding.source_for(data, place, gather, before_writing)
+    if sequences.is_sequence(data):
+        return sequences.Sequence(data, place, shuffle=bool(shuffle))
+    if loaders.is_torch(data):
+        return loaders.TorchLoader(data, place)
+    if loaders.is_grain(data):
+        return loaders.Grain(data, place)
     if isinstance(data, Iterator):
         return Generator(data, place)
     if callable(data):
-        return WorkerDataset(data, place, gather)
+        dataset = data(tf.distribute.InputContext(place.workers, place.rank, place.workers))
+        if not isinstance(dataset, tf.data.Dataset):
+            raise RerailError(f"the input function returned a {type(dataset).__name__}, not a tf.data.Dataset")
+        return WorkerDataset(dataset, place, gather)
     default = max(1, math.ceil(rows.count(data) / steps)) if steps else 32
     return arrays.Arrays(data, place, batch_size=batch_size or default, shuffle=shuffle)

@@ -1,6 +1,10 @@
 """A place in an input."""
 
 from dataclasses import dataclass
+from typing import Any
+
+Journal = list[list[Any]]
+"""What has been asked of an object of the script's, in order: each entry is a kind and its facts."""
 
 
 @dataclass(frozen=True)
@@ -15,3 +19,4 @@ class Position:
     """Batches read in the epoch. With `steps_per_epoch`, an epoch and a pass need not begin together."""
     fingerprint: str | None = None
     """Of the last batch, to check a replay by."""
+    journal: Journal | None = None

@@ -39,3 +39,38 @@ def preserved() -> Iterator[None]:
         yield
     finally:
         restore(state)
+
+
+def is_generator(value: object) -> bool:
+    """Whether it is a generator of Python's or NumPy's that the script has made."""
+    return type(value) in (random.Random, np.random.RandomState, np.random.Generator)
+
+
+def state_of(generator: Any) -> Any:
+    """As tuples, dicts, numbers and arrays."""
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.bit_generator.state
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
+    else:
+        generator.bit_generator.state = state
+
+
+def generator_from(kind: str, state: Any) -> Any:
+    """`kind` is the name of its class."""
+    if kind == "Random":
+        generator: Any = random.Random()
+    else:
+        known = np.random.MT19937, np.random.PCG64, np.random.PCG64DXSM, np.random.Philox, np.random.SFC64
+        bits = {it.__name__: it for it in known}[state["bit_generator"]]()
+        generator = np.random.RandomState(bits) if kind == "RandomState" else np.random.Generator(bits)
+    set_state(generator, state)
+    return generator

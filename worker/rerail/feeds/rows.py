@@ -1,6 +1,7 @@
-"""Batches as nests of arrays that share their first axis."""
+"""Batches as nests of arrays whose first axis is the rows."""
 
 import hashlib
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -20,9 +21,11 @@ class Batch:
     """This worker's rows. A worker without any gets a stand-in, because it must still take part in the step."""
     rows: int
     total: int
-    """Rows over all workers."""
+    """Rows over all workers. Where the parts of a batch differ in rows, both count those of the first."""
     whole: Nest = None
     """What every rank must have seen alike, where they all read the same input."""
+    lopsided: bool = False
+    """Whether the parts' sizes leave a worker without rows, though there are enough."""
 
 
 def span(total: int, rank: int, workers: int) -> range:
@@ -40,33 +43,95 @@ def leaves(data: Nest) -> list[Leaf]:
     return [leaf for leaf in tf.nest.flatten(data) if leaf is not None]
 
 
+def _sizes(data: Nest) -> list[int | None]:
+    """Each leaf's rows, or None for a scalar."""
+    return [int(leaf.shape[0] or 0) if len(leaf.shape) else None for leaf in leaves(data)]
+
+
+def _no_batch(data: Nest) -> RerailError:
+    shapes = each(lambda leaf: str(tuple(leaf.shape)), data)
+    return RerailError(
+        f"the parts of the input do not have the same number of rows (shapes: {shapes}): "
+        "a dataset or generator must yield batches, so add `.batch(size)` if it has none"
+    )
+
+
 def count(data: Nest) -> int:
-    sizes = {leaf.shape[0] if len(leaf.shape) else None for leaf in leaves(data)}
+    """The rows of data whose parts must all have as many."""
+    sizes = set(_sizes(data))
     if len(sizes) != 1 or None in sizes:
-        shapes = each(lambda leaf: str(tuple(leaf.shape)), data)
-        raise RerailError(
-            f"the parts of the input do not have the same number of rows (shapes: {shapes}): "
-            "a dataset or generator must yield batches, so add `.batch(size)` if it has none"
-        )
-    return int(sizes.pop() or 0)
+        raise _no_batch(data)
+    return sizes.pop() or 0
+
+
+def leading(data: Nest) -> int:
+    """The rows of the first part that has any."""
+    sizes = _sizes(data)
+    if all(size is None for size in sizes):
+        raise _no_batch(data)
+    return next(filter(None, sizes), 0)
+
+
+def require_batch(data: Nest) -> None:
+    """Refuses what looks like a single row: only scalars, or a label whose shape has nothing of its features'."""
+    leading(data)
+    if isinstance(data, tuple) and len(data) in (2, 3) and not tf.nest.is_nested(data[1]) and data[1] is not None:
+        features, (label,) = _sizes(data[0]), _sizes(data[1])
+        agree = len(features) > 1 and len(set(features)) == 1 and None not in features
+        if len(data[1].shape) < 2 and (label is None or label not in features) and not agree:
+            raise _no_batch(data)
+
+
+def _cut(leaf: Leaf, start: int, stop: int) -> Leaf:
+    if isinstance(leaf, tf.SparseTensor):
+        rest = leaf.dense_shape.numpy()[1:]
+        return tf.sparse.slice(leaf, [start, *(0 * rest)], [stop - start, *rest])
+    if isinstance(leaf, tf.Tensor) and leaf.dtype.is_numeric:
+        return np.asarray(leaf)[start:stop]  # no op, and no copy
+    return leaf[start:stop]
 
 
 def take(data: Nest, rows: range) -> Nest:
-    def cut(leaf: Leaf) -> Leaf:
-        if isinstance(leaf, tf.SparseTensor):
-            rest = leaf.dense_shape.numpy()[1:]
-            return tf.sparse.slice(leaf, [rows.start, *(0 * rest)], [len(rows), *rest])
-        if isinstance(leaf, tf.Tensor) and leaf.dtype.is_numeric:
-            return np.asarray(leaf)[rows.start : rows.stop]  # no op, and no copy
-        return leaf[rows.start : rows.stop]
-
-    return each(cut, data)
+    return each(lambda leaf: _cut(leaf, rows.start, rows.stop) if len(leaf.shape) else leaf, data)
 
 
 def share(whole: Nest, rank: int, workers: int) -> Batch:
-    total = count(whole)
-    rows = span(total, rank, workers)
-    return Batch(whole if workers == 1 else take(whole, rows or range(1)), len(rows), total, whole)
+    """A rank's gradient is weighted by one fraction, so it must get that fraction of every part.
+
+    So the batch is dealt out in the most units that all parts divide into. Every rank gets the scalars.
+    """
+    total = leading(whole)
+    if workers == 1 or not total:
+        return Batch(whole, total, total, whole)
+    units = math.gcd(*filter(None, _sizes(whole)))
+    own = span(units, rank, workers)
+    taken = own or range(1)
+
+    def cut(leaf: Leaf) -> Leaf:
+        if not len(leaf.shape):
+            return leaf
+        unit = int(leaf.shape[0]) // units
+        return _cut(leaf, taken.start * unit, taken.stop * unit)
+
+    return Batch(each(cut, whole), len(own) * total // units, total, whole, units < min(workers, total))
+
+
+def lists_as_arrays(data: Nest) -> Nest:
+    """With an array in place of each list of numbers or of text, and of each list of such lists."""
+
+    def is_values(item: object, depth: int = 0) -> bool:
+        if type(item) is list or (type(item) is tuple and depth):
+            return bool(item) and is_values(item[0], depth + 1) and is_values(item[-1], depth + 1)
+        return bool(depth) and isinstance(item, (int, float, str, bytes, np.generic))
+
+    if is_values(data) or (type(data) is tuple and data and all(isinstance(it, (str, bytes)) for it in data)):
+        try:
+            return np.asarray(data)
+        except ValueError:
+            raise RerailError("a list's rows differ in length: pad them, or pass a tf.RaggedTensor") from None
+    if type(data) in (list, tuple):
+        return type(data)(map(lists_as_arrays, data))
+    return {key: lists_as_arrays(it) for key, it in data.items()} if type(data) is dict else data
 
 
 def as_array(leaf: Leaf) -> Leaf:
@@ -111,6 +176,8 @@ def spec_of(data: Nest) -> NestSpec:
 
 def with_rows(spec: NestSpec, rows: int | None) -> NestSpec:
     def resize(leaf: Leaf) -> NestSpec:
+        if leaf.shape.rank == 0:
+            return leaf
         shape = [rows, *leaf.shape[1:]]
         if isinstance(leaf, tf.RaggedTensorSpec):
             return tf.RaggedTensorSpec([None, *shape[1:]], leaf.dtype, leaf.ragged_rank, leaf.row_splits_dtype)

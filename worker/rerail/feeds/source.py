@@ -1,13 +1,16 @@
 """What every kind of input can do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import tensorflow as tf
 
 from rerail.aliases import Json, NestSpec
 from rerail.feeds import randomness, rows
+from rerail.feeds.attributes import Attributes
+from rerail.feeds.position import Journal, Position
+from rerail.private.functions import Traced
 
 Gather = Callable[[Json], list[Json]]
 """Gives every rank each rank's value."""
@@ -46,6 +49,17 @@ class Source(ABC):
     writes_files = False
     draws_in_background = False
     """Whether threads of its own use Python's global random generators."""
+    restarts_each_epoch = False
+    """Whether an epoch that `steps_per_epoch` cuts short ends the pass too."""
+    has_hooks = False
+    ends_after_callbacks = False
+    """Whether in a `fit` its `end_epoch` is due only after the validation and the callbacks' `on_epoch_end`."""
+    attributes: Attributes | None = None
+    """Those of the script's object that makes the batches."""
+    functions: Sequence[Traced] = ()
+    """Those of a tf.data pipeline."""
+    remark: str | None = None
+    """How it is read, where the user may not expect that. It continues a sentence that begins with the data's name."""
 
     @abstractmethod
     def spec(self) -> NestSpec:
@@ -57,6 +71,15 @@ class Source(ABC):
     @abstractmethod
     def read(self) -> rows.Batch | None:
         """None at the end of the pass."""
+
+    def begin_call(self) -> None:  # noqa: B027
+        """A `fit`, an `evaluate` or a validation begins."""
+
+    def begin_epoch(self) -> None:  # noqa: B027
+        pass
+
+    def end_epoch(self) -> None:  # noqa: B027
+        pass
 
     def rows_ahead(self) -> int:
         """This worker's rows in the next batch, where the others cannot know them. Their sum goes to `expect`."""
@@ -76,6 +99,14 @@ class Source(ABC):
         for _ in range(index):
             batch = self.read()
         return batch
+
+    def journal(self) -> Journal | None:
+        """For a source whose batches depend on more than its place."""
+        return None
+
+    def replay(self, position: Position, state: bytes | None) -> None:
+        """Like `resume`, for a position with a journal."""
+        self.resume(position.number, position.index, state)
 
     def pass_by(self, number: int, index: int) -> None:  # noqa: B027
         """For a stage that is skipped: leaves the script's object as reading up to there would."""

@@ -56,8 +56,11 @@ def opened_feed(
             raise RerailError(f"the {argument} of the {name} must be a whole number from 1, not {value!r}")
     group = run.group
     place = Place(group.rank, group.workers, randomness.derive(run.seed, run.cursor.stage, name), run.session.id)
-    source = inputs.source_for(data, place, gather=group.gather, batch_size=batch_size, steps=steps, shuffle=shuffle)
+    wait, announce = run.session.wait_until_begun, run.session.announce
+    source = inputs.source_for(
+        data, place, gather=group.gather, batch_size=batch_size, steps=steps, shuffle=shuffle, before_writing=wait
+    )
     with contextlib.closing(source):
         if source.writes_files and not source.regular:
-            run.session.wait_until_begun()  # the feed reads a batch to learn its type, which begins the cache's file
-        yield Feed(source, name=name, steps=steps, gather=group.gather, class_weight=class_weight)
+            wait()  # the feed reads a batch to learn its type, which begins the cache's file
+        yield Feed(source, name=name, steps=steps, gather=group.gather, class_weight=class_weight, announce=announce)

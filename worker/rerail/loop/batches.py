@@ -11,6 +11,7 @@ from rerail.loop.arguments import opened_feed
 from rerail.loop.lockstep import Lockstep
 from rerail.loop.stage import Stage
 from rerail.state import discovery
+from rerail.state.data_state import DataState
 from rerail.state.state import State
 from rerail.state.variable_set import VariableSet
 from rerail.step.step import StepResult
@@ -41,7 +42,8 @@ def batches(
             opened_feed(run, data, "training data", batch_size=batch_size, steps=steps_per_epoch, shuffle=shuffle)
         )
         variables = VariableSet([*discovery.of_tracked(run.tracked), discovery.keras_seed()], run.group)
-        state = State(variables, run.tracked, None, input_draws=feed.source.draws_in_background)
+        data_state = DataState(feed, holders=run.tracked.values())
+        state = State(variables, run.tracked, None, data_state, input_draws=feed.source.draws_in_background)
         stage = Stage(run, state, feed, {"batch_size": batch_size, "steps_per_epoch": steps_per_epoch}, range(epochs))
         stack.callback(stage.close)
         stage.enter()
@@ -65,4 +67,5 @@ def _epochs(stage: Stage, group: Group) -> Iterator[Nest]:
                 yield batch.data if batch.rows else rows.take(batch.data, range(0))  # the script makes the step
                 result = StepResult({}, tally.result())
             lockstep.conclude(batch, result)
+        stage.feed.end_epoch()
         stage.end_epoch(stage.epoch_logs)

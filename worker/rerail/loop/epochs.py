@@ -19,6 +19,7 @@ from rerail.loop.stage import Stage
 from rerail.private import functions, variables
 from rerail.rundir.records import Arguments
 from rerail.state import discovery, tensors
+from rerail.state.data_state import DataState
 from rerail.state.fit_state import FitState
 from rerail.state.state import State
 from rerail.state.variable_set import VariableSet
@@ -54,7 +55,8 @@ class EpochLoop:
         self._variables = VariableSet(found, run.group)
         self._row_dependent = [it.variable for it in self._variables.unshared if id(it.variable) not in alike]
         self._fit_state = FitState(model, callbacks.states, validation.feed if validation else None)
-        state = State(self._variables, run.tracked, self._fit_state, input_draws=feed.source.draws_in_background)
+        data = DataState(feed, validation.feed if validation else None, [self._traced], callbacks.states.watched())
+        state = State(self._variables, run.tracked, self._fit_state, data, input_draws=feed.source.draws_in_background)
 
         rates = [rate for rate in map(variables.learning_rate_variable, step.optimizers) if rate is not None]
         self._rates = {f"learning_rate_{n}" if n else "learning_rate": rate for n, rate in enumerate(rates)}
@@ -83,10 +85,12 @@ class EpochLoop:
         # Resuming a feed can reseed NumPy, so the training feed must be resumed last.
         if stage.saved and self._validation and (position := stage.saved.record.validation):
             if stage.resume_plan.action == "skip":
-                self._validation.feed.source.pass_by(position.number, position.index)
+                self._validation.feed.pass_by(position)
             else:
                 self._validation.feed.resume(position, None)
         stage.enter()
+        if not stage.saved:
+            self._feed.source.begin_call()
         for path in self._callbacks.model_files & run.model_files:
             message = f"two stages write {path}, so after a restart the code between them may read the later one's"
             stage.warn_if_new("Inexact", f"{message}: give each ModelCheckpoint a path of its own")
@@ -123,6 +127,7 @@ class EpochLoop:
             if any(stops):
                 model.stop_training = True
                 return
+            self._feed.after_callbacks()
 
     def _begin_epoch(self, epoch: int, *, resumed: bool) -> None:
         self._model.reset_metrics()
@@ -151,6 +156,7 @@ class EpochLoop:
             model.stop_training = True
         elif (index + 1) % every:
             callbacks.call("on_train_batch_end", index, self._fit_state.logs)
+        self._feed.end_epoch(stopped=bool(model.stop_training), callbacks_follow=True)
         return index >= 0
 
     def _make_step(self, lockstep: Lockstep, batch: Batch, *, stopping: bool) -> Tally:

@@ -59,6 +59,7 @@ class Evaluation:
         self._step.trace(feed.spec())
         metrics = [variables.local(variable) for variable in model.metrics_variables]
         model.stop_evaluating = False
+        feed.source.begin_call()
         callbacks.call("on_test_begin", {})
         model.reset_metrics()
         logs: Logs = {}
@@ -68,6 +69,7 @@ class Evaluation:
             result = self._step(batch, feed.spec(batch), ballot, undo_if_no_rows=metrics)
             lockstep.conclude(batch, result)
             callbacks.call("on_test_batch_end", feed.batch - 1, logs := result.logs)
+        feed.end_epoch(stopped=bool(model.stop_evaluating))
         feed.rewind()
         logs = step_logs.merged(model, self._group, logs)
         callbacks.call("on_test_end", logs)

@@ -80,6 +80,7 @@ def fit(
             stack.callback(loop.stage.close)
             loop.run(range(0, epochs + 1, validation_freq) if isinstance(validation_freq, int) else validation_freq)
         else:
+            feed.source.begin_call()
             _fit_no_epochs(run, hooks)
     run.last_model = model
     return hooks.history

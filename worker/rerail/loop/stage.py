@@ -73,6 +73,8 @@ class Stage:
         if self.saved:
             self._resume_input(self.saved)
             return
+        for notice in self.state.data.tables.caveats(self._run.group.workers):
+            self.warn_if_new(notice.reason, notice.message)
         self.state.variables.align("shared", "statistic", "seed")
         self.state.variables.spread_seeds()
         if self.checkpointer:
@@ -81,8 +83,9 @@ class Stage:
 
     def _resume_input(self, saved: SavedStage) -> None:
         position = saved.record.position
+        self.state.data.before_input(saved.record, saved.arrays)
         if self.resume_plan.action == "skip":
-            self.feed.source.pass_by(position.number, position.index)
+            self.feed.pass_by(position)
         elif self.resume_plan.restart_input_at:
             self.feed.resume(self.resume_plan.restart_input_at, None)
         elif not self.feed.resume(position, saved.iterator() if position.index else None):
@@ -147,6 +150,7 @@ class Stage:
             self._announce_replay()
         with self.checkpointer.timing_stall():
             iterator = self.feed.capture()
+            self.state.data.note()
             return InputPlace(self.feed.position(), iterator)
 
     def take_checkpoint(self, place: InputPlace, *, finished: bool = False) -> Manifest:

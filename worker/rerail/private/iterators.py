@@ -32,3 +32,8 @@ def restore(iterator: tf.data.Iterator, encoded: bytes) -> Nest:
     specs = tf.nest.flatten(iterator.element_spec, expand_composites=True)
     parts = [tf.io.parse_tensor(part, spec.dtype) for part, spec in zip(ahead, specs, strict=True)]
     return tf.nest.pack_sequence_as(iterator.element_spec, parts, expand_composites=True)
+
+
+def first_text(encoded: bytes) -> bytes:
+    """Of a state that is one string, as that of another library's iterator is."""
+    return bytes(tf.io.parse_tensor(tf.io.parse_tensor(encoded, tf.string)[0], tf.string).numpy())

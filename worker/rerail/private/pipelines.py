@@ -68,7 +68,7 @@ def misrestored(dataset: tf.data.Dataset, nested: set[str]) -> str | None:
     if "SnapshotDataset" in kinds:  # it yields empty elements
         return "a snapshot"
     # It forgets which inputs have run out, and then waits for their end for ever.
-    if "DirectedInterleaveDataset" in nested or any(map(_drains_all, _named(dataset, "DirectedInterleaveDataset"))):
+    if "DirectedInterleaveDataset" in nested or any(map(_drains_all, named(dataset, "DirectedInterleaveDataset"))):
         return "a mix of datasets that run out"
     return None
 
@@ -100,25 +100,33 @@ def embedded_bytes(dataset: tf.data.Dataset) -> int:
     return sum(int(tf.size(it, tf.int64)) * it.dtype.size for it in tensors if it.dtype.is_numeric)
 
 
-def _named(dataset: tf.data.Dataset, name: str) -> list[tf.data.Dataset]:
+def named(dataset: tf.data.Dataset, name: str) -> list[tf.data.Dataset]:
     return [each for each in transformations(dataset) if type(each).__name__.lstrip("_") == name]
+
+
+def makes_batches(dataset: tf.data.Dataset, nested: set[str]) -> bool:
+    """Whether it has a `batch` of some kind that no `unbatch` follows."""
+    kinds = [type(each).__name__.lstrip("_") for each in transformations(dataset)]
+    if "Batch" not in " ".join(nested) and "UnbatchDataset" in kinds:
+        kinds = kinds[: kinds.index("UnbatchDataset")]
+    return any("BatchDataset" in it for it in (*kinds, *nested))
 
 
 def zipped(dataset: tf.data.Dataset) -> list[list[tf.data.Dataset]]:
     """The parts of each `zip`."""
-    return [list(each._inputs()) for each in _named(dataset, "ZipDataset")]
+    return [list(each._inputs()) for each in named(dataset, "ZipDataset")]
 
 
 def shuffles(dataset: tf.data.Dataset) -> list[tuple[int, ...]]:
     """Of each shuffle, all that decides its order."""
     facts = ("_buffer_size", "_seed", "_seed2", "_reshuffle_each_iteration")
-    return [tuple(int(getattr(each, it)) for it in facts) for each in _named(dataset, "ShuffleDataset")]
+    return [tuple(int(getattr(each, it)) for it in facts) for each in named(dataset, "ShuffleDataset")]
 
 
 def split_after_one_shuffle(first: tf.data.Dataset, second: tf.data.Dataset) -> bool:
     def reshuffled_before_a_cut(dataset: tf.data.Dataset) -> set[int]:
-        cuts = (*_named(dataset, "TakeDataset"), *_named(dataset, "SkipDataset"))
-        return {id(it) for cut in cuts for it in _named(cut, "ShuffleDataset") if it._reshuffle_each_iteration}
+        cuts = (*named(dataset, "TakeDataset"), *named(dataset, "SkipDataset"))
+        return {id(it) for cut in cuts for it in named(cut, "ShuffleDataset") if it._reshuffle_each_iteration}
 
     return bool(reshuffled_before_a_cut(first) & reshuffled_before_a_cut(second))
 
@@ -130,7 +138,7 @@ def drops_remainder(dataset: tf.data.Dataset) -> bool:
 def buffered_bytes(dataset: tf.data.Dataset) -> int:
     """In full shuffle buffers, as far as the shapes tell."""
     total = 0
-    for each in _named(dataset, "ShuffleDataset"):
+    for each in named(dataset, "ShuffleDataset"):
         counts = [count for count in (int(each._buffer_size), int(each.cardinality())) if count >= 0]
         specs = [it for it in tf.nest.flatten(each.element_spec) if isinstance(it, tf.TensorSpec)]
         total += min(counts, default=0) * sum(

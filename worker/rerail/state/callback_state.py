@@ -12,6 +12,8 @@ import keras
 import numpy as np
 
 from rerail.aliases import Json
+from rerail.feeds import randomness
+from rerail.feeds.attributes import refilled
 from rerail.state import values
 
 # Keras turns min_delta's sign while it makes monitor_op, and would turn a restored one again.
@@ -33,6 +35,9 @@ class CallbackStates:
             self._log_files[name] = callback.filename
         else:
             self._watched[name] = _Attributes(callback)
+
+    def watched(self) -> list[keras.callbacks.Callback]:
+        return [it.callback for it in self._watched.values()]
 
     def note_hooks_run(self) -> None:
         """Hooks may rely on objects that no checkpoint holds. In a stage that had finished none runs, so none can."""
@@ -64,15 +69,15 @@ class _Attributes:
     """
 
     def __init__(self, callback: keras.callbacks.Callback) -> None:
-        self._callback = callback
+        self.callback = callback
         self._initial = self._signatures()
         self._given = {name for name, value in self._attributes().items() if value is not None}
 
     def _attributes(self) -> dict[str, object]:
-        if isinstance(self._callback, keras.callbacks.ProgbarLogger):
+        if isinstance(self.callback, keras.callbacks.ProgbarLogger):
             return {}
-        skipped = _MADE_AGAIN if hasattr(self._callback, "monitor_op") else _MADE_AGAIN[:1]
-        return {name: value for name, value in vars(self._callback).items() if name not in skipped}
+        skipped = _MADE_AGAIN if hasattr(self.callback, "monitor_op") else _MADE_AGAIN[:1]
+        return {name: value for name, value in vars(self.callback).items() if name not in skipped}
 
     def _signatures(self) -> dict[str, Json]:
         """Of the attributes that can be saved."""
@@ -86,8 +91,8 @@ class _Attributes:
         return [name for name, it in signatures.items() if name not in self._initial or self._initial[name] != it]
 
     def capture(self, arrays: dict[str, np.ndarray]) -> Json:
-        if hasattr(self._callback, "get_state"):
-            return values.encode(self._callback.get_state(), arrays)
+        if hasattr(self.callback, "get_state"):
+            return values.encode(self.callback.get_state(), arrays)
         attributes, signatures = self._attributes(), self._signatures()
         unsaved = sorted(attributes.keys() - signatures.keys() - self._given)
         return values.encode(({name: attributes[name] for name in self._changed(signatures)}, unsaved), arrays)
@@ -97,14 +102,14 @@ class _Attributes:
 
         Its other attributes may say that they exist, so it is safer to restore none.
         """
-        if hasattr(self._callback, "set_state") or type(self._callback).__module__.startswith("keras."):
+        if hasattr(self.callback, "set_state") or type(self.callback).__module__.startswith("keras."):
             return []
         _, unsaved = state
-        return [name for name in unsaved if getattr(self._callback, name, None) is None]
+        return [name for name in unsaved if getattr(self.callback, name, None) is None]
 
     def restore(self, state: Any) -> None:
-        if hasattr(self._callback, "set_state"):
-            self._callback.set_state(state)
+        if hasattr(self.callback, "set_state"):
+            self.callback.set_state(state)
             return
         wanted, _ = state
         for name in self._changed(self._signatures()):
@@ -112,9 +117,10 @@ class _Attributes:
                 with contextlib.suppress(KeyError):  # a large array, of which only a checksum is known
                     wanted[name] = values.decode(self._initial[name], {})
         for name, value in wanted.items():
-            held = getattr(self._callback, name, None)
+            held = getattr(self.callback, name, None)
             if isinstance(held, (list, dict, set)) and isinstance(held, type(value)):
                 held.clear()  # in place: the script may hold it too
                 (held.extend if isinstance(held, list) else held.update)(value)
             else:
-                setattr(self._callback, name, value)
+                shared = randomness.is_generator(held)  # the input may draw from it too
+                setattr(self.callback, name, refilled(held, value) if shared else value)

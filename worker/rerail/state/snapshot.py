@@ -29,6 +29,12 @@ class RankRecord:
     random: Json
     """Python's and NumPy's global generators."""
     tracked: Json
+    data_attributes: Json = None
+    """What has changed in the objects that make the batches."""
+    next_batch: str | None = None
+    """The fingerprint of the batch that such an object gave next, to check a resume by."""
+    tables: Json = None
+    """The contents of mutable lookup tables."""
 
     # The rest is only in the record of a `fit`.
     callbacks: Json = None

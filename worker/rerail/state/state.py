@@ -10,6 +10,7 @@ from rerail.errors import RerailError
 from rerail.feeds import randomness
 from rerail.feeds.position import Position
 from rerail.state import tensors, values
+from rerail.state.data_state import DataState
 from rerail.state.discovery import Entry
 from rerail.state.fit_state import FitState
 from rerail.state.snapshot import RankRecord, Snapshot
@@ -20,10 +21,17 @@ class State:
     """A stage's variables, the tracked objects, Python's random generators and, in a `fit`, the callbacks and logs."""
 
     def __init__(
-        self, variables: VariableSet, tracked: Mapping[str, object], fit: FitState | None, *, input_draws: bool
+        self,
+        variables: VariableSet,
+        tracked: Mapping[str, object],
+        fit: FitState | None,
+        data: DataState,
+        *,
+        input_draws: bool,
     ) -> None:
         """With `input_draws`, the input's threads use Python's generators, so resuming the input sets those."""
         self.variables, self._tracked, self._fit, self._input_draws = variables, tracked, fit, input_draws
+        self.data = data
 
     def snapshot(
         self, position: Position, iterator: list[tf.Tensor] | None, *, finished: bool, diverged: Collection[str]
@@ -33,13 +41,16 @@ class State:
         `diverged` names shared variables that differ between the ranks after all. Each rank then keeps its own.
         """
         unshared = [it for it in self.variables.entries if it.role != "shared" or it.name in diverged]
-        arrays: dict[str, np.ndarray] = {}
+        attributes, arrays = self.data.noted(finished=finished)
         record = RankRecord(
             position=position,
             variables=self.variables.specs(),
             own=[entry.name for entry in unshared],
             tracked=self._tracked_states(arrays),
             random=values.encode(randomness.capture(), arrays),
+            data_attributes=attributes,
+            next_batch=None if finished else self.data.next_batch(),
+            tables=values.encode(self.data.tables.capture(), arrays),
         )
         record = self._fit.added_to(record, arrays) if self._fit else record
         shared, own = _read([it for it in self.variables.part_of_shared() if it.name not in diverged]), _read(unshared)
@@ -56,6 +67,7 @@ class State:
             randomness.restore(values.decode(snapshot.record.random, snapshot.arrays))
         if self._fit:
             self._fit.restore(snapshot)
+        self.data.restore(snapshot)
 
     def _tracked_states(self, arrays: dict[str, np.ndarray]) -> Json:
         states = {}

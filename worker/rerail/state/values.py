@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from rerail.aliases import Json
+from rerail.feeds import randomness
 
 ARRAYS = "arrays/"
 """Begins the name of each large array."""
@@ -37,6 +38,8 @@ def encode(value: object, arrays: dict[str, np.ndarray] | None) -> Json:
         return {type(value).__name__: [encode(item, arrays) for item in value]}
     if isinstance(value, dict):
         return {"dict": [[encode(key, arrays), encode(item, arrays)] for key, item in value.items()]}
+    if randomness.is_generator(value):
+        return {"generator": [type(value).__name__, encode(randomness.state_of(value), arrays)]}
     raise TypeError(f"a {type(value).__name__}")
 
 
@@ -53,6 +56,8 @@ def decode(value: Json, arrays: Mapping[str, np.ndarray]) -> Any:
     kind, content = next(iter(value.items()))
     if kind == "dict":
         return {decode(key, arrays): decode(item, arrays) for key, item in content}
+    if kind == "generator":
+        return randomness.generator_from(*decode(content, arrays))
     if kind in ("tuple", "set"):
         return (tuple if kind == "tuple" else set)(decode(content, arrays))
     array = arrays[content] if isinstance(content, str) else np.array(content, value["dtype"]).reshape(value["shape"])

@@ -1,0 +1,51 @@
+"""Running a script of `fit` calls in this process: under plain Keras, undisturbed, and stopped and resumed."""
+
+import contextlib
+
+import keras
+import numpy as np
+
+import rerail
+
+X = np.random.default_rng(0).normal(size=(24, 3)).astype("float32")
+Y = X.sum(1)
+Hook = keras.callbacks.LambdaCallback
+
+
+def linear(kind=keras.Sequential):
+    model = kind([keras.Input((3,)), keras.layers.Dense(1, kernel_initializer="zeros")])
+    model.compile(keras.optimizers.SGD(0.01), "mse")
+    return model
+
+
+def outcome(model, history):
+    return history.history, [it.tobytes() for it in model.get_weights()]
+
+
+def keras_fit(model, *data, **options):
+    return outcome(model, model.fit(*data, verbose=0, **options))
+
+
+def run(restart, folder, script, stop_at=None):
+    """What the script returns, or None if it was stopped at that step."""
+
+    def fit(model, *data, callbacks=(), **options):
+        def step(*_):
+            if int(model.optimizer.iterations) == stop_at:
+                raise KeyboardInterrupt
+
+        hooks = [*callbacks, Hook(on_train_batch_end=step)]
+        return outcome(model, rerail.fit(model, *data, callbacks=hooks, verbose=0, **options))
+
+    restart(folder)
+    with contextlib.suppress(KeyboardInterrupt):
+        return script(fit)
+    return None
+
+
+def calm_and_resumed(restart, folder, script, stops=(11, 16)):
+    """The stops resume in an epoch's middle and at its start, if it has six steps."""
+    calm = run(restart, folder / "calm", script)
+    for stop in stops:
+        assert run(restart, folder / "stopped", script, stop) is None
+    return calm, run(restart, folder / "stopped", script)

@@ -1,0 +1,270 @@
+"""PyDatasets and Keras 2's Sequences: their hooks and their state."""
+
+import collections
+import functools
+import json
+import random
+import types
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+
+from rerail.feeds.attributes import Attributes
+from rerail.feeds.position import Position
+from tests.feeds.interrupted import Hook, X, Y, calm_and_resumed, keras_fit, linear, run
+from tests.feeds.test_positions import feed_of
+
+
+class Rows(keras.utils.PyDataset):
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return X[4 * index :][:4], Y[4 * index :][:4]
+
+
+def logging(base, name, events):
+    class Logging(base):
+        __len__, __getitem__ = Rows.__len__, Rows.__getitem__
+
+        def on_epoch_begin(self):
+            events.append(f"{name} begins")
+
+        def on_epoch_end(self):
+            events.append(f"{name} ends")
+
+    return Logging()
+
+
+def noting(base, events, stop_after=None):
+    def note(self, hook, *arguments, **_):
+        events.append(hook)
+        if hook == "on_train_batch_end" and events.count(hook) == stop_after:
+            self.model.stop_training = True
+
+    hooks = "train_begin epoch_begin train_batch_end test_begin test_batch_end test_end epoch_end train_end"
+    return type("Noting", (base,), {f"on_{it}": functools.partialmethod(note, f"on_{it}") for it in hooks.split()})()
+
+
+def hook_order(fit, model, sequence=keras.utils.PyDataset, callback=keras.callbacks.Callback):
+    events = []
+    data, held_out = logging(sequence, "training", events), logging(sequence, "validation", events)
+    calls = [
+        ({"validation_data": held_out}, None),
+        ({"steps_per_epoch": 3, "validation_data": held_out, "validation_steps": 2, "validation_freq": 2}, None),
+        ({}, 8),
+        ({}, 6),
+    ]
+    for options, steps in calls:
+        stop_after = steps and steps + events.count("on_train_batch_end")
+        fit(model, data, epochs=2, callbacks=[noting(callback, events, stop_after)], **options)
+    return events
+
+
+def test_hooks_are_called_when_keras_calls_them(restart, tmp_path):
+    expected = hook_order(keras_fit, linear())
+    assert run(restart, tmp_path, lambda fit: hook_order(fit, linear())) == expected
+
+
+def test_the_hook_of_a_sequence_is_called_when_keras_2_calls_it(restart, tmp_path):
+    old = pytest.importorskip("tf_keras")
+    model = old.Sequential([old.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    expected = hook_order(keras_fit, model, old.utils.Sequence, old.callbacks.Callback)
+    assert run(restart, tmp_path, lambda fit: hook_order(fit, linear(), old.utils.Sequence)) == expected
+
+
+def test_data_that_draws_and_grows_trains_as_under_keras(restart, tmp_path):
+    class Growing(Rows):
+        def __init__(self):
+            super().__init__()
+            self.batches, self.generator = 3, np.random.default_rng(1)
+
+        def __len__(self):
+            return self.batches
+
+        def __getitem__(self, index):
+            x, y = super().__getitem__(index)
+            return x, y + self.generator.normal(size=4).astype("float32")
+
+    def script(fit):
+        data = Growing()
+        grow = Hook(on_epoch_end=lambda *_: setattr(data, "batches", data.batches + 1))
+        return fit(linear(), data, epochs=1, shuffle=False, callbacks=[grow])[0]["loss"]
+
+    assert run(restart, tmp_path, script) == pytest.approx(script(keras_fit), rel=1e-5)
+
+
+def changed_by_callbacks(fit):
+    class Lessons(Rows):
+        level, settings = 1, types.SimpleNamespace(shift=0.0)
+
+        def __init__(self):
+            self.weights = np.ones(2000)
+
+        def __getitem__(self, index):
+            x, y = super().__getitem__(index)
+            return x * self.weights[-1], y * self.level + self.settings.shift
+
+    def promote(*_):
+        for each in (data, held_out):
+            each.level += 1
+        weights[-1] *= 0.9
+
+    def shift(*_):
+        data.settings.shift += 0.1
+
+    data, held_out, model = Lessons(), Lessons(), linear()
+    weights = data.weights
+    options = {"callbacks": [Hook(on_epoch_begin=promote, on_train_batch_end=shift)], "validation_data": held_out}
+    return fit(model, data, epochs=2, **options), fit(model, data, **options), data.level
+
+
+def drawing_from_generators_of_its_own(fit):
+    class Noisy(Rows):
+        def __init__(self):
+            self.generators = np.random.default_rng(1), np.random.RandomState(2)
+            self.python, self.calls = random.Random(3), 0
+
+        def __getitem__(self, index):
+            x, y = super().__getitem__(index)
+            self.calls += 1
+            return x + self.python.random(), y + sum(it.normal() for it in self.generators)
+
+    data = Noisy()
+    return fit(linear(), data, epochs=5, steps_per_epoch=4, validation_data=Noisy()), data.calls
+
+
+def a_table_that_its_hook_shuffles(fit):
+    ends = []
+
+    class Table(Rows):
+        def __init__(self):
+            self.frame = pd.DataFrame({"row": range(24), "name": list("ab") * 12})
+
+        def __getitem__(self, index):
+            chosen = self.frame.row.to_numpy()[4 * index :][:4]
+            return X[chosen], Y[chosen]
+
+        def on_epoch_end(self):
+            ends.append(1)
+            self.frame = self.frame.sample(frac=1)
+
+    return fit(linear(), Table(), epochs=3, validation_data=Table()), len(ends)
+
+
+def state_outside_the_object(fit):
+    generator = np.random.default_rng(0)
+
+    class Noisy(Rows):
+        def __getitem__(self, index):
+            x, y = super().__getitem__(index)
+            return x, y + generator.normal()
+
+    return fit(linear(), Noisy(), epochs=3)
+
+
+def a_length_that_a_callback_shortens(fit):
+    class Shrinking(Rows):
+        batches = 6
+
+        def __len__(self):
+            return self.batches
+
+    data = Shrinking()
+    shorten = Hook(on_epoch_end=lambda *_: setattr(data, "batches", data.batches - 1))
+    return fit(linear(), data, epochs=4, callbacks=[shorten])
+
+
+def with_get_state(fit):
+    class Counting(Rows):
+        def __init__(self):
+            self.seen = collections.deque([0])
+
+        def __getitem__(self, index):
+            x, y = super().__getitem__(index)
+            return x, y + len(self.seen)
+
+        def get_state(self):
+            return list(self.seen)
+
+        def set_state(self, state):
+            self.seen = collections.deque(state)
+
+    data = Counting()
+    return fit(linear(), data, epochs=3, callbacks=[Hook(on_epoch_end=lambda *_: data.seen.append(1))])
+
+
+def a_callback_with_a_generator(fit):
+    class Jitter(keras.callbacks.Callback):
+        def __init__(self):
+            self.generator = np.random.default_rng(0)
+
+        def on_train_batch_end(self, batch, logs):
+            self.model.optimizer.learning_rate = self.generator.uniform(0.01, 0.02)
+
+    return fit(linear(), Rows(), epochs=3, callbacks=[Jitter()])
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        changed_by_callbacks,
+        drawing_from_generators_of_its_own,
+        a_table_that_its_hook_shuffles,
+        state_outside_the_object,
+        a_length_that_a_callback_shortens,
+        with_get_state,
+        a_callback_with_a_generator,
+    ],
+)
+def test_it_resumes_exactly(restart, tmp_path, capsys, script):
+    calm, resumed = calm_and_resumed(restart, tmp_path, script)
+    assert resumed == calm
+    said = capsys.readouterr().err
+    assert "warning" not in said
+    assert ("read the input again" in said) == (script is state_outside_the_object)
+
+
+@pytest.mark.parametrize("where", ["attribute", "closure"])
+def test_what_a_callback_has_changed_and_cannot_be_saved_is_warned_of(restart, tmp_path, capsys, where):
+    def script(fit):
+        queue = collections.deque([1])
+
+        class Queued(Rows):
+            def __getitem__(self, index):
+                x, y = super().__getitem__(index)
+                return x, y * len(queue)
+
+        data = Queued()
+        data.lessons = queue if where == "attribute" else None
+        return fit(linear(), data, epochs=2, callbacks=[Hook(on_epoch_end=lambda *_: queue.append(1))])
+
+    run(restart, tmp_path, script, stop_at=11)
+    assert "warning" not in capsys.readouterr().err
+    run(restart, tmp_path, script)
+    words = {"attribute": "`lessons` of the training data had changed", "closure": "did not give the same batch"}
+    assert words[where] in capsys.readouterr().err
+
+
+def test_a_position_without_a_journal_has_had_the_hooks_around_each_pass():
+    events = []
+    feed = feed_of(logging(keras.utils.PyDataset, "it", events))
+    assert feed.resume(Position(1, 2, 2), None)
+    assert events == ["it begins", "it ends", "it begins"]
+    assert len(list(iter(feed.next, None))) == 4
+    assert len(json.dumps(feed.position().journal)) < 200
+
+
+def test_only_what_has_changed_is_saved_and_a_huge_array_is_only_sampled(tmp_path):
+    data = Rows()
+    data.mapped = np.lib.format.open_memmap(tmp_path / "holes.npy", "w+", "float64", (1 << 20, 1 << 13))
+    data.images, data.labels, data.large = np.zeros((1000, 100)), [0, 1], np.arange(5e6)
+    attributes = Attributes(data)
+    assert attributes.changes() == ({}, {})
+    data.labels.reverse()
+    data.large += 1
+    saved, unsaved = attributes.changes()
+    assert (saved, list(unsaved)) == ({"labels": ([1, 0], True)}, ["large"])

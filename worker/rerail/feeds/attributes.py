@@ -1,0 +1,154 @@
+"""The state of an object that makes batches: what has changed in its attributes since `fit` was called.
+
+What has not changed is not saved, so the data itself stays out of checkpoints and arguments can be edited.
+"""
+
+import argparse
+import copy
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rerail.feeds import digests, randomness
+
+_DEPTH = 4
+_WHOLE = "get_state()"
+
+
+class Changes(NamedTuple):
+    """Both are by an attribute's path, such as `sampler.epoch`."""
+
+    saved: dict[str, tuple[Any, bool]]
+    """Each value, and whether it is still the object that it was at first."""
+    unsaved: dict[str, int]
+    """The checksums of values that are too large, or of a class that cannot be saved."""
+
+
+class _First(NamedTuple):
+    value: Any
+    digest: digests.Digest
+    duplicate: Any
+
+
+class Attributes:
+    """Those of an object, of the script's own objects inside it, and of their classes.
+
+    An object that has `get_state` and `set_state` says for itself what its state is.
+    """
+
+    def __init__(self, root: Any) -> None:
+        self._root = root
+        self._own_way = hasattr(root, "get_state") and hasattr(root, "set_state")
+        self._state = copy.deepcopy(root.get_state()) if self._own_way else None
+        self._first = {}
+        for path, value in () if self._own_way else self._values().items():
+            digest = digests.of(value)
+            self._first[path] = _First(value, digest, copy.deepcopy(value) if digest.plain else None)
+
+    def _owners(self) -> dict[str, object]:
+        """By what their attributes' paths begin with."""
+        return dict(_owners("", self._root, _DEPTH, set()))
+
+    def _values(self) -> dict[str, object]:
+        owners = self._owners()
+        inner = set(map(id, owners.values()))
+        return {
+            start + name: type(value).__qualname__.encode() if id(value) in inner else value
+            for start, owner in owners.items()
+            for name, value in _held(owner).items()
+        }
+
+    def changes(self) -> Changes:
+        """The values are not copies."""
+        if self._own_way:
+            return Changes({_WHOLE: (self._root.get_state(), False)}, {})
+        found = Changes({}, {})
+        for path, value in self._values().items():
+            digest, first = digests.of(value), self._first.get(path)
+            if first and first.digest == digest:
+                continue
+            if digest.plain:
+                found.saved[path] = value, bool(first and first.value is value)
+            else:
+                found.unsaved[path] = digest.checksum
+        return found
+
+    def restore(self, wanted: Changes) -> list[str]:
+        """Returns the paths of the unsaved attributes that are not as they were."""
+        if self._own_way:
+            self._root.set_state(wanted.saved[_WHOLE][0] if _WHOLE in wanted.saved else copy.deepcopy(self._state))
+            return []
+        now, owners = self.changes(), self._owners()
+        saved, lost = dict(wanted.saved), []
+        for path in {*now.saved, *now.unsaved} - {*wanted.saved, *wanted.unsaved}:
+            first = self._first.get(path)
+            if first and first.digest.plain:
+                saved[path] = copy.deepcopy(first.duplicate), True
+            elif first:
+                lost.append(path)
+            elif path in now.saved:
+                start, dot, name = path.rpartition(".")
+                owner = owners[start + dot]
+                delattr(owner, name) if isinstance(owner, type) else vars(owner).pop(name)
+        for path, (value, in_place) in saved.items():
+            start, dot, name = path.rpartition(".")
+            if (owner := owners.get(start + dot)) is None:
+                continue  # its object is named as lost
+            if in_place and path in self._first:
+                value = refilled(self._first[path].value, value)
+            setattr(owner, name, value) if isinstance(owner, type) else vars(owner).update({name: value})
+        return sorted([*lost, *(path for path, it in wanted.unsaved.items() if now.unsaved.get(path) != it)])
+
+
+def refilled(held: Any, value: Any) -> Any:
+    """`held` with the contents of `value`, since the script may hold it too. `value` itself where that cannot be."""
+    if type(held) is not type(value):
+        return value
+    if isinstance(held, (list, dict, set)):
+        held.clear()
+        (held.extend if isinstance(held, list) else held.update)(value)
+    elif isinstance(held, np.ndarray) and (held.shape, held.dtype) == (value.shape, value.dtype):
+        if held.flags.writeable:
+            held[...] = value
+    elif randomness.is_generator(held):
+        randomness.set_state(held, randomness.state_of(value))
+    else:
+        return value
+    return held
+
+
+def _owners(start: str, thing: object, depth: int, seen: set[int]) -> Iterator[tuple[str, object]]:
+    classes = [(f"{start}{it.__name__}.", it) for it in type(thing).__mro__ if _is_the_scripts(it)]
+    for path, owner in [(start, thing), *classes]:
+        if id(owner) not in seen:
+            seen.add(id(owner))
+            yield path, owner
+            for name, value in _held(owner).items():
+                if depth and _is_looked_into(value):
+                    yield from _owners(f"{path}{name}.", value, depth - 1, seen)
+
+
+def _held(owner: object) -> dict[str, object]:
+    held = getattr(owner, "__dict__", {})
+    if isinstance(owner, type):
+        return {name: it for name, it in held.items() if not (name.startswith("__") or hasattr(it, "__get__"))}
+    return {name: it for name, it in held.items() if isinstance(name, str) and "." not in name}
+
+
+def _is_looked_into(value: object) -> bool:
+    kind = type(value)
+    if isinstance(value, (*digests.CONTAINERS, type)) or digests.is_part_of_training(value):
+        return False
+    makes_batches = kind.__module__.startswith(("torch.utils.data", "keras.", "tf_keras."))
+    known = makes_batches or kind in (types.SimpleNamespace, argparse.Namespace) or _is_the_scripts(kind)
+    return known and hasattr(value, "__dict__") and not hasattr(kind, "__members__")  # an enum's are constants
+
+
+def _is_the_scripts(kind: type) -> bool:
+    """A library's objects hold locks, handles and caches, which must not be set from outside."""
+    if kind.__module__.partition(".")[0] in sys.stdlib_module_names:
+        return False
+    return "-packages" not in (getattr(sys.modules.get(kind.__module__), "__file__", None) or "")

@@ -1,0 +1,112 @@
+"""Telling whether a Python value has changed, at a cost that does not grow with the data that it holds."""
+
+import collections
+import enum
+import itertools
+import os
+import types
+import zlib
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from rerail.feeds import randomness
+
+CONTAINERS = (list, tuple, set, frozenset, dict, collections.deque)
+_SCALARS = {type(None), bool, int, float, str}
+_LIMIT = 32 << 20
+"""Of a value with more bytes than this, only a sample is read."""
+_SAMPLE = 1024
+_DEPTH = 6
+
+
+class Digest(NamedTuple):
+    """It is the same for equal values in every process."""
+
+    checksum: int
+    plain: bool
+    """Whether the value is of the kinds, and of a size, that a checkpoint holds."""
+
+
+def of(value: Any, depth: int = _DEPTH) -> Digest:
+    if type(value) in _SCALARS:
+        return Digest(_checksum(value), True)
+    if isinstance(value, (np.ndarray, np.generic, tf.Tensor)):
+        checksum, plain = _of_array(np.asarray(value))
+        return Digest(checksum, plain and (type(value) is np.ndarray or not isinstance(value, np.ndarray)))
+    if randomness.is_generator(value):
+        return of(randomness.state_of(value))
+    if not depth:
+        return Digest(0, False)
+    if isinstance(value, CONTAINERS):
+        return _of_container(value, depth - 1)
+    return Digest(of((type(value).__qualname__, _outline(value)), depth).checksum, False)
+
+
+def is_part_of_training(value: object) -> bool:
+    """A layer, a callback, an optimizer or the like, whose state is looked after elsewhere."""
+    bases = [it for it in type(value).__mro__ if it.__module__.startswith(("keras.", "tf_keras.", "tensorflow."))]
+    return bool(bases) and not any(it.__name__ in ("PyDataset", "Sequence", "ImageDataGenerator") for it in bases)
+
+
+def _checksum(value: object) -> int:
+    return zlib.crc32(repr(value).encode(errors="replace"))
+
+
+def _of_array(array: np.ndarray) -> Digest:
+    whole = array.nbytes <= _LIMIT and (array.dtype.kind != "O" or array.size <= _SAMPLE)
+    # Evenly spaced places could all fall on one column, such as the black corner of each image.
+    read = array if whole else array.flat[np.random.default_rng(0).integers(array.size, size=_SAMPLE)]
+    if array.dtype.hasobject:
+        checksum = of(read.ravel().tolist(), 3).checksum
+    else:
+        checksum = zlib.crc32(np.ascontiguousarray(read).reshape(-1).view("uint8").data)
+    return Digest(_checksum((checksum, array.shape, array.dtype.str)), whole and array.dtype.kind in "biuf")
+
+
+def _of_container(value: Collection[Any], depth: int) -> Digest:
+    whole = _weight(value, depth) <= _LIMIT
+    items = value.items() if isinstance(value, dict) else value
+    read = list(items if whole else itertools.islice(items, 0, None, max(1, len(value) // 64)))
+    plain = whole and type(value) in (list, tuple, set, dict)
+    if isinstance(value, (set, frozenset)):
+        parts = sorted(of(it, depth) for it in read) if whole else []
+    elif set(map(type, read)) <= _SCALARS:
+        parts = [Digest(_checksum(read), True)]
+    else:
+        parts = [of(it, depth) for it in read]
+    checksum = _checksum((len(value), [it.checksum for it in parts]))
+    return Digest(checksum, plain and all(it.plain for it in parts))
+
+
+def _weight(value: object, depth: int) -> int:
+    """Bytes, judged by a container's first items. Each Python object counts as the bytes that take as long to read."""
+    if isinstance(value, np.ndarray):
+        return value.nbytes + 2000
+    if isinstance(value, CONTAINERS) and value and depth:
+        first = list(itertools.islice(value.values() if isinstance(value, dict) else value, 4))
+        return 1000 + len(value) * sum(_weight(it, depth - 1) for it in first) // len(first)
+    return 100 if type(value) in _SCALARS else 2000
+
+
+def _outline(value: Any) -> object:
+    """What can be seen of an object of any other class without running its code."""
+    library = type(value).__module__.partition(".")[0]
+    if library == "pandas" and hasattr(value, "iloc"):
+        step = max(1, len(value) // _SAMPLE)
+        return np.asarray(value.index[::step]), value.iloc[::step].to_numpy(), value.shape
+    if library == "torch" and hasattr(value, "untyped_storage"):
+        return value.detach().flatten()[:: max(1, value.numel() // _SAMPLE)].tolist()
+    if isinstance(value, (tf.Variable, keras.Variable)):
+        return value.numpy()
+    if isinstance(value, (enum.Enum, os.PathLike, range, bytes)):
+        return str(value)
+    if code := getattr(value, "__code__", None) if callable(value) else None:
+        return code.co_qualname, code.co_code, [it for it in code.co_consts if type(it) in _SCALARS]
+    if is_part_of_training(value) or isinstance(value, (types.ModuleType, type)):
+        return None
+    public = {name: it for name, it in getattr(value, "__dict__", {}).items() if not str(name).startswith("_")}
+    return {name: it for name, it in public.items() if type(it) in _SCALARS}

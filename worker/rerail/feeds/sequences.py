@@ -1,0 +1,158 @@
+"""A `keras.utils.PyDataset`, or Keras 2's `Sequence`.
+
+A resume calls its hooks again as the journal has them, which brings back whatever they alone have changed, savable or
+not. Its saved attributes are then set on top of that.
+"""
+
+import contextlib
+import functools
+import sys
+from typing import Any
+
+import keras
+import numpy as np
+
+from rerail.aliases import Input, Nest
+from rerail.feeds import python, randomness, rows
+from rerail.feeds.attributes import Attributes, Changes
+from rerail.feeds.position import Position
+from rerail.feeds.script_object import READ, ScriptObject
+from rerail.feeds.source import Place
+from rerail.private import epoch_hooks
+
+_CALL, _BEGIN, _END = "call", "on_epoch_begin", "on_epoch_end"
+
+
+def is_sequence(x: Input) -> bool:
+    return isinstance(x, keras.utils.PyDataset) or _is_of_keras_2(x)
+
+
+def _is_of_keras_2(x: Input) -> bool:
+    return "tf_keras" in sys.modules and isinstance(x, sys.modules["tf_keras"].utils.Sequence)
+
+
+class Sequence(ScriptObject):
+    """Batches by index, and hooks that are called when the Keras that it belongs to would call them."""
+
+    has_hooks = True
+
+    def __init__(self, dataset: Any, place: Place, *, shuffle: bool) -> None:
+        super().__init__(place)
+        self._dataset, self._shuffle, self._keras_2 = dataset, shuffle, _is_of_keras_2(dataset)
+        self.ends_after_callbacks = self.restarts_each_epoch = self._keras_2
+        self.size = self.length = self._count()
+        self.endless = self.length is None
+        self._most: int | None = None
+        self._order: np.ndarray | None = None
+        self._pass_length: int | None = None
+        self._reads_change_it = False
+        self.attributes = Attributes(dataset)
+        if self.length != 0:
+            self._probe(self.attributes)
+
+    def _count(self) -> int | None:
+        dataset = self._dataset
+        return len(dataset) if self._keras_2 or not hasattr(type(dataset), "num_batches") else dataset.num_batches
+
+    def _probe(self, attributes: Attributes) -> None:
+        """Learns the batches' type, and whether reading has effects that no checkpoint holds.
+
+        It leaves the attributes as Keras does, which learns the type from two batches, or in version 2 from one.
+        """
+        first = self._item(0)
+        self._spec = rows.spec_of(first)
+        changes = attributes.changes()
+        if changes.saved and not changes.unsaved:
+            attributes.restore(Changes({}, {}))
+        if rows.fingerprint(self._item(0)) != rows.fingerprint(first):
+            self.replay_reason = "its PyDataset gives another batch each time that it is asked for the same one"
+        elif changes.unsaved:
+            self.replay_reason = f"its PyDataset changes `{min(changes.unsaved)}`, which cannot be saved"
+        elif changes.saved and not self._keras_2 and self.length != 1:
+            self._item(1)
+        self._reads_change_it = bool(self.replay_reason or changes.saved)
+
+    def _item(self, index: int) -> Nest:
+        item = index if self._order is None else int(self._order[index])
+        seed = randomness.derive(self._place.key(self._number), index)
+        return python.standard(python.seeded(seed, lambda: self._dataset[item]))
+
+    def _call(self, hook: str, seed: int | None = None) -> None:
+        seed = randomness.derive(self._place.seed, hook, len(self._journal)) if seed is None else seed
+        self._journal.append([hook, seed])
+        python.seeded(seed, getattr(self._dataset, hook, lambda: None))
+
+    def begin_call(self) -> None:
+        if not self._keras_2:
+            self._most = self._count()  # Keras 3 counts here, and takes no more in an epoch if the data grows
+            self._journal.append([_CALL, self._most])
+            if epoch_hooks.ends_an_epoch_first():
+                self._call(_END)
+
+    def begin_epoch(self) -> None:
+        if not self._keras_2 and hasattr(keras.utils.PyDataset, _BEGIN):
+            self._call(_BEGIN)
+
+    def end_epoch(self) -> None:
+        self._call(_END)
+
+    def open(self, number: int) -> None:
+        self._number, self._index = number, 0
+
+    def _plan_pass(self, length: int | None) -> None:
+        """Not in `open`, because the hooks and callbacks that follow that may change the length."""
+        self._pass_length = length
+        self.length = min(length, self._most) if length and self._most else length
+        generator = np.random.default_rng(self._place.key(self._number))
+        self._order = generator.permutation(length) if self._shuffle and length else None
+
+    def _advance(self) -> bool:
+        if not self._index:
+            self._plan_pass(self._count())
+        if self.length is not None and self._index >= self.length:
+            return False
+        self._note_read(self._pass_length)
+        return True
+
+    def read(self) -> rows.Batch | None:
+        return self._share(self._item(self._index - 1)) if self._advance() else None
+
+    def replay(self, position: Position, state: bytes | None) -> None:
+        for kind, *facts in position.journal or ():
+            calls = []
+            if kind == _CALL:
+                self._most = facts[0]
+            elif kind == READ:
+                self._number, length, start, stop = facts
+                self._plan_pass(length)
+                calls = [functools.partial(self._item, it) for it in range(start, stop) if self.replay_reason]
+            else:
+                calls = [functools.partial(self._call, kind, *facts)]
+            for call in calls:
+                # It may need what a callback had set by then. The checks after the restore tell whether that matters.
+                with contextlib.suppress(Exception):
+                    call()
+        self._go_to(position)
+
+    def resume(self, number: int, index: int, state: bytes | None) -> rows.Batch | None:
+        """Without a journal, the hooks are taken to have been called around each pass, as they are in format 1."""
+        for earlier in range(number):
+            self._redo_pass(earlier, None)
+            self._call(_END, self._place.key(earlier) + 1)
+        self.open(number)
+        return self._redo_pass(number, index) if index else None
+
+    def _redo_pass(self, number: int, count: int | None) -> rows.Batch | None:
+        """Returns the last batch, if only a part of the pass is wanted."""
+        self.open(number)
+        self._call(_BEGIN, self._place.key(number))
+        last = None
+        while self._index != count and (count or not self.endless) and self._advance():
+            if self._reads_change_it or self._index == count:
+                last = self._item(self._index - 1)
+        return None if last is None else self._share(last)
+
+    def pass_by(self, number: int, index: int) -> None:
+        self.resume(number, index, None)
+        if index:
+            self._call(_END, self._place.key(number) + 1)

@@ -1,0 +1,41 @@
+"""Finding the mutable lookup tables that traced functions use."""
+
+import gc
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+
+from rerail.private.functions import Traced
+
+Table: TypeAlias = Any
+MUTABLE = (tf.lookup.experimental.MutableHashTable, tf.lookup.experimental.DenseHashTable)
+WRITES = ("LookupTableInsertV2", "LookupTableRemoveV2", "LookupTableImportV2")
+
+
+def used_by(functions: Sequence[Traced]) -> list[Table]:
+    """In the order of first use. A graph knows only a table's handle, so the object is looked for on the heap."""
+    variables = {id(variable.handle) for function in functions for variable in function.graph.variables}
+    captured = [it for function in functions for it in function.captured_inputs if it.dtype == tf.resource]
+    handles = dict.fromkeys(id(it) for it in captured if id(it) not in variables)
+    if not handles:
+        return []
+    alive = {id(it.resource_handle): it for it in gc.get_objects() if issubclass(type(it), MUTABLE)}
+    return [alive[handle] for handle in handles if handle in alive]
+
+
+def written_by(functions: Iterable[Traced], tables: list[Table]) -> list[Table]:
+    """Those of the tables that the functions may change. An op with a graph inside may change any that it is given."""
+    written = set()
+    for function in functions if tables else ():
+        library = function.graph.as_graph_def().library.function
+        nested = any(node.op in WRITES for inner in library for node in inner.node_def)
+        for outer, inner in function.graph.captures:
+            ops = [op.type for op in inner.consumers()] if inner.dtype == tf.resource else []
+            if any(op in WRITES or (nested and not op.startswith("LookupTable")) for op in ops):
+                written.add(id(outer))
+    return [it for it in tables if id(it.resource_handle) in written]
+
+
+def name(table: Table) -> str:
+    return str(table._name)

@@ -1,0 +1,76 @@
+"""The state of a stage's data beside its position: its objects' attributes, and lookup tables."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import numpy as np
+
+from rerail.aliases import Json
+from rerail.errors import RerailError
+from rerail.feeds.attributes import Changes
+from rerail.feeds.feed import Feed
+from rerail.private.functions import Traced
+from rerail.state import values
+from rerail.state.lookup_tables import LookupTables
+from rerail.state.snapshot import RankRecord, Snapshot
+
+Arrays = dict[str, np.ndarray]
+
+
+class DataState:
+    """Of the training data, and of the validation data if there is any."""
+
+    def __init__(
+        self,
+        training: Feed,
+        validation: Feed | None = None,
+        step: Sequence[Traced] = (),
+        holders: Iterable[object] = (),
+    ) -> None:
+        """`holders` are objects, such as callbacks, that may have tables as attributes."""
+        self._training, self._feeds = training, [training, validation] if validation else [training]
+        self.tables = LookupTables(step, [it for feed in self._feeds for it in feed.source.functions], holders)
+        self._noted: tuple[Json, Arrays] = None, {}
+
+    def note(self) -> None:
+        """Takes the attributes as they are now. The next batch is read before the snapshot, and may change them."""
+        arrays: Arrays = {}
+        states = {}
+        for feed in self._feeds:
+            if attributes := feed.source.attributes:
+                try:
+                    states[feed.name] = values.encode(tuple(attributes.changes()), arrays)
+                except TypeError as error:
+                    raise RerailError(f"the state of the {feed.name} holds {error}, which cannot be saved") from None
+        self._noted = values.dict_of(states), arrays
+
+    def noted(self, *, finished: bool) -> tuple[Json, Arrays]:
+        """The attributes for a snapshot, and the large arrays among them."""
+        if finished:
+            self.note()
+        noted, self._noted = self._noted, (None, {})
+        return noted
+
+    def next_batch(self) -> str | None:
+        """The fingerprint of the batch that has been read ahead, where an object of the script's has made it."""
+        return self._training.position().fingerprint if self._training.source.journal() else None
+
+    def before_input(self, record: RankRecord, arrays: Callable[[], Arrays]) -> None:
+        """Restores what a pipeline reads while it is brought to its position."""
+        if self.tables:
+            self._restore_tables(record, arrays())
+
+    def restore(self, snapshot: Snapshot) -> None:
+        record = snapshot.record
+        self._restore_tables(record, snapshot.arrays)
+        states = values.decode(record.data_attributes, snapshot.arrays) or {}
+        for feed in self._feeds:
+            attributes = feed.source.attributes
+            lost = attributes.restore(Changes(*states[feed.name])) if attributes and feed.name in states else []
+            feed.note_restored(lost, record.next_batch if feed is self._training else None)
+            if snapshot.finished:
+                feed.warn_of_lost()
+
+    def _restore_tables(self, record: RankRecord, arrays: Mapping[str, np.ndarray]) -> None:
+        for name in self.tables.restore(values.decode(record.tables, arrays) or []):
+            message = f"the checkpoint does not hold the lookup table {name}, so it is as the script has made it"
+            self._training.announce("Inexact", message)

@@ -1,0 +1,62 @@
+"""Mutable lookup tables. Each rank keeps its own."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from rerail.private import tables
+from rerail.private.functions import Traced
+from rerail.protocol import Notice
+
+Contents = list[tuple[np.ndarray, ...]]
+"""Each table's keys and values, as the bytes of serialized tensors, since they may be text."""
+
+
+class LookupTables:
+    """Those that the step or an input pipeline uses, or that are among the attributes of `holders`."""
+
+    def __init__(self, step: Sequence[Traced], pipelines: Sequence[Traced], holders: Iterable[object]) -> None:
+        held = [it for holder in holders for it in (holder, *getattr(holder, "__dict__", {}).values())]
+        found = [*tables.used_by([*step, *pipelines]), *(it for it in held if isinstance(it, tables.MUTABLE))]
+        self._tables = list({id(it): it for it in found}.values())
+        self._step, self._pipelines = step, pipelines
+
+    def __bool__(self) -> bool:
+        return bool(self._tables)
+
+    def caveats(self, workers: int) -> Iterator[Notice]:
+        for table in tables.written_by(self._pipelines, self._tables):
+            message = (
+                f"the input pipeline changes the lookup table {tables.name(table)}, and runs ahead of the step, "
+                "so a resumed run may differ: change the table before training, or in a callback"
+            )
+            yield Notice(reason="Inexact", message=message)
+        for table in tables.written_by(self._step, self._tables) if workers > 1 else ():
+            message = (
+                f"the step changes the lookup table {tables.name(table)}, and each worker's gets only its own rows, "
+                "unlike one process's: use one worker if that matters"
+            )
+            yield Notice(reason="Unfaithful", message=message)
+
+    def capture(self) -> Contents:
+        return [
+            tuple(np.frombuffer(tf.io.serialize_tensor(it).numpy(), "uint8") for it in table.export())
+            for table in self._tables
+        ]
+
+    def restore(self, contents: Contents) -> list[str]:
+        """Returns the names of the tables for which nothing that fits was saved."""
+        if len(contents) != len(self._tables):
+            return list(map(tables.name, self._tables))
+        lost = []
+        for table, (keys, values) in zip(self._tables, contents, strict=True):
+            try:
+                tf.raw_ops.LookupTableImportV2(
+                    table_handle=table.resource_handle,
+                    keys=tf.io.parse_tensor(keys.tobytes(), table.key_dtype),
+                    values=tf.io.parse_tensor(values.tobytes(), table.value_dtype),
+                )
+            except tf.errors.InvalidArgumentError:
+                lost.append(tables.name(table))
+        return lost
