@@ -27,10 +27,10 @@ def say(message: str, style: str | None = "dim") -> None:
     err.print(f"rerail: {plain(message)}", style=style)
 
 
-def print_lines(lines: Sequence[str], console: Console = out) -> None:
+def print_lines(lines: Sequence[str], console: Console = out, end: str = "\n") -> None:
     """A script's output, as one piece: laying it out line by line would cost a second of CPU for each megabyte."""
     if lines:
-        console.print(Segments([Segment(strip_control_codes("\n".join(lines)) + "\n")]), end="")
+        console.print(Segments([Segment(strip_control_codes("\n".join(lines)) + end)]), end="")
 
 
 def fail(message: str, status: int = FAILED) -> NoReturn:

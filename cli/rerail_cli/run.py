@@ -1,6 +1,7 @@
 """`rerail run`."""
 
 import contextlib
+import os
 import shlex
 import sys
 from typing import Annotated
@@ -8,7 +9,7 @@ from typing import Annotated
 import typer
 
 from rerail.errors import RerailError
-from rerail.protocol import Retention
+from rerail.protocol import Console, Retention
 from rerail.rundir.directory import RunDirectory
 from rerail_cli import local_metrics
 from rerail_cli.frameworks import require_tensorflow
@@ -85,6 +86,7 @@ def run(
             standby=standby,
             understudy=understudy,
             take_over=take_over,
+            console=Console(descriptor=os.dup(0), pid=os.getpid()) if workers == 1 and sys.stdin else None,
         )
         watcher = Watcher(script.name, on_turn=stack.enter_context(local_metrics.serving(metrics_port)))
         status = watcher.run(script.name, controls, settings)

@@ -2,8 +2,11 @@
 
 import asyncio
 import contextlib
+import math
 import signal
+import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Self
 
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
@@ -11,12 +14,16 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rerail.protocol import TRACEBACK_FOLLOWS, Settings
 from rerail.text import plain
 from rerail_cli.output import err, out, print_lines, say
+from rerail_cli.repeats import Repeats
 from rerail_controller.local import LocalJob
 from rerail_controller.model import Event
 from rerail_controller.spec import Controls
 from rerail_controller.status import Status
 
 _UNSAID = ("SessionStarted", "Paused", "Suspended", "Succeeded", "Failed")
+_OWN, _WARNING = "rerail: ", "rerail: warning: "
+_BAR_AFTER_PROMPT_SECONDS = 1.0
+"""The next prompt's text may come before the news that the last one is over."""
 
 
 class Watcher:
@@ -42,6 +49,11 @@ class Watcher:
         self._task = self._bar.add_task(title, total=None, detail="starting")
         self._in_traceback: set[int | None] = set()
         self._shown: set[str] = set()
+        self._console = err if err.is_terminal and out.is_terminal else out  # above the bar, not through it
+        self._repeats = Repeats()
+        self._session: str | None = None
+        self._several = False
+        self._prompted = -math.inf
         self.events: list[Event] = []
         self.interrupted = False
 
@@ -50,11 +62,16 @@ class Watcher:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if not self._bar.disable:
+        self._release(math.inf)
+        self._hide_bar()
+
+    def _hide_bar(self) -> None:
+        if self._bar.live.is_started:
             self._bar.stop()
 
-    def run(self, name: str, controls: Controls, settings: Settings) -> Status:
-        """The first Ctrl-C checkpoints and stops. A second one stops at once."""
+    def run(self, name: str, controls: Controls, settings: Settings, working_directory: Path | None = None) -> Status:
+        """The first Ctrl-C checkpoints and stops. A second one stops at once, and so does one at a prompt."""
+        self._several = controls.workers > 1
 
         async def main() -> Status:
             job = LocalJob(
@@ -63,13 +80,19 @@ class Watcher:
                 settings,
                 on_event=self._event,
                 on_output=self._output,
+                on_prompt=self._prompt,
                 on_turn=self._turn,
                 tick_seconds=0.05 if self._quiet else 0.4,
+                working_directory=working_directory,
             )
             running = asyncio.create_task(job.run())
 
             def interrupt() -> None:
-                if self.interrupted:
+                if job.at_prompt:  # no step is made there, and so no checkpoint
+                    self.interrupted = True
+                    print_lines([""], self._console)
+                    running.cancel()
+                elif self.interrupted:
                     running.cancel()
                 else:
                     self.interrupted = True
@@ -88,21 +111,42 @@ class Watcher:
     def _event(self, event: Event) -> None:
         self.events.append(event)
         if event.reason not in _UNSAID and not self._quiet:
+            if event.warning:  # so that another rank's copy of it does not show
+                self._repeats.add(0, [f"{_WARNING}{event.message}"], time.monotonic())
             say(f"{'warning: ' if event.warning else ''}{event.message}", "yellow" if event.warning else "dim")
 
     def _output(self, rank: int | None, lines: list[str]) -> None:
         shown = []
         for line in [] if self._quiet else lines:
             # rerail's own lines come as events too, and a traceback comes once, not from every rank in every session.
-            if line.startswith("rerail: "):
+            if line.startswith(_OWN):
                 (self._in_traceback.add if line == TRACEBACK_FOLLOWS else self._in_traceback.discard)(rank)
+                shown += [line] if rank and line.startswith(_WARNING) else []
             elif rank not in self._in_traceback:
-                shown.append(f"[rank {rank}] {line}" if rank else line)
-        print_lines(shown, err if err.is_terminal and out.is_terminal else out)  # above the bar, not through it
+                shown.append(line)
+        if rank is not None and self._several:
+            shown = self._repeats.add(rank, shown, time.monotonic())
+        print_lines(shown, self._console)
+
+    def _release(self, now: float) -> None:
+        print_lines([f"[rank {rank}] {line}" for rank, line in self._repeats.due(now)], self._console)
+
+    def _prompt(self, text: str) -> None:
+        self._prompted = time.monotonic()
+        self._hide_bar()
+        print_lines([text], self._console, end="")
 
     def _turn(self, job: LocalJob) -> None:
         self._also(job)
         status, lead = job.status, job.agents().get(0)
+        self._release(time.monotonic() if status.session == self._session and status.order else math.inf)
+        if status.session != self._session:  # the script prints all again, and a killed rank is behind the others
+            self._session, self._repeats = status.session, Repeats()
+        if job.at_prompt:
+            self._prompted = time.monotonic()
+            self._hide_bar()
+        elif time.monotonic() - self._prompted > _BAR_AFTER_PROMPT_SECONDS:
+            self._bar.start()
         cause = status.last_failure
         if cause and "\n" in cause.message and cause.message not in self._shown and not self._quiet:
             self._shown.add(cause.message)

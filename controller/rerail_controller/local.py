@@ -11,6 +11,7 @@ import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import aiohttp
 
@@ -31,6 +32,11 @@ class Worker:
     process: asyncio.subprocess.Process
     link: AgentLink
     output: asyncio.Task[None] | None = None
+    lines: Lines = dataclasses.field(default_factory=Lines)
+
+    @property
+    def at_prompt(self) -> bool:
+        return bool(self.link.state and self.link.state.at_prompt)
 
     def observe(self) -> Pod:
         code = self.process.returncode
@@ -49,11 +55,13 @@ class LocalJob:
         *,
         on_event: Callable[[Event], None],
         on_output: Callable[[int | None, list[str]], None],
+        on_prompt: Callable[[str], None],
         on_turn: Callable[["LocalJob"], None],
         tick_seconds: float,
+        working_directory: Path | None = None,
     ) -> None:
         """A fault is heard at once. Mere progress is heard each tick, and that takes CPU from the workers."""
-        self._tick_seconds = tick_seconds
+        self._tick_seconds, self._working_directory, self._on_prompt = tick_seconds, working_directory, on_prompt
         self.job = Job(name, uuid.uuid4().hex, controls, status_interval=timedelta(seconds=0.25))
         self.status = Status()
         self._settings, self._on_event, self._on_output, self._on_turn = settings, on_event, on_output, on_turn
@@ -64,6 +72,10 @@ class LocalJob:
     def suspend(self) -> None:
         self.job = dataclasses.replace(self.job, controls=self.job.controls.model_copy(update={"suspend": True}))
         self._wake.set()
+
+    @property
+    def at_prompt(self) -> bool:
+        return any(worker.at_prompt for worker in self._workers.values())
 
     def members(self) -> dict[int, Worker]:
         workers = {rank: self._workers.get(member.uid) for rank, member in enumerate(self.status.members)}
@@ -82,6 +94,8 @@ class LocalJob:
                     self._wake.clear()
                     await self._turn(http)
                     self._on_turn(self)
+                    for worker in self._workers.values():
+                        self._pass_on_prompt(worker)
                     with contextlib.suppress(TimeoutError):
                         await asyncio.wait_for(self._wake.wait(), self._tick_seconds)
             finally:
@@ -102,7 +116,7 @@ class LocalJob:
 
     async def _create(self, name: str, http: aiohttp.ClientSession) -> None:
         with socket.create_server(("127.0.0.1", 0)) as listener:
-            port = listener.getsockname()[1]
+            port, console = listener.getsockname()[1], self._settings.console
             # The agent ends when its stdin does, which is so even after a SIGKILL of this process. In a session of
             # its own it does not hear the terminal's Ctrl-C, which must pause the job in order.
             process = await asyncio.create_subprocess_exec(
@@ -111,7 +125,8 @@ class LocalJob:
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.STDOUT,
-                pass_fds=[listener.fileno()],
+                pass_fds=[listener.fileno(), *([console.descriptor] if console else [])],
+                cwd=self._working_directory,
                 start_new_session=True,
             )
         pod = Pod(name, uuid.uuid4().hex, datetime.now(UTC), node="localhost", host="127.0.0.1", agent_port=port)
@@ -121,14 +136,19 @@ class LocalJob:
 
     async def _pass_on(self, worker: Worker) -> None:
         assert worker.process.stdout
-        lines = Lines()
         while True:
             chunk = await worker.process.stdout.read(1 << 16)
             rank = next((rank for rank, it in enumerate(self.status.members) if it.uid == worker.pod.uid), None)
-            self._on_output(rank, lines.add(chunk))
+            self._on_output(rank, worker.lines.add(chunk))
+            self._pass_on_prompt(worker)
             if not chunk:
                 self._wake.set()
                 return
+
+    def _pass_on_prompt(self, worker: Worker) -> None:
+        """A prompt has no newline. Its text and the news that it is one come by different ways, in either order."""
+        for text in worker.lines.add(b"") if worker.at_prompt else []:
+            self._on_prompt(text)
 
     async def _remove(self, worker: Worker) -> None:
         assert worker.process.stdin

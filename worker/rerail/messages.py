@@ -80,6 +80,13 @@ class Progressed(Message):
     progress: Progress
 
 
+class Prompt(Message):
+    """Trainer to agent: it begins, or ceases, to wait for a person. One wait may lie within another."""
+
+    type: Literal["prompt"] = "prompt"
+    open: bool
+
+
 class Committed(Message):
     """Rank 0's trainer to agent: a checkpoint's manifest is written."""
 
@@ -101,7 +108,9 @@ class Ended(Message):
     exit: Exit
 
 
-Local = Launch | Ready | Forked | Reaped | Begin | Request | Heartbeat | Progressed | Committed | Announced | Ended
+Local = (
+    Launch | Ready | Forked | Reaped | Begin | Request | Heartbeat | Progressed | Prompt | Committed | Announced | Ended
+)
 _PARSER: TypeAdapter[Local] = TypeAdapter(Annotated[Local, Field(discriminator="type")])
 
 

@@ -53,6 +53,15 @@ class Retention(Message):
     best_mode: Literal["min", "max"] = "min"
 
 
+class Console(Message):
+    """The stdin of a `rerail run`, which its only worker shares."""
+
+    descriptor: int
+    """As the agent inherits it."""
+    pid: int
+    """The command's."""
+
+
 class Settings(Message):
     """What a worker runs. It is fixed when the pod is made and never travels over the network."""
 
@@ -75,6 +84,7 @@ class Settings(Message):
     work_in_files: bool = False
     volume: str | None = None
     """The storage's name as the user knows it, for error messages."""
+    console: Console | None = None
 
 
 class Assignment(Message):
@@ -202,6 +212,8 @@ class AgentState(Message):
     """The longest such silence that ended well while training."""
     waiting: bool = False
     """Whether the silent trainer is inside TensorFlow, as a rank is that waits for another."""
+    at_prompt: bool = False
+    """Whether the trainer waits for a person, in the debugger or for input. That is no silence."""
     stacks: str = ""
     unreachable_ranks: tuple[int, ...] = ()
     commit: Commit | None = None

@@ -62,7 +62,7 @@ class Standby:
                 *(sys.executable, "-P", "-m", "rerail.trainer.standby"),
                 *(str(self._far_end.fileno()), "warm" if self._settings.standby else "cold"),
                 pass_fds=[self._far_end.fileno()],
-                stdin=asyncio.subprocess.DEVNULL,
+                stdin=console.descriptor if (console := self._settings.console) else asyncio.subprocess.DEVNULL,
                 env=environment(),
             )
         reader, writer = await asyncio.open_unix_connection(sock=self._line.dup())

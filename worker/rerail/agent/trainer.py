@@ -15,7 +15,7 @@ from rerail.agent import memory, temporary
 from rerail.agent.logs import Log
 from rerail.agent.pulse import FROZEN_SECONDS, Pulse
 from rerail.agent.standby import Standby, StandbyLostError
-from rerail.messages import Announced, Begin, Committed, Ended, Heartbeat, Launch, Progressed, Ready, Request
+from rerail.messages import Announced, Begin, Committed, Ended, Heartbeat, Launch, Progressed, Prompt, Ready, Request
 from rerail.processes import kill_group
 from rerail.protocol import Assignment, Commit, Exit, Notice, Progress
 
@@ -40,6 +40,7 @@ class Trainer:
         self.progressed = self.ended = time.monotonic()
         self._changed, self._pulse, self._oom_kills = changed, Pulse(), memory.oom_kills()
         self._tail = b""
+        self._prompts = 0
         self._held = bytearray() if launch.assignment.understudy else None
         """An understudy's output, which is shown only if it becomes the trainer."""
         self._finished: Exit | None = None
@@ -102,7 +103,7 @@ class Trainer:
 
     def end_if_frozen(self) -> None:
         """The script's own code may wait for anything with the GIL held, so there only a stopped process counts."""
-        idle_limit = math.inf if self.progress.activity == "script" else FROZEN_SECONDS
+        idle_limit = math.inf if self.progress.activity == "script" or self.at_prompt else FROZEN_SECONDS
         if self.pid and not self.exit and self._pulse.frozen(self.pid, idle_limit=idle_limit):
             message = f"no sign of life for {FROZEN_SECONDS:.0f} s\n{self.heartbeat.stack}".strip()
             self._end(Exit(kind="frozen", message=message))
@@ -130,6 +131,14 @@ class Trainer:
     def reached_its_end(self) -> bool:
         return bool(self._finished) or (self._status.done() and self._status.result() == 0)
 
+    @property
+    def at_prompt(self) -> bool:
+        return self._prompts > 0 and not self.exit
+
+    @property
+    def silent_seconds(self) -> float:
+        return 0 if self.at_prompt else time.monotonic() - self.progressed
+
     def _set_oom_score(self, score: int | None) -> None:
         if self.pid and not self._status.done():
             memory.set_oom_score(self.pid, score)
@@ -156,6 +165,10 @@ class Trainer:
                 self.heartbeat = message
             case Progressed(progress=progress):
                 self._note_progress(progress)
+            case Prompt():
+                self._prompts += 1 if message.open else -1
+                self.progressed = time.monotonic()
+                self._changed()
             case Committed(commit=commit):
                 self.log.note_commit(commit)
                 previous, self.commit = self.commit, commit

@@ -22,6 +22,7 @@ _MODULES = (
     "numpy.random",
     "rerail.trainer.script",
     "rerail.trainer.setup",
+    "rerail.trainer.terminal",
     "rerail.loop.fit",
     "rerail.loop.batches",
     "rerail.loop.export",
@@ -35,8 +36,9 @@ def main() -> None:
     agent.sendall(messages.encode(Ready()))
     launch, line = _serve(agent)
 
-    from rerail.trainer import script
+    from rerail.trainer import script, terminal
 
+    terminal.connect(launch.settings.console)
     script.run(launch, line)
 
 
