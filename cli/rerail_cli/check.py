@@ -11,6 +11,7 @@ import typer
 from rerail.checks.findings import FILE, Finding
 from rerail.rundir.directory import RunDirectory
 from rerail_cli.frameworks import importing_tensorflow, require_tensorflow
+from rerail_cli.leftovers import Leftovers
 from rerail_cli.output import FAILED, Json, fail, out, print_json, say
 from rerail_cli.run import INTERRUPTED
 from rerail_cli.scripts import NOTHING_TRAINED, Command, Script, Seed, TakeOver
@@ -54,13 +55,15 @@ def check(command: Command = None, seed: Seed = 0, take_over: TakeOver = None, a
         raise typer.Exit(FAILED)
 
 
-def _probe(script: Script, mode: str, folder: str, options: dict[str, Any]) -> tuple[Status, list[str]]:
+def _probe(
+    script: Script, mode: str, folder: str, options: dict[str, Any], view: Path | None = None
+) -> tuple[Status, list[str]]:
     """Returns how the run ended, and its warnings that a resume would not be exact."""
     settings = script.settings(f"{folder}/{mode}", _WORKERS, every="1steps", **options)
     wrapper = {"script": None, "module": "rerail.checks.probe", "args": (mode, settings.model_dump_json())}
     watcher = Watcher(mode, quiet=True)
     controls = Controls(workers=_WORKERS, backoff_limit=2 if mode == "killed" else 1)
-    status = watcher.run(script.name, controls, settings.model_copy(update=wrapper))
+    status = watcher.run(script.name, controls, settings.model_copy(update=wrapper), view)
     if watcher.interrupted:
         raise typer.Exit(INTERRUPTED)
     if status.phase != "Succeeded":
@@ -71,8 +74,9 @@ def _probe(script: Script, mode: str, folder: str, options: dict[str, Any]) -> t
 def _check_resume(
     script: Script, folder: str, options: dict[str, Any], findings: list[Finding], notes: list[str]
 ) -> None:
+    leftovers = Leftovers(ignored=Path(folder))
     _probe(script, "calm", folder, options)
-    killed, warnings = _probe(script, "killed", folder, options)
+    killed, warnings = _probe(script, "killed", folder, options, leftovers.hide(Path(folder, "view")))
     if not (killed.restarts and killed.sessions[-1].resumed_step):
         notes.append("the resume was not checked, because training stops within its first few steps")
         return

@@ -9,6 +9,7 @@ import signal
 import tempfile
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -17,6 +18,7 @@ from rerail.rundir.directory import RunDirectory
 from rerail_cli.cluster import live_job
 from rerail_cli.cluster.connection import Context, Kubeconfig, Namespace, on_cluster
 from rerail_cli.frameworks import importing_tensorflow, require_tensorflow
+from rerail_cli.leftovers import Leftovers
 from rerail_cli.output import FAILED, WRONG_CALL, Json, fail, out, print_json, print_table, say
 from rerail_cli.run import INTERRUPTED
 from rerail_cli.scripts import NOTHING_TRAINED, Command, Script, Seed, TakeOver, Understudy, Workers
@@ -72,10 +74,16 @@ class Killer:
 
 
 def train(
-    script: Script, location: str, title: str, controls: Controls, killer: Killer | None = None, **settings: Any
+    script: Script,
+    location: str,
+    title: str,
+    controls: Controls,
+    killer: Killer | None = None,
+    view: Path | None = None,
+    **settings: Any,
 ) -> Status:
     watcher = Watcher(title, quiet=True, on_turn=killer or (lambda _: None))
-    status = watcher.run(script.name, controls, script.settings(location, controls.workers, **settings))
+    status = watcher.run(script.name, controls, script.settings(location, controls.workers, **settings), view)
     if watcher.interrupted:
         raise typer.Exit(INTERRUPTED)
     if status.phase != "Succeeded":
@@ -145,14 +153,16 @@ def drill(
     both: dict[str, Any] = {"seed": seed, "take_over": take_over}
     with tempfile.TemporaryDirectory(prefix="rerail-drill-") as folder:
         say(f"1/2: training undisturbed with {workers} workers")
+        leftovers = Leftovers(ignored=Path(folder))
         calm = train(script, f"{folder}/undisturbed", "undisturbed", controls, **both)
         if not calm.step:
             fail(f"{NOTHING_TRAINED}, so there is nothing to compare")
+        view = leftovers.hide(Path(folder, "view"))
         say(f"2/2: training again, with {kills} kills on the way")
         marks, every = marks_for(calm.step, kills)
         killer = Killer(marks, seed)
         rough = train(
-            script, f"{folder}/killed", "killed", controls, killer, every=every, understudy=understudy, **both
+            script, f"{folder}/killed", "killed", controls, killer, view, every=every, understudy=understudy, **both
         )
 
         with importing_tensorflow():
@@ -161,6 +171,11 @@ def drill(
         runs = [final_state.read(RunDirectory.at(f"{folder}/{name}")) for name in ("undisturbed", "killed")]
     differences = final_state.differences(*runs)
     problems = problems_with(killer.kills, kills, calm.step)
+    if rough.step != calm.step:
+        problems.append(
+            f"the second run made {rough.step} steps, not {calm.step}: does the script skip work whose files it finds? "
+            "The first run's are hidden only in the working directory, and only from relative paths"
+        )
     if differences:
         problems.append(
             f"{len(differences)} of {len(runs[0])} values differ, first {differences[0]}; try `rerail check`"
