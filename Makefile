@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
-VERSIONS ?= oldest middle
+VERSIONS ?= oldest middle newest
 # Two files at once, since a group of workers often waits.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
@@ -18,8 +18,10 @@ test-quick: $(READY) ## The tests that train nothing
 test: $(READY) ## Needs only Python
 	$(PYTEST) --ignore tests/system --ignore tests/cluster $(ARGS)
 
-test-versions: $(READY) ## tests/versions on older TensorFlow and Keras, each in a .venv-NAME. Needs Python 3.11 or 3.12
-	for name in $(VERSIONS); do tests/versions/run $$name $(ARGS) || exit; done
+test-versions: $(READY) ## tests/versions on several TensorFlows. Needs Python 3.11 or 3.12
+	for name in $(filter-out newest,$(VERSIONS)); do \
+	  tests/versions/prepare $$name && .venv-$$name/bin/pytest tests/versions $(ARGS) || exit; done
+	$(if $(filter newest,$(VERSIONS)),$(BIN)/pytest tests/versions $(ARGS))
 
 test-system: $(READY) ## With the programs and the data that .ci/install lists
 	$(PYTEST) tests/system $(ARGS)
