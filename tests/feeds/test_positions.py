@@ -9,7 +9,7 @@ from rerail.errors import RerailError
 from rerail.feeds import inputs
 from rerail.feeds.feed import Feed
 from rerail.feeds.source import Place
-from rerail.private import iterators
+from rerail.private import iterators, pipelines
 
 D = tf.data.Dataset
 
@@ -63,6 +63,14 @@ REPLAYED = {
     "from_generator": lambda _: D.from_generator(drawn, output_signature=tf.TensorSpec([], tf.int64)),
     "shuffle in flat_map": lambda _: D.range(3).shuffle(3).flat_map(lambda i: D.range(4 * i, 4 * i + 4).shuffle(4)),
 }
+
+
+def test_only_a_zip_of_batches_is_known_to_have_rows_in_every_part():
+    small, large, table = D.range(8).batch(2), D.range(16).batch(4), D.from_tensors([1, 2, 3, 4]).repeat()
+    assert pipelines.zips_batches(D.zip(small, large.prefetch(1), D.counter()).map(lambda a, b, _: (a, b)))
+    assert not pipelines.zips_batches(D.zip(small, table))
+    assert not pipelines.zips_batches(D.zip(D.zip(small, large), table))
+    assert not pipelines.zips_batches(D.zip(D.range(8), D.range(8)).batch(2))
 
 
 def feed_of(dataset, steps=None, session="a"):

@@ -5,6 +5,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rerail.feeds import rows as batches
 from rerail.feeds.arrays import Arrays, indexable
 from rerail.feeds.feed import Feed
 from rerail.feeds.source import Place
@@ -44,6 +45,17 @@ def test_any_number_of_workers_resumes_the_same_global_batches(rows, batch, work
     for feed in second:
         feed.resume(first[0].position(), None)
     assert global_batches(second, 12) == global_batches(first, 12)
+
+
+@given(units=st.integers(1, 9), ratio=st.integers(2, 5), workers=sizes["workers"], zipped=st.booleans())
+def test_a_worker_gets_the_same_fraction_of_each_part(units, ratio, workers, zipped):
+    whole = np.arange(units), np.arange(units * ratio)
+    shares = [batches.share(whole, rank, workers, zipped=zipped) for rank in range(workers)]
+    working = [it for it in shares if it.rows]
+    assert len(working) == (min(units, workers) if zipped else 1)
+    for index, part in enumerate(whole):
+        assert np.concatenate([it.data[index] for it in working]).tolist() == part.tolist()
+        assert all(len(it.data[index]) * it.total == len(part) * it.rows for it in working)
 
 
 def test_a_file_larger_than_memory_is_not_read_and_its_position_stays_small(tmp_path):

@@ -12,7 +12,7 @@ from rerail.checks import contents, overlaps, row_order, samples, updates
 from rerail.checks.findings import FATAL, Finding
 from rerail.checks.samples import Sample
 from rerail.errors import RerailError
-from rerail.feeds import inputs, randomness, rows
+from rerail.feeds import inputs, randomness, rows, sharding
 from rerail.feeds.source import Place
 from rerail.loop.run import Run
 
@@ -29,12 +29,20 @@ class Examination:
     def trainable(self) -> bool:
         return not any(it.kind in FATAL for it in self.findings)
 
+    def _place(self, name: str, rank: int, workers: int) -> Place:
+        seed = randomness.derive(self._run.seed, 0, name)
+        return Place(rank, workers, seed, f"{self._run.session.id}-{self._group.rank}")
+
+    def _is_sharded_by_hand(self, data: Input) -> bool:
+        place = self._place("training data", self._group.rank, self._group.workers)
+        return isinstance(data, tf.data.Dataset) and sharding.is_by_hand(data, place, self._group.gather, lambda: None)
+
     def _sample(
         self, name: str, data: Input, steps: str, *, shuffle: bool | str = False, label: str | None = None
     ) -> Sample:
         """Of the data as one worker alone would read it."""
         count, size = self._arguments.get(steps), self._arguments.get("batch_size")
-        place = Place(0, 1, randomness.derive(self._run.seed, 0, name), f"{self._run.session.id}-{self._group.rank}")
+        place = self._place(name, 0, 1)
         source = inputs.source_for(data, place, gather=lambda it: [it], batch_size=size, steps=count, shuffle=shuffle)
         with contextlib.closing(source):
             sample = samples.take(label or name, source, count)
@@ -63,6 +71,9 @@ class Examination:
         agreed = len(set(self._group.gather(rows.fingerprint(training.first)))) == 1
         if callable(data):
             self.findings += self._shards(data, training)
+        elif self._is_sharded_by_hand(data):
+            self.findings += overlaps.overlap(training, self._group.gather(training.keys))
+            self.notes.append("the training data is sharded by hand, so rows that no worker has cannot be found")
         elif not agreed:
             evidence = "ranks 0 and 1 get different first batches, so rows would be missed or doubled"
             self.findings.append(Finding("ranks-differ", evidence, "give every random generator in the input a seed"))
@@ -75,7 +86,9 @@ class Examination:
 
         if model is None:
             self.notes.append("the update of a hand-written loop is not compared between one worker and two")
-        elif all(self._group.gather(self.trainable)) and agreed:
+        elif not agreed:
+            self.notes.append("the ranks' batches differ, so the update is not compared between one worker and two")
+        elif all(self._group.gather(self.trainable)):
             weights = self._arguments["class_weight"]
             batch = rows.with_class_weights(training.first, weights) if weights else training.first
             self.findings += updates.compare(model, self._group, batch)
@@ -98,7 +111,8 @@ class Examination:
         own = self._sample("training data", dataset := function(context), "steps_per_epoch", label="shard")
         keys, complete = zip(*self._group.gather([own.keys, own.complete]), strict=True)
         yield from row_order.zips(whole.name, dataset)
-        yield from overlaps.shards(own, list(keys), whole, all(complete), dataset)
+        yield from overlaps.overlap(own, list(keys))
+        yield from overlaps.missed_rows(list(keys), whole, all(complete), dataset)
 
 
 def _tensor(leaf: Leaf) -> Leaf:

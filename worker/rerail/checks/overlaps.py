@@ -14,6 +14,9 @@ from rerail.private import pipelines
 _SPLIT_FIRST = (
     "split before you shuffle, or pass reshuffle_each_iteration=False and a seed to the shuffle before the split"
 )
+_SHARD_FIRST = (
+    "call dataset.shard(context.num_input_pipelines, context.input_pipeline_id) before any shuffle or interleave"
+)
 
 
 def _beyond_chance(keys: list[str], others: set[str], chance: float) -> int:
@@ -33,17 +36,20 @@ def leak(training: Sample, validation: Sample, data: tuple[Input, Input]) -> Ite
         yield Finding("leak", evidence, _SPLIT_FIRST)
 
 
-def shards(
-    own: Sample, keys: list[list[str]], whole: Sample, complete: bool, dataset: tf.data.Dataset
-) -> Iterator[Finding]:
-    """`keys` are each rank's rows, and `whole` is the sample of `dataset`, which a single worker would get."""
-    mend = "call dataset.shard(context.num_input_pipelines, context.input_pipeline_id) before any shuffle or interleave"
+def overlap(own: Sample, keys: list[list[str]]) -> Iterator[Finding]:
+    """`keys` are each rank's rows."""
     if shared := _beyond_chance(keys[1], set(keys[0]), own.repeated_share):
-        yield Finding("shards-overlap", f"{shared} of rank 1's {len(keys[1])} rows are in rank 0's shard too", mend)
+        evidence = f"{shared} of rank 1's {len(keys[1])} rows are in rank 0's shard too"
+        yield Finding("shards-overlap", evidence, _SHARD_FIRST)
+
+
+def missed_rows(keys: list[list[str]], whole: Sample, complete: bool, dataset: tf.data.Dataset) -> Iterator[Finding]:
+    """`keys` are each rank's rows, and `whole` is the sample of `dataset`, which a single worker would get."""
     seen, wanted = {key for each in keys for key in each}, set(whole.keys)
     if complete and whole.complete and whole.first is not None:
         # Augmented rows cannot be recognized, only counted.
         missed = len(wanted - seen) if seen <= wanted else len(whole.keys) - sum(map(len, keys))
-        remainders = pipelines.drops_remainder(dataset) * len(keys) * rows.count(whole.first)
+        remainders = pipelines.drops_remainder(dataset) * len(keys) * rows.leading(whole.first)
         if missed > remainders:
-            yield Finding("shards-miss-rows", f"{missed} of the {len(whole.keys)} rows are in no worker's shard", mend)
+            evidence = f"{missed} of the {len(whole.keys)} rows are in no worker's shard"
+            yield Finding("shards-miss-rows", evidence, _SHARD_FIRST)

@@ -66,7 +66,12 @@ class _Probe:
         arguments = _bound(batches, positional, named)
         if self._mode == "examine":
             data = arguments["data"]
-            self._examine(arguments, None, data if inputs.is_stream(data) else arrays.indexable(data), None)
+            self._examine(
+                arguments,
+                None,
+                inputs.pack(data, None, None) if inputs.is_stream(data) else arrays.indexable(data),
+                None,
+            )
         for batch in batches(**(arguments | _SHORT)):
             yield batch
             self._step()

@@ -97,7 +97,7 @@ class Sample:
                 self.classes.append(labels.ravel())
             elif labels.ndim == 2 and (labels.sum(1) == 1).all():
                 self.classes.append(labels.argmax(1))
-        self.keys += row_keys(x)
+        self.keys += row_keys([it for it in rows.leaves(x) if it.shape[:1] == (rows.leading(x),)])
 
 
 def _columns(name: str, data: Nest) -> list[Column]:

@@ -26,6 +26,7 @@ class GlobalDataset(Source):
         functions = self.functions = pipelines.functions(dataset)
         nested = pipelines.op_types(functions)
         self._batched = pipelines.makes_batches(dataset, nested)
+        self._zipped = pipelines.zips_batches(dataset)
         self.draws_in_background = pipelines.runs_python(nested)
         self.replay_reason = pipelines.hidden_state(nested)
         caches = pipelines.caches(dataset)
@@ -69,7 +70,8 @@ class GlobalDataset(Source):
             first = self._next()
             return None if first is None else rows.spec_of(first)
         sizes = [leaf.shape[0] for leaf in rows.leaves(spec)]
-        if not all(size and self._own_rows(size) for size in sizes):
+        uncut = len(set(sizes)) > 1 and not self._zipped
+        if uncut or not all(size and self._own_rows(size) for size in sizes):
             return rows.with_rows(spec, None)
         return rows.each(lambda leaf: rows.with_rows(leaf, self._own_rows(leaf.shape[0])), spec)
 
@@ -100,7 +102,7 @@ class GlobalDataset(Source):
 
     def read(self) -> rows.Batch | None:
         whole = self._next()
-        return None if whole is None else rows.share(whole, self._place.rank, self._place.workers)
+        return None if whole is None else rows.share(whole, self._place.rank, self._place.workers, zipped=self._zipped)
 
     def capture(self) -> list[tf.Tensor] | None:
         if self.replay_reason is None:

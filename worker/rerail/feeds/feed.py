@@ -153,8 +153,8 @@ class Feed:
         """A short last batch alone is not worth a word."""
         if batch.lopsided and (self._was_lopsided or not self.batch):
             message = (
-                f"the parts of a batch of the {self.name} cannot be cut in the same proportions for all workers, so "
-                "some get no rows, which is right but slow: make each part's batch size a multiple of the workers"
+                f"the parts of a batch of the {self.name} differ in length, so some workers get no rows, which is "
+                "right but slow: if all parts are rows, zip Datasets whose batch sizes are multiples of the workers"
             )
             self.announce("UnevenParts", message, warning=False)
         self._was_lopsided = batch.lopsided

@@ -49,11 +49,11 @@ class _Loader(ScriptObject):
     def _seeded(self, index: int, function: Callable[[], Any]) -> Any:
         return python.seeded(randomness.derive(self._place.key(self._number), index), function)
 
-    def _first_batch_repeats(self) -> bool:
+    def _first_batch_repeats(self, *, reseeded: bool = False) -> bool:
         """Also learns the batches' type."""
         seen = set()
-        for _ in range(2):
-            self.open(-1)
+        for number in (-1, -2 if reseeded else -1):
+            self.open(number)
             if (first := self._next()) is not None:
                 self._spec = rows.spec_of(first)
                 seen.add(rows.fingerprint(first))
@@ -130,16 +130,16 @@ class Grain(_Loader):
 
     def __init__(self, loader: Any, place: Place) -> None:
         super().__init__(loader, place)
-        indexed = _derives_from(loader, "grain", "MapDataset")
-        if indexed:
+        if _derives_from(loader, "grain", "MapDataset"):
             self.endless = len(loader) == sys.maxsize
             self.size = None if self.endless else len(loader)  # not the length, since a filter leaves some out
-        repeats = self._first_batch_repeats()
-        if indexed and not repeats:  # it may draw from the global generators, which only this thread can have seeded
+            # Threads would draw from the script's random generators in any order, so they read only what draws nothing.
             options = sys.modules.get("grain.python", sys.modules["grain"]).ReadOptions
             self._loader = loader.to_iter_dataset(options(num_threads=0, prefetch_buffer_size=0))
-            repeats = self._first_batch_repeats()
-        if not repeats:
+            if self._first_batch_repeats(reseeded=True):
+                self._loader = loader
+                return
+        if not self._first_batch_repeats():
             self._remembers = True
             self.replay_reason = "its Grain pipeline gives other batches each time that it is read"
 

@@ -95,15 +95,17 @@ def take(data: Nest, rows: range) -> Nest:
     return each(lambda leaf: _cut(leaf, rows.start, rows.stop) if len(leaf.shape) else leaf, data)
 
 
-def share(whole: Nest, rank: int, workers: int) -> Batch:
-    """A rank's gradient is weighted by one fraction, so it must get that fraction of every part.
+def share(whole: Nest, rank: int, workers: int, *, zipped: bool = False) -> Batch:
+    """A rank's gradient is weighted by one fraction, so it must get that fraction of every part, and the scalars.
 
-    So the batch is dealt out in the most units that all parts divide into. Every rank gets the scalars.
+    So `zipped` batches are dealt out in the most units that all of them divide into. Other parts of unequal lengths
+    may be no rows at all, like a graph's nodes and edges, and go to one rank uncut.
     """
     total = leading(whole)
     if workers == 1 or not total:
         return Batch(whole, total, total, whole)
-    units = math.gcd(*filter(None, _sizes(whole)))
+    sizes = set(_sizes(whole)) - {None}
+    units = math.gcd(*filter(None, sizes)) if zipped or len(sizes) == 1 else 1
     own = span(units, rank, workers)
     taken = own or range(1)
 

@@ -25,14 +25,18 @@ def undistributed(x: Input) -> Input:
     return origin
 
 
-def source_for(dataset: tf.data.Dataset, place: Place, gather: Gather, before_writing: Callable[[], None]) -> Source:
+def is_by_hand(dataset: tf.data.Dataset, place: Place, gather: Gather, before_writing: Callable[[], None]) -> bool:
     """A Dataset is each rank's own if the script has said so, by `shard` or by switching auto-sharding off, and it
     does differ between them. Any other difference is an accident, which the feed refuses."""
     if place.workers == 1:
-        return GlobalDataset(dataset, place)
+        return False
     off = dataset.options().experimental_distribute.auto_shard_policy == tf.data.experimental.AutoShardPolicy.OFF
     shards, offs = zip(*gather([distributed.shards(dataset), off]), strict=True)
-    if not (_differ(list(shards)) or (all(offs) and _differ(gather(_outline(dataset, place, before_writing))))):
+    return _differ(list(shards)) or (all(offs) and _differ(gather(_outline(dataset, place, before_writing))))
+
+
+def source_for(dataset: tf.data.Dataset, place: Place, gather: Gather, before_writing: Callable[[], None]) -> Source:
+    if not is_by_hand(dataset, place, gather, before_writing):
         return GlobalDataset(dataset, place)
     source = WorkerDataset(distributed.rebatched(dataset, place.rank, place.workers), place, gather)
     source.remark = (

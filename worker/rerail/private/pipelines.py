@@ -117,6 +117,17 @@ def zipped(dataset: tf.data.Dataset) -> list[list[tf.data.Dataset]]:
     return [list(each._inputs()) for each in named(dataset, "ZipDataset")]
 
 
+def zips_batches(dataset: tf.data.Dataset) -> bool:
+    """Whether it has a `zip` of batches, and none that puts batches beside other tensors than scalars."""
+
+    def kinds(parts: list[tf.data.Dataset]) -> set[bool]:
+        shaped = [it for it in parts if any(spec.shape.rank != 0 for spec in tf.nest.flatten(it.element_spec) if spec)]
+        return {makes_batches(it, op_types(functions(it))) for it in shaped}
+
+    found = [kinds(parts) for parts in zipped(dataset) if any(makes_batches(it, set()) for it in parts)]
+    return bool(found) and all(it == {True} for it in found)
+
+
 def shuffles(dataset: tf.data.Dataset) -> list[tuple[int, ...]]:
     """Of each shuffle, all that decides its order."""
     facts = ("_buffer_size", "_seed", "_seed2", "_reshuffle_each_iteration")
