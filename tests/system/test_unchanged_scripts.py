@@ -1,0 +1,22 @@
+"""The examples that have no rerail in them pass a drill."""
+
+import subprocess
+
+import pytest
+
+from tests.launching import EXAMPLES, RERAIL, ROOT, rerail
+
+SCRIPTS = [*sorted((EXAMPLES / "unchanged").glob("*.py")), EXAMPLES / "tfjob/multi_worker.py"]
+
+
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda it: it.stem)
+def test_a_killed_run_ends_with_the_same_bits(script, tmp_path):
+    source, program = script.read_text(), RERAIL
+    assert "rerail" not in source
+    if "keras_hub" in source:  # which needs tensorflow-text, in a version that is older than the newest TensorFlow
+        subprocess.run([ROOT / "tests/versions/prepare", "middle"], check=True)
+        program = ROOT / ".venv-middle/bin/rerail"
+    result = rerail("drill", "--kills=1", "--json", script, cwd=tmp_path, program=program).json()
+    assert result["digests"][0] == result["digests"][1]
+    (kill,) = result["kills"]
+    assert 0 < kill["checkpoint"] <= kill["resumed"] < result["steps"]
