@@ -1,4 +1,4 @@
-"""Fault-tolerant Keras training: change `model.fit(` to `rerail.fit(model, `.
+"""Fault-tolerant Keras training. A script needs nothing of this package: `rerail run` takes over its `model.fit`.
 
 Importing this package loads no TensorFlow. Each name is imported when it is first used.
 """
@@ -54,10 +54,14 @@ _HOMES = {
     "track": "loop.run",
 }
 
+names_used: set[str] = set()
+"""Those that the script has asked for."""
+
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'rerail' has no attribute {name!r}")
+    names_used.add(name)
     return getattr(importlib.import_module(f"rerail.{_HOMES[name]}"), name)
 
 

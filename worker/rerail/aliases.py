@@ -16,3 +16,11 @@ Json: TypeAlias = Any
 """What `json.loads` can return."""
 Logs: TypeAlias = dict[str, Any]
 """Keras's logs: a float or an array for each metric's name."""
+
+# Each of these is Keras 3's or Keras 2's, which have no base in common.
+Model: TypeAlias = Any
+Layer: TypeAlias = Any
+Optimizer: TypeAlias = Any
+Loss: TypeAlias = Any
+Metric: TypeAlias = Any
+Callback: TypeAlias = Any

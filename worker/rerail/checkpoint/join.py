@@ -8,7 +8,6 @@ import time
 import uuid
 from dataclasses import dataclass
 
-import keras
 import tensorflow as tf
 from pydantic import BaseModel
 
@@ -16,6 +15,7 @@ from rerail.checkpoint import plan
 from rerail.checkpoint.stored import StoredCheckpoint
 from rerail.errors import DamagedError, MissingError, RerailError
 from rerail.exchange.group import Group
+from rerail.private import adapters
 from rerail.protocol import session_number
 from rerail.rundir import origins
 from rerail.rundir.directory import POINTER, RunDirectory
@@ -41,11 +41,11 @@ class _Verdict(BaseModel):
     """The manifest that rank 0 has just read is not there."""
 
 
-def join(session: Session, directory: RunDirectory, group: Group, code: str) -> Joined:
+def join(session: Session, directory: RunDirectory, group: Group, code: str, *, take_over: bool) -> Joined:
     """Rank 0 also writes the session's record, with `code` as the script's hash."""
     verifier = _Verifier(session, directory, group)
     if group.rank == 0:
-        record = _lead(session, directory, verifier, code)
+        record = _lead(session, directory, verifier, code, take_over)
         group.from_rank_zero({"joined": session.id})
     else:
         while "verify" in (word := group.from_rank_zero(None)):
@@ -64,7 +64,9 @@ def run_id_after(head: SessionRecord | None, session: Session) -> str:
     return head.run_id if head else (session.assignment and session.assignment.run_id) or uuid.uuid4().hex
 
 
-def _lead(session: Session, directory: RunDirectory, verifier: "_Verifier", code: str) -> SessionRecord:
+def _lead(
+    session: Session, directory: RunDirectory, verifier: "_Verifier", code: str, take_over: bool
+) -> SessionRecord:
     number = session_number(session.id)
     acknowledged = CheckpointName.parse(session.assignment.acknowledged if session.assignment else None)
     origin = origins.choose(directory, number=number, acknowledged=acknowledged, verify=verifier.propose)
@@ -80,7 +82,8 @@ def _lead(session: Session, directory: RunDirectory, verifier: "_Verifier", code
         threads=tf.config.threading.get_intra_op_parallelism_threads() or None,
         args=tuple(sys.argv[1:]),
         code=code,
-        versions={"tensorflow": tf.__version__, "keras": keras.__version__},
+        versions={"tensorflow": tf.__version__, **{it.name: it.version for it in adapters.loaded()}},
+        take_over=take_over,
     )
     directory.write_session(record)
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 from rerail.checkpoint import bundle
 from rerail.checkpoint.stored import StoredCheckpoint
 from rerail.errors import RerailError
-from rerail.state.discovery import Entry
+from rerail.state.discovery import Entry, Role
 from rerail.state.snapshot import Snapshot, VariableSpec
 from rerail.state.variable_set import VariableSet
 
@@ -35,8 +35,10 @@ class SavedStage:
         own_entries = {name: entry for name, entry in entries.items() if name in unshared}
         shared = self._load("model", {name: entry for name, entry in entries.items() if name not in unshared})
         own = self._load(f"worker-{self._stored_rank}", own_entries)
+        weights: dict[Role, float] = {} if self.record.whole_metrics else {"total": 1}
         if self.resized:
-            own |= self._pooled(own_entries)
+            weights |= {"statistic": 1 / self.manifest.workers, "metric": self._rank == 0}
+        own |= self._pooled({name: it for name, it in own_entries.items() if it.role in weights}, weights)
         return Snapshot(self.record, shared, own, self.arrays(), finished=self.manifest.finished)
 
     def _load(self, part: str, entries: dict[str, Entry]) -> dict[str, tf.Tensor]:
@@ -44,11 +46,9 @@ class SavedStage:
         values = bundle.load(self.stored.prefix(part), {name: it.variable.dtype for name, it in entries.items()})
         return {entry.name: value for entry, value in zip(entries.values(), values, strict=True)}
 
-    def _pooled(self, entries: dict[str, Entry]) -> dict[str, tf.Tensor]:
-        """The mean of the old ranks' statistics, and the sum of their metrics, which goes to rank 0 alone."""
-        weights = {"statistic": 1 / self.manifest.workers, "metric": self._rank == 0}
-        entries = {name: entry for name, entry in entries.items() if entry.role in weights}
-        ranks = [self._load(f"worker-{rank}", entries) for rank in range(self.manifest.workers)]
+    def _pooled(self, entries: dict[str, Entry], weights: dict[Role, float]) -> dict[str, tf.Tensor]:
+        """The sums over the stored ranks, each times the weight of its role."""
+        ranks = [self._load(f"worker-{rank}", entries) for rank in range(self.manifest.workers if entries else 0)]
         pooled = {}
         for name, variable, role in entries.values():
             total = np.sum([of_rank[name] for of_rank in ranks], axis=0, dtype="float64") * weights[role]

@@ -2,26 +2,24 @@
 
 from collections.abc import Iterator
 
-import keras
 import numpy as np
 import tensorflow as tf
 
+from rerail.aliases import Model
 from rerail.checks.findings import Finding
 from rerail.checks.samples import Column, Sample
+from rerail.private import adapters
 
 _UNSCALED = 100
-_RESHAPING = (keras.layers.InputLayer, keras.layers.Flatten, keras.layers.Reshape, keras.layers.Dropout)
 
 
-def _uses_labels(model: keras.Model) -> bool:
+def _uses_labels(model: Model) -> bool:
     """Through a built-in loss. A loss of the script's own may be given dummies."""
-    built_in = isinstance(model.loss, str) or getattr(model.loss, "__module__", "").startswith("keras.")
-    return built_in and all(
-        getattr(type(model), it) is getattr(keras.Model, it) for it in ("train_step", "compute_loss")
-    )
+    built_in = isinstance(model.loss, str) or adapters.is_built_in(model.loss)
+    return built_in and all(adapters.is_built_in(getattr(model, it)) for it in ("train_step", "compute_loss"))
 
 
-def plain_faults(sample: Sample, model: keras.Model, *, training: bool) -> Iterator[Finding]:
+def plain_faults(sample: Sample, model: Model, *, training: bool) -> Iterator[Finding]:
     for column in (*sample.features, *sample.labels):
         if column.bad_row is not None:
             evidence = (
@@ -51,27 +49,28 @@ def _fits(shape: tuple[int | None, ...], wanted: tuple[int | None, ...]) -> bool
     )
 
 
-def feature_faults(sample: Sample, model: keras.Model) -> Iterator[Finding]:
+def feature_faults(sample: Sample, model: Model) -> Iterator[Finding]:
     inputs = getattr(model, "inputs", None) or []
     if len(inputs) != 1 or len(sample.features) != 1:
         return
     column, wanted = sample.features[0], inputs[0]
     what = f"the {sample.name}'s features"
-    if not _fits(column.shape, wanted.shape):
+    if not _fits(column.shape, tuple(wanted.shape)):
         evidence = f"{what} have the shape {column.shape} and the model takes {wanted.shape}"
         yield Finding("shape", evidence, "batch a Dataset exactly once, and reshape its rows to the model's input")
-    if (column.dtype.kind == "O") != (wanted.dtype == "string") or ("int" in wanted.dtype and not column.whole):
-        evidence = (
-            f"{what} are {'text' if column.dtype.kind == 'O' else column.dtype} and the model takes {wanted.dtype}"
-        )
+    dtype = tf.as_dtype(wanted.dtype)
+    if (column.dtype.kind == "O") != (dtype == tf.string) or (dtype.is_integer and not column.whole):
+        evidence = f"{what} are {'text' if column.dtype.kind == 'O' else column.dtype} and the model takes {dtype.name}"
         yield Finding("type", evidence, "convert them, or give the model's Input their dtype")
-    layers = [it for it in model.layers if not isinstance(it, _RESHAPING)]
+    kinds = adapters.of(model).keras.layers
+    reshaping = kinds.InputLayer, kinds.Flatten, kinds.Reshape, kinds.Dropout
+    layers = [it for it in model.layers if not isinstance(it, reshaping)]
     if not layers or not any(
-        layers[0].input is it for it in [wanted, *(it.output for it in model.layers if isinstance(it, _RESHAPING))]
+        layers[0].input is it for it in [wanted, *(it.output for it in model.layers if isinstance(it, reshaping))]
     ):
         return
     span = f"{what} go from {column.low:g} to {column.high:g}"
-    if isinstance(layers[0], keras.layers.Embedding) and (column.low < 0 or column.high >= layers[0].input_dim):
+    if isinstance(layers[0], kinds.Embedding) and (column.low < 0 or column.high >= layers[0].input_dim):
         mend = "raise the Embedding's input_dim, or map unknown ids to one of its rows"
         yield Finding("out-of-range", f"{span} and {layers[0].name} has {layers[0].input_dim} rows", mend)
     normalized = any("Normalization" in type(it).__name__ for it in layers[:3])
@@ -81,7 +80,7 @@ def feature_faults(sample: Sample, model: keras.Model) -> Iterator[Finding]:
         )
 
 
-def label_faults(sample: Sample, model: keras.Model, outputs: list[tf.Tensor]) -> Iterator[Finding]:
+def label_faults(sample: Sample, model: Model, outputs: list[tf.Tensor]) -> Iterator[Finding]:
     """For a model that Keras's own `train_step` compares with one built-in loss."""
     loss = model.loss if isinstance(model.loss, str) else getattr(model.loss, "__name__", type(model.loss).__name__)
     if _uses_labels(model) and len(outputs) == len(sample.labels) == 1:

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from rerail.aliases import Input, Leaf
+from rerail.aliases import Input, Leaf, Model
 from rerail.checks import contents, overlaps, row_order, samples, updates
 from rerail.checks.findings import FATAL, Finding
 from rerail.checks.samples import Sample
@@ -57,7 +57,7 @@ class Examination:
                 self.notes.append(f"only the first {len(sample.keys)} rows of the {name} were read")
         return sample
 
-    def run(self, model: keras.Model, data: Input, held_out: Input) -> None:
+    def run(self, model: Model, data: Input, held_out: Input) -> None:
         """`model` is None in a hand-written loop."""
         try:
             self._run_all(model, data, held_out)
@@ -65,7 +65,7 @@ class Examination:
             evidence, _, mend = str(error).rpartition(": ")
             self.findings.append(Finding("cannot-train", evidence or mend, mend))
 
-    def _run_all(self, model: keras.Model, data: Input, held_out: Input) -> None:
+    def _run_all(self, model: Model, data: Input, held_out: Input) -> None:
         training = self._sample("training data", data, "steps_per_epoch", shuffle=self._arguments["shuffle"])
         validation = None if held_out is None else self._sample("validation data", held_out, "validation_steps")
         agreed = len(set(self._group.gather(rows.fingerprint(training.first)))) == 1
@@ -93,7 +93,7 @@ class Examination:
             batch = rows.with_class_weights(training.first, weights) if weights else training.first
             self.findings += updates.compare(model, self._group, batch)
 
-    def _one_input(self, sample: Sample, source: Input, model: keras.Model, *, training: bool) -> Iterator[Finding]:
+    def _one_input(self, sample: Sample, source: Input, model: Model, *, training: bool) -> Iterator[Finding]:
         if isinstance(source, tf.data.Dataset):
             yield from row_order.zips(sample.name, source)
         yield from contents.plain_faults(sample, model, training=training)

@@ -14,18 +14,17 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-import keras
-
 import rerail
-from rerail.aliases import Input, Nest
+from rerail.aliases import Input, Model, Nest
 from rerail.checks.examination import Examination
 from rerail.checks.findings import FILE
 from rerail.feeds import arrays, inputs
-from rerail.loop import callbacks
+from rerail.loop import callbacks, take_over
 from rerail.loop import run as runs
 from rerail.loop.arguments import prepared
 from rerail.loop.batches import batches
 from rerail.loop.fit import fit
+from rerail.private import adapters
 from rerail.protocol import Settings, session_number
 from rerail.session import identity
 from rerail.trainer import script
@@ -36,7 +35,7 @@ _KILL_AT = 5
 
 
 class _Probe:
-    """Stands in for `rerail.fit` and `rerail.batches` under `rerail check`."""
+    """Stands in for `fit` and `rerail.batches` under `rerail check`."""
 
     def __init__(self, mode: str) -> None:
         self._mode, self._run, self._steps = mode, runs.current(), itertools.count(1)
@@ -48,6 +47,7 @@ class _Probe:
                 data = inputs.pack(arguments["x"], arguments["y"], arguments["sample_weight"])
                 split = inputs.split(data, arguments["validation_split"], arguments["validation_data"])
                 self._examine(arguments, arguments["model"], *split)
+        keras = adapters.of(arguments["model"]).keras
         keras.Model.save = keras.Model.save_weights = keras.Model.export = lambda *_, **__: None
         kept = [it for it in callbacks.listed(arguments["callbacks"]) if not callbacks.acts_once(it)]
         kept.append(keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: self._step()))
@@ -77,7 +77,7 @@ class _Probe:
             self._step()
         self._end()
 
-    def _examine(self, arguments: dict[str, Any], model: keras.Model, data: Input, held_out: Input) -> NoReturn:
+    def _examine(self, arguments: dict[str, Any], model: Model, data: Input, held_out: Input) -> NoReturn:
         examination = Examination(self._run, arguments)
         examination.run(model, data, held_out)
         if self._run.group.rank == 0:
@@ -106,5 +106,6 @@ def _bound(function: Callable[..., object], positional: tuple[Any, ...], named: 
 if __name__ == "__main__":
     probe = _Probe(sys.argv[1])
     vars(rerail).update(fit=probe.fit, batches=probe.batches)
+    vars(take_over).update(fit=probe.fit)
     del sys.path[0]
     script.execute(Settings.model_validate_json(sys.argv[2]))

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from rerail.aliases import Input, Leaf, Nest
-from rerail.checks.samples import dense, row_keys
+from rerail.checks.samples import by_path, dense, row_keys
 from rerail.feeds import arrays, rows
 
 
@@ -47,12 +47,7 @@ def assert_same_data(
 
 def _named(data: Nest) -> dict[str, Leaf]:
     parts = zip(("x", "y", "sample_weight"), keras.utils.unpack_x_y_sample_weight(data), strict=True)
-    return {
-        name + "".join(f"[{it!r}]" for it in path): leaf
-        for name, part in parts
-        for path, leaf in keras.tree.flatten_with_path(part)
-        if leaf is not None
-    }
+    return {path: leaf for name, part in parts for path, leaf in by_path(name, part).items()}
 
 
 def _compare_types(specs: dict[str, tf.TypeSpec], expected: dict[str, Leaf]) -> None:

@@ -101,11 +101,13 @@ class Sample:
 
 
 def _columns(name: str, data: Nest) -> list[Column]:
-    found = [(path, leaf) for path, leaf in keras.tree.flatten_with_path(data) if leaf is not None]
-    return [
-        Column(name + "".join(f"[{it!r}]" for it in path), (None, *leaf.shape[1:]), dense(leaf).dtype)
-        for path, leaf in found
-    ]
+    return [Column(path, (None, *leaf.shape[1:]), dense(leaf).dtype) for path, leaf in by_path(name, data).items()]
+
+
+def by_path(name: str, data: Nest) -> dict[str, Leaf]:
+    """The leaves, each under the expression that leads to it from `name`."""
+    pairs = zip(tf.__internal__.nest.yield_flat_paths(data), tf.nest.flatten(data), strict=True)
+    return {name + "".join(f"[{it!r}]" for it in path): leaf for path, leaf in pairs if leaf is not None}
 
 
 def _batches(source: Source) -> Iterator[Nest]:

@@ -2,40 +2,43 @@
 
 from collections.abc import Iterator
 
-import keras
 import numpy as np
+import tensorflow as tf
 
-from rerail.aliases import Nest
+from rerail.aliases import Model, Nest
 from rerail.checks.findings import Finding
 from rerail.exchange.ballot import Ballot
 from rerail.exchange.group import Group
 from rerail.feeds import rows
-from rerail.private import variables
+from rerail.private import adapters, variables
 from rerail.state import tensors
-from rerail.step.step import Step, new_seeds
+from rerail.step.step import new_seeds
+from rerail.step.traced import TracedStep
 
 _RATE = 0.1
 _DRAWS = 8
 _TOLERANCE = 0.01
 
 
-def _simplify(model: keras.Model) -> None:
+def _simplify(model: Model) -> None:
     """Plain gradient descent, since Adam would hide a wrong scale, and no dropout, whose noise would."""
-    for optimizer in variables.optimizers_of(model):
-        optimizer.update_step = lambda gradient, variable, _, own=optimizer: own.assign_sub(variable, _RATE * gradient)
+    for optimizer in adapters.of(model).optimizers(model):
+        optimizer.update_step = lambda gradient, variable, *_: variable.assign_sub(
+            _RATE * tf.convert_to_tensor(gradient)
+        )
         optimizer.gradient_accumulation_steps = optimizer.clipnorm = optimizer.global_clipnorm = optimizer.clipvalue = (
             None
         )
-    for layer in variables.layers_of(model):
+    for layer in adapters.of(model).layers(model):
         for name in ("rate", "dropout", "recurrent_dropout"):
             if isinstance(vars(layer).get(name), float) and (name != "rate" or "Dropout" in type(layer).__name__):
                 setattr(layer, name, 0.0)
 
 
-def _updates(model: keras.Model, group: Group, whole: Nest) -> np.ndarray:
+def _updates(model: Model, group: Group, whole: Nest) -> np.ndarray:
     """One row for each draw of whatever is random in the step. The weights are put back each time."""
     step, batch = (
-        Step(model.train_step, group, new_seeds(group.rank)),
+        TracedStep(model, "train_step", group, new_seeds(group.rank)),
         rows.share(whole, group.rank, group.workers),
     )
     spec = rows.spec_of(batch.data)
@@ -49,7 +52,7 @@ def _updates(model: keras.Model, group: Group, whole: Nest) -> np.ndarray:
     return np.array(found, "float64")
 
 
-def compare(model: keras.Model, group: Group, whole: Nest) -> Iterator[Finding]:
+def compare(model: Model, group: Group, whole: Nest) -> Iterator[Finding]:
     """Every rank must call this. It leaves the model unfit to train."""
     _simplify(model)
     one, two = (_updates(model, each, whole) for each in (Group(), group))
@@ -59,11 +62,7 @@ def compare(model: keras.Model, group: Group, whole: Nest) -> Iterator[Finding]:
     if not difference > tolerance * size + 3 * noise:
         return
     ratio = np.linalg.norm(two.mean(0)) / size
-    alone = [
-        it.name
-        for it in variables.layers_of(model)
-        if isinstance(it, keras.layers.BatchNormalization) and it.trainable and not it.synchronized
-    ]
+    alone = [it.name for it in adapters.of(model).batch_norms(model) if it.trainable and not it.synchronized]
     if alone:
         mend = f"pass synchronized=True to BatchNormalization, first {alone[0]}"
     elif ratio < 0.6:

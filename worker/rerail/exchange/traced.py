@@ -2,17 +2,18 @@
 
 import itertools
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import tensorflow as tf
 
 from rerail.aliases import Nest
+from rerail.exchange.sums import Sums
 from rerail.private import graphs
 from rerail.private.patches import collective_keys
 from rerail.private.patches.replacement import replaced
 
 _LASTING_KEYS = 1 << 30
-_SLOT_SIZE = 64
+_SLOT_SIZE = 2048
 
 
 @dataclass(frozen=True)
@@ -22,9 +23,10 @@ class _Slot:
     zeros: tf.Tensor
     total: tf.Tensor
     first_op: int
+    vectors: list[tf.Tensor] = field(default_factory=list)
 
 
-class TracedSums:
+class TracedSums(Sums):
     """The sums over all ranks in one trace of a step, inside `strategy.run`."""
 
     def __init__(self) -> None:
@@ -66,11 +68,13 @@ class TracedSums:
         It gets one of its own all the same if it is too long, or depends on the summed gradients.
         """
         slot, size = self._slot, vector.shape[0]
-        fits = slot and size <= _SLOT_SIZE and slot.zeros.graph is vector.graph
+        start = sum(it.shape[0] for it in slot.vectors) if slot else 0
+        fits = slot and start + size <= _SLOT_SIZE and vector.dtype == tf.float32 and slot.zeros.graph is vector.graph
         if not (slot and fits) or graphs.depends_on(vector, slot.zeros, first_op=slot.first_op):
             return self.total(vector)
-        graphs.replace_input(slot.zeros, tf.pad(vector, [[0, _SLOT_SIZE - size]]))
-        return slot.total[:size]
+        slot.vectors.append(vector)
+        graphs.replace_input(slot.zeros, tf.concat([*slot.vectors, tf.zeros(_SLOT_SIZE - start - size)], 0))
+        return slot.total[start : start + size]
 
 
 def _alone() -> bool:

@@ -9,11 +9,11 @@ import zlib
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from rerail.feeds import randomness
+from rerail.private import variables
 
 CONTAINERS = (list, tuple, set, frozenset, dict, collections.deque)
 _SCALARS = {type(None), bool, int, float, str}
@@ -100,7 +100,7 @@ def _outline(value: Any) -> object:
         return np.asarray(value.index[::step]), value.iloc[::step].to_numpy(), value.shape
     if library == "torch" and hasattr(value, "untyped_storage"):
         return value.detach().flatten()[:: max(1, value.numel() // _SAMPLE)].tolist()
-    if isinstance(value, (tf.Variable, keras.Variable)):
+    if variables.is_variable(value):
         return value.numpy()
     if isinstance(value, (enum.Enum, os.PathLike, range, bytes)):
         return str(value)

@@ -78,6 +78,18 @@ class Feed:
             check_types=False,
         )
 
+    def example(self) -> rows.Batch:
+        """A first batch, for a trial before any is read. Every rank must ask."""
+        batch = self.source.example()
+        if batch is None:
+            raise self._empty()
+        return self._weighted(batch)
+
+    def _weighted(self, batch: rows.Batch) -> rows.Batch:
+        if self._class_weight is None:
+            return batch
+        return dataclasses.replace(batch, data=rows.with_class_weights(batch.data, self._class_weight))
+
     def _open(self) -> None:
         if not self._opened:
             self.source.open(self._number)
@@ -135,9 +147,7 @@ class Feed:
         self._check_resume(batch)
         self._note_balance(batch)
         self._index, self.batch, self._last = self._index + 1, self.batch + 1, batch.whole
-        if self._class_weight is not None:
-            return dataclasses.replace(batch, data=rows.with_class_weights(batch.data, self._class_weight))
-        return batch
+        return self._weighted(batch)
 
     def _compare(self, batch: rows.Batch) -> None:
         seen = self._gather([rows.fingerprint(batch.whole), self.source.size])

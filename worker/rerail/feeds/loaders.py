@@ -55,7 +55,7 @@ class _Loader(ScriptObject):
         for number in (-1, -2 if reseeded else -1):
             self.open(number)
             if (first := self._next()) is not None:
-                self._spec = rows.spec_of(first)
+                self._first = first
                 seen.add(rows.fingerprint(first))
         self.close()
         return len(seen) < 2

@@ -44,6 +44,9 @@ class Generator(Source):
     def spec(self) -> NestSpec:
         return None if self._ahead is None else rows.spec_of(self._ahead)
 
+    def example(self) -> rows.Batch | None:
+        return None if self._ahead is None else rows.share(self._ahead, self._place.rank, self._place.workers)
+
     def open(self, number: int) -> None:
         pass
 

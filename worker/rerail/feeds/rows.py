@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from rerail.aliases import Leaf, Nest, NestSpec
 from rerail.errors import RerailError
+from rerail.private import adapters
 
 
 @dataclass(frozen=True)
@@ -139,7 +140,7 @@ def lists_as_arrays(data: Nest) -> Nest:
 def as_array(leaf: Leaf) -> Leaf:
     """As Keras would feed it: floats in its float type, and text as bytes."""
     if isinstance(leaf, (tf.RaggedTensor, tf.SparseTensor, tf.Tensor)):
-        return tf.cast(leaf, keras.config.floatx()) if leaf.dtype.is_floating else leaf
+        return tf.cast(leaf, adapters.floatx()) if leaf.dtype.is_floating else leaf
     if hasattr(leaf, "tocoo"):
         matrix = leaf.tocoo()
         indices = np.stack([matrix.row, matrix.col], axis=1).astype("int64")
@@ -147,7 +148,7 @@ def as_array(leaf: Leaf) -> Leaf:
     array = np.asarray(leaf)
     if array.dtype.kind in "USO" and all(isinstance(item, (str, bytes)) for item in array.flat):
         return tf.constant(array, tf.string)
-    return array.astype(keras.config.floatx(), copy=False) if array.dtype.kind in "fO" else array
+    return array.astype(adapters.floatx(), copy=False) if array.dtype.kind in "fO" else array
 
 
 def with_class_weights(data: Nest, class_weight: dict[int, float]) -> Nest:
@@ -159,7 +160,7 @@ def with_class_weights(data: Nest, class_weight: dict[int, float]) -> Nest:
     labels = np.asarray(y)
     if labels.ndim > 1:
         labels = labels[..., 0] if labels.shape[-1] == 1 else labels.argmax(-1)
-    weights = np.ones(labels.shape, keras.config.floatx())
+    weights = np.ones(labels.shape, adapters.floatx())
     for label, weight in class_weight.items():
         weights[np.round(labels) == int(label)] = weight
     return x, y, weights

@@ -22,10 +22,13 @@ class ScriptObject(Source):
         self._place = place
         self._number, self._index = -1, 0
         self._journal: Journal = []
-        self._spec: NestSpec = None
+        self._first: Nest = None
 
     def spec(self) -> NestSpec:
-        return self._spec
+        return None if self._first is None else rows.spec_of(self._first)
+
+    def example(self) -> rows.Batch | None:
+        return None if self._first is None else self._share(self._first)
 
     def journal(self) -> Journal:
         return copy.deepcopy(self._journal)

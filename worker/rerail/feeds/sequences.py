@@ -59,8 +59,7 @@ class Sequence(ScriptObject):
 
         It leaves the attributes as Keras does, which learns the type from two batches, or in version 2 from one.
         """
-        first = self._item(0)
-        self._spec = rows.spec_of(first)
+        first = self._first = self._item(0)
         changes = attributes.changes()
         if changes.saved and not changes.unsaved:
             attributes.restore(Changes({}, {}))

@@ -72,6 +72,11 @@ class Source(ABC):
     def read(self) -> rows.Batch | None:
         """None at the end of the pass."""
 
+    def example(self) -> rows.Batch | None:
+        """A first batch, before any pass is opened. It changes none of the batches that follow."""
+        self.open(0)
+        return self.read()
+
     def begin_call(self) -> None:  # noqa: B027
         """A `fit`, an `evaluate` or a validation begins."""
 

@@ -1,5 +1,7 @@
 """Making a model from a checkpoint alone, and starting a model from another run's weights."""
 
+import contextlib
+import io
 import json
 import os
 import re
@@ -11,49 +13,55 @@ from pathlib import Path
 import keras
 import tensorflow as tf
 
+from rerail.aliases import Model
 from rerail.checkpoint.bundle import Bundle
 from rerail.checkpoint.reader import match
 from rerail.checkpoint.stored import StoredCheckpoint
 from rerail.errors import RerailError
 from rerail.inspection import plain_checkpoints
-from rerail.private import variables
+from rerail.private import adapters, variables
 from rerail.rundir.directory import RunDirectory
 from rerail.rundir.names import CheckpointName
-from rerail.state.snapshot import VariableSpec
+from rerail.state.snapshot import RankRecord, VariableSpec
 
 
 def export(directory: RunDirectory, name: CheckpointName, output: Path, form: str) -> None:
     output.parent.mkdir(parents=True, exist_ok=True)
     with StoredCheckpoint(directory, name) as stored:
-        model = _rebuild(stored.record().architecture, name)
+        model = _rebuild(stored.record(), name)
         _fill(model, stored)
     # TensorFlow takes some paths as patterns, and a failure must leave no half of a model.
     with warnings.catch_warnings(action="ignore"), tempfile.TemporaryDirectory(prefix="rerail-") as scratch:
         if form == "keras":
             model.save(f"{scratch}/model.keras")
         elif form == "saved-model":
-            model.export(f"{scratch}/model", format="tf_saved_model", verbose=False)
+            with contextlib.redirect_stdout(io.StringIO()):
+                model.export(f"{scratch}/model")
         else:
             _write_saver_files(model, Path(scratch, "model"))
         for path in Path(scratch).iterdir():
             shutil.move(path, f"{output}{path.suffix}" if form == "saver" else output)
 
 
-def _rebuild(architecture: str | None, name: CheckpointName) -> keras.Model:
+def _rebuild(record: RankRecord, name: CheckpointName) -> Model:
     mend = "call rerail.export in the script instead"
-    if architecture is None:
+    if record.architecture is None:
         raise RerailError(f"{name} does not describe its model, which has no config: {mend}")
     try:
-        return keras.saving.deserialize_keras_object(json.loads(architecture), safe_mode=True)
+        adapter = adapters.keras_2() if record.keras == "tf_keras" else adapters.KERAS_3
+        return adapter.keras.saving.deserialize_keras_object(json.loads(record.architecture), safe_mode=True)
     except Exception as error:
         cause = str(error).strip().splitlines()[0][:200]
         raise RerailError(f"Keras cannot rebuild the model of {name} without its code ({cause}): {mend}") from None
 
 
-def _fill(model: keras.Model, stored: StoredCheckpoint) -> None:
+def _fill(model: Model, stored: StoredCheckpoint) -> None:
     record, bundle = stored.record(), stored.bundle()
-    weights = [it for it in model.variables if not variables.is_seed(it)]
-    wanted = [VariableSpec(f"{index}: {it.path}", it.dtype, list(it.shape)) for index, it in enumerate(weights)]
+    weights = [it for it in adapters.of(model).variables(model) if not variables.is_seed(it)]
+    wanted = [
+        VariableSpec(f"{index}: {variables.path(it)}", variables.local(it).dtype.name, list(it.shape))
+        for index, it in enumerate(weights)
+    ]
     # A `fit` has its model's variables under model/, and a hand-written loop under the name that it tracked.
     holders: dict[str, list[VariableSpec]] = {}
     for entry in record.variables:
@@ -67,8 +75,10 @@ def _fill(model: keras.Model, stored: StoredCheckpoint) -> None:
         variable.assign(bundle.read(key))
 
 
-def _write_saver_files(model: keras.Model, prefix: Path) -> None:
+def _write_saver_files(model: Model, prefix: Path) -> None:
     """The graph's inputs and outputs are in its collections `inputs` and `outputs`."""
+    if adapters.of(model) is not adapters.KERAS_3:
+        raise RerailError("a Keras 2 model cannot be written as a Saver's files: export it as a SavedModel")
     v1, weights = tf.compat.v1, model.get_weights()
     with tf.Graph().as_default() as graph, v1.Session() as session:
         copy = keras.saving.deserialize_keras_object(keras.saving.serialize_keras_object(model), safe_mode=True)
@@ -86,7 +96,7 @@ def _write_saver_files(model: keras.Model, prefix: Path) -> None:
 
 
 def load_weights(
-    model: keras.Model, source: str | os.PathLike[str], *, step: int | None = None, names: dict[str, str] | None = None
+    model: Model, source: str | os.PathLike[str], *, step: int | None = None, names: dict[str, str] | None = None
 ) -> None:
     """Gives a built model the weights of another run's checkpoint, or of any TensorFlow checkpoint.
 
@@ -108,16 +118,16 @@ def load_weights(
             _fill(model, stored)
 
 
-def _fill_by_name(model: keras.Model, bundle: Bundle, names: dict[str, str], source: str) -> None:
+def _fill_by_name(model: Model, bundle: Bundle, names: dict[str, str], source: str) -> None:
     stored, found, problems = bundle.describe(), [], []
     for weight in model.weights:
-        parts = weight.path.split("/")
-        choices = [f"model/{weight.path}", *("/".join(parts[index:]) for index in range(max(1, len(parts) - 1)))]
-        key = next((it for it in [names.get(weight.path), *choices] if it in stored), None)
+        parts = (path := variables.path(weight)).split("/")
+        choices = [f"model/{path}", *("/".join(parts[index:]) for index in range(max(1, len(parts) - 1)))]
+        key = next((it for it in [names.get(path), *choices] if it in stored), None)
         if key is None:
-            problems.append(f"{weight.path} is not there")
+            problems.append(f"{path} is not there")
         elif stored[key][1] != list(weight.shape):
-            problems.append(f"{weight.path} is {list(weight.shape)} and {key} is {stored[key][1]}")
+            problems.append(f"{path} is {list(weight.shape)} and {key} is {stored[key][1]}")
         else:
             found.append((weight, key))
     if problems:

@@ -6,36 +6,32 @@ from collections.abc import Iterator
 import keras
 import tensorflow as tf
 
-from rerail.aliases import Input
+from rerail.aliases import Input, Model
 from rerail.errors import RerailError
 from rerail.feeds import inputs, randomness
 from rerail.feeds.feed import Feed
 from rerail.feeds.source import Place
 from rerail.loop.run import Run
-from rerail.private import variables
+from rerail.private import adapters, variables
 
 
 @contextlib.contextmanager
-def prepared(model: keras.Model, call: str) -> Iterator[None]:
+def prepared(model: Model, call: str) -> Iterator[None]:
     """Checks a model and makes its variables plain. The script's random state is as before when this ends."""
-    if not isinstance(model, keras.Model):
-        keras_2 = type(model).__module__.startswith(("tf_keras", "tensorflow.python.keras"))
-        if keras_2 or hasattr(model, "compiled_loss"):
-            raise RerailError("this is a Keras 2 model (tf_keras): rerail needs Keras 3, so `import keras`")
+    if not isinstance(model, (adapter := adapters.of(model)).keras.Model):
         raise RerailError(f"rerail.{call} takes a Keras model first, not a {type(model).__name__}")
     if keras.backend.backend() != "tensorflow":
         raise RerailError(f"Keras runs on {keras.backend.backend()}: set KERAS_BACKEND=tensorflow")
-    if not model.compiled:
-        raise RerailError(f"call model.compile() before rerail.{call}")
-    if model.run_eagerly:
-        raise RerailError("run_eagerly=True is not supported, because rerail traces the step to find its state")
+    if not adapter.is_compiled(model):
+        raise RerailError(f"call model.compile() before {call}")
     with contextlib.ExitStack() as stack:
         stack.enter_context(randomness.preserved())
         stack.enter_context(variables.op_seeds_preserved())
         if tf.distribute.has_strategy():  # the script is inside a scope of its own
             stack.enter_context(variables.as_one_process())
             stack.enter_context(variables.creating_plain())
-        variables.unmirror(model)
+        if adapter.is_mirrored(model):
+            adapter.unmirror(model)
         yield
 
 

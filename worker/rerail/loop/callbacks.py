@@ -4,27 +4,22 @@ import functools
 import sys
 import weakref
 import zlib
-from collections.abc import Callable, Sequence
-from typing import TypeAlias, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
 
-import keras
-from keras.callbacks import Callback
+import tensorflow as tf
 
+from rerail.aliases import Callback, Model
 from rerail.errors import RerailError
+from rerail.private import adapters
 from rerail.session.identity import Session
 from rerail.state.callback_state import CallbackStates
 
 T = TypeVar("T")
-GivenCallbacks: TypeAlias = Sequence[Callback] | keras.callbacks.CallbackList | None
+GivenCallbacks: TypeAlias = Any
+"""A callback, a sequence of them, a `CallbackList`, or None."""
 
-_WRITERS = (
-    keras.callbacks.CSVLogger,
-    keras.callbacks.ModelCheckpoint,
-    keras.callbacks.OrbaxCheckpoint,
-    keras.callbacks.ProgbarLogger,
-    keras.callbacks.RemoteMonitor,
-    keras.callbacks.TensorBoard,
-)
+_WRITERS = ("CSVLogger", "ModelCheckpoint", "OrbaxCheckpoint", "ProgbarLogger", "RemoteMonitor", "TensorBoard")
 _rank_zero_only: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
 
 
@@ -36,11 +31,11 @@ def on_rank_zero(callback: T) -> T:
 
 def acts_once(callback: Callback) -> bool:
     """Whether a callback reaches outside the process, so that only rank 0 runs it."""
-    return isinstance(callback, _WRITERS) or id(callback) in _rank_zero_only
+    return _is(callback, *_WRITERS) or id(callback) in _rank_zero_only
 
 
 def listed(given: GivenCallbacks) -> list[Callback]:
-    return list(given.callbacks if isinstance(given, keras.callbacks.CallbackList) else keras.tree.flatten(given or []))
+    return list(given.callbacks if _is(given, "CallbackList") else tf.nest.flatten(given or []))
 
 
 class Callbacks:
@@ -50,7 +45,7 @@ class Callbacks:
         self,
         given: GivenCallbacks,
         session: Session,
-        model: keras.Model,
+        model: Model,
         *,
         verbose: int | str,
         epochs: int,
@@ -58,13 +53,13 @@ class Callbacks:
         fit: bool,
     ) -> None:
         self._session, self.states = session, CallbackStates()
-        every = _checked(listed(given), session)
+        every, adapter = _checked(listed(given), session), adapters.of(model)
         if verbose == "auto":
             verbose = 1 if sys.stdout.isatty() else 2
         if fit:
-            self.history = model.history = _find_or_add(every, keras.callbacks.History)
+            self.history = model.history = _find_or_add(every, "History", adapter.keras.callbacks.History)
         if verbose:
-            _find_or_add(every, keras.callbacks.ProgbarLogger)
+            _find_or_add(every, "ProgbarLogger", adapter.progress_bar)
 
         def attach(name: str, callback: Callback) -> None:
             callback.set_model(model)
@@ -84,7 +79,7 @@ class Callbacks:
                 session.when_begun(functools.partial(attach, name, callback))
         self.kinds = zlib.crc32(repr(list(self._without_writers())).encode())
         """Differs between ranks whose callbacks may treat the model differently."""
-        self.model_files = {str(it.filepath) for it in every if isinstance(it, keras.callbacks.ModelCheckpoint)}
+        self.model_files = {str(it.filepath) for it in every if _is(it, "ModelCheckpoint")}
         self._hooks: dict[str, list[Callable[..., None]]] = {}
 
     def call(self, hook: str, *arguments: object) -> None:
@@ -94,8 +89,8 @@ class Callbacks:
         for method in self._hooks[hook]:
             method(*arguments)
 
-    def csv_loggers(self) -> dict[str, keras.callbacks.CSVLogger]:
-        return {name: it for name, it in self._named.items() if isinstance(it, keras.callbacks.CSVLogger)}
+    def csv_loggers(self) -> dict[str, Callback]:
+        return {name: it for name, it in self._named.items() if _is(it, "CSVLogger")}
 
     def leave_out_writers(self) -> None:
         """For a call that an earlier session has made: later stages may have added to the files that it wrote."""
@@ -110,19 +105,23 @@ class Callbacks:
             )
 
     def _without_writers(self) -> dict[str, Callback]:
-        return {name: it for name, it in self._named.items() if not isinstance(it, _WRITERS)}
+        return {name: it for name, it in self._named.items() if not _is(it, *_WRITERS)}
 
 
 def _checked(callbacks: list[Callback], session: Session) -> list[Callback]:
     for callback in callbacks:
-        if not isinstance(callback, Callback):
-            raise RerailError(f"callbacks holds a {type(callback).__name__}, which is no Keras 3 callback")
-        if isinstance(callback, keras.callbacks.BackupAndRestore):
-            session.announce("CallbackIgnored", "BackupAndRestore is left out: rerail.fit does its job")
-    return [it for it in callbacks if not isinstance(it, keras.callbacks.BackupAndRestore)]
+        if not _is(callback, "Callback"):
+            raise RerailError(f"callbacks holds a {type(callback).__name__}, which is no Keras callback")
+        if _is(callback, "BackupAndRestore"):
+            session.announce("CallbackIgnored", "BackupAndRestore is left out: rerail does its job", warning=False)
+    return [it for it in callbacks if not _is(it, "BackupAndRestore")]
 
 
-def _find_or_add(callbacks: list[Callback], kind: type[Callback]) -> Callback:
-    if not any(isinstance(it, kind) for it in callbacks):
-        callbacks.append(kind())
-    return next(it for it in callbacks if isinstance(it, kind))
+def _find_or_add(callbacks: list[Callback], kind: str, make: Callable[[], Callback]) -> Callback:
+    if not any(_is(it, kind) for it in callbacks):
+        callbacks.append(make())
+    return next(it for it in callbacks if _is(it, kind))
+
+
+def _is(callback: object, *kinds: str) -> bool:
+    return any(isinstance(callback, adapters.classes(f"callbacks.{kind}")) for kind in kinds)

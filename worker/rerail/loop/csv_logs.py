@@ -3,8 +3,7 @@
 import contextlib
 import os
 
-import keras
-
+from rerail.aliases import Callback
 from rerail.checkpoint.reader import SavedStage
 from rerail.loop.run import Run
 from rerail.rundir import stores
@@ -12,7 +11,7 @@ from rerail.state import values
 from rerail.state.callback_state import file_size
 
 
-def rewind(loggers: dict[str, keras.callbacks.CSVLogger], saved: SavedStage | None, run: Run) -> None:
+def rewind(loggers: dict[str, Callback], saved: SavedStage | None, run: Run) -> None:
     """Cuts each file back to the rows that the checkpoint knew of, before its logger opens it."""
     sizes = values.decode(saved.record.callbacks, saved.arrays()) if saved and loggers else None
     for name, logger in loggers.items():
@@ -23,7 +22,7 @@ def rewind(loggers: dict[str, keras.callbacks.CSVLogger], saved: SavedStage | No
                 os.truncate(logger.filename, size)
 
 
-def _first_size(name: str, logger: keras.callbacks.CSVLogger, run: Run) -> int | None:
+def _first_size(name: str, logger: Callback, run: Run) -> int | None:
     """What an appending logger found when the stage first began, for a session that begins the stage again."""
     if not (logger.append and run.directory):
         return None

@@ -1,10 +1,11 @@
 """The epochs of a `fit`: Keras's callbacks and validation around the lockstep driver, and resuming among them."""
 
 import contextlib
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
 import keras
 
+from rerail.aliases import Model
 from rerail.exchange.ballot import Tally
 from rerail.feeds import randomness
 from rerail.feeds.feed import Feed
@@ -16,7 +17,8 @@ from rerail.loop.evaluate import Evaluation
 from rerail.loop.lockstep import Lockstep
 from rerail.loop.run import Run
 from rerail.loop.stage import Stage
-from rerail.private import functions, variables
+from rerail.private import adapters, functions, variables
+from rerail.protocol import Notice
 from rerail.rundir.records import Arguments
 from rerail.state import discovery, tensors
 from rerail.state.data_state import DataState
@@ -24,7 +26,8 @@ from rerail.state.fit_state import FitState
 from rerail.state.state import State
 from rerail.state.variable_set import VariableSet
 from rerail.step import logs as step_logs
-from rerail.step.step import Step
+from rerail.step import self_check
+from rerail.step.kinds import step_for
 
 
 class EpochLoop:
@@ -33,7 +36,7 @@ class EpochLoop:
     def __init__(
         self,
         run: Run,
-        model: keras.Model,
+        model: Model,
         feed: Feed,
         callbacks: Callbacks,
         validation: Evaluation | None,
@@ -42,28 +45,34 @@ class EpochLoop:
         epochs: range,
     ) -> None:
         self._run, self._model, self._feed, self._callbacks, self._validation = run, model, feed, callbacks, validation
+        self._adapter = adapter = adapters.of(model)
         _build_ahead(model)
-        step = Step(model.train_step, run.group, seeds, regular=feed.source.regular, own_shapes=feed.own_shapes)
-        self._step, self._traced = step, step.trace(feed.spec())
-        alike, self._from_rows = discovery.own_writes(model, step.optimizers, self._traced, step.used)
+        self._step = step = step_for(model, "train_step", feed, run.group, seeds)
+        step.prepare(feed)
+        alike, self._from_rows = discovery.own_writes(model, step.optimizers, step.traced, step.used)
         found = [
             *discovery.of_model(model, step.optimizers, step.used, alike),
             discovery.Entry("seeds/tensorflow", seeds.state, "seed"),
             *discovery.of_tracked(run.tracked),
             *discovery.of_step(step.used),
         ]
+        found = [it._replace(role="total") if id(variables.local(it.variable)) in step.totals else it for it in found]
         self._variables = VariableSet(found, run.group)
-        self._row_dependent = [it.variable for it in self._variables.unshared if id(it.variable) not in alike]
+        self._row_dependent = [
+            it.variable for it in self._variables.unshared if it.role != "total" and id(it.variable) not in alike
+        ]
         self._fit_state = FitState(model, callbacks.states, validation.feed if validation else None)
-        data = DataState(feed, validation.feed if validation else None, [self._traced], callbacks.states.watched())
+        traces = [step.traced] if step.traced else []
+        data = DataState(feed, validation.feed if validation else None, traces, callbacks.states.watched())
         state = State(self._variables, run.tracked, self._fit_state, data, input_draws=feed.source.draws_in_background)
 
-        rates = [rate for rate in map(variables.learning_rate_variable, step.optimizers) if rate is not None]
+        rates = [rate for rate in map(adapter.learning_rate_variable, step.optimizers) if rate is not None]
         self._rates = {f"learning_rate_{n}" if n else "learning_rate": rate for n, rate in enumerate(rates)}
         self._given_rates = {name: float(str(rate.numpy())) for name, rate in self._rates.items()}
-        if run.session.is_understudy:
-            functions.prepare(self._traced)
+        if run.session.is_understudy and step.traced:
+            functions.prepare(step.traced)
         self.stage = Stage(run, state, feed, {**arguments, **self._given_rates}, epochs)
+        self._unchecked = self.stage.resume_plan.action == "start" and run.group.workers > 1
 
     def run(self, validated: Container[int]) -> None:
         """`validated` has the numbers, from 1, of the epochs that end with a validation."""
@@ -80,8 +89,7 @@ class EpochLoop:
     def _enter(self) -> None:
         stage, run = self.stage, self._run
         if stage.resume_plan.action == "start":
-            for notice in caveats(self._model, self._step, self._traced, self._from_rows, run.group.workers):
-                run.session.announce(notice.reason, notice.message, warning=notice.warning)
+            self._announce(caveats(self._step, self._from_rows))
         # Resuming a feed can reseed NumPy, so the training feed must be resumed last.
         if stage.saved and self._validation and (position := stage.saved.record.validation):
             if stage.resume_plan.action == "skip":
@@ -95,6 +103,10 @@ class EpochLoop:
             message = f"two stages write {path}, so after a restart the code between them may read the later one's"
             stage.warn_if_new("Inexact", f"{message}: give each ModelCheckpoint a path of its own")
         run.model_files |= self._callbacks.model_files
+
+    def _announce(self, notices: Iterable[Notice]) -> None:
+        for notice in notices:
+            self._run.session.announce(notice.reason, notice.message, warning=notice.warning)
 
     def _restore(self) -> None:
         """A learning rate that was edited in the script wins over the saved one."""
@@ -142,11 +154,14 @@ class EpochLoop:
 
     def _train_epoch(self) -> bool:
         """Returns whether there was any data."""
-        callbacks, model, every = self._callbacks, self._model, self._model.steps_per_execution
+        callbacks, model, every = self._callbacks, self._model, self._adapter.steps_per_execution(self._model)
         index, tally = self._feed.batch - 1, Tally()
         for batch in (lockstep := Lockstep(self._feed, self.stage, trains=True)):
             index = self._feed.batch - 1
             stopping = bool(model.stop_training)
+            if self._unchecked:
+                self._unchecked = False
+                self._announce(self_check.findings(self._step, batch))
             if index % every == 0 and not stopping:
                 callbacks.call("on_train_batch_begin", index, {})
             tally = self._make_step(lockstep, batch, stopping=stopping)
@@ -179,7 +194,8 @@ class EpochLoop:
     def _end_epoch(self, epoch: int, *, validate: bool) -> None:
         stage = self.stage
         self._variables.average_statistics(self._fit_state.rows)
-        logs = step_logs.merged(self._model, self._run.group, self._fit_state.logs)
+        self._variables.align("total")  # a callback of rank 0's alone may have evaluated the model
+        logs = step_logs.of_epoch(self._model, self._fit_state.logs)
         if self._validation and validate:
             stage.progress.send(activity="evaluating")
             reseeds = self._validation.feed.source.draws_in_background
@@ -191,18 +207,16 @@ class EpochLoop:
         stage.end_epoch(logs)
 
     def _end_training(self) -> None:
-        model = self._model
         self.stage.progress.send(activity="callbacks")
-        if isinstance(model.optimizer, keras.Optimizer) and model.optimizer.built:
-            model.optimizer.finalize_variable_values(model.trainable_weights)
+        self._adapter.finalize(self._model)
         self._callbacks.call("on_train_end", self.stage.epoch_logs)
         self._variables.align("shared", "statistic")  # a callback on rank 0 alone may have set the weights
 
 
-def _build_ahead(model: keras.Model) -> None:
+def _build_ahead(model: Model) -> None:
     """Saves tracing the step twice, where it is plain what the first trace would build."""
     variables.global_seed()
-    usual = type(model).train_step is keras.Model.train_step and all(it.built for it in variables.layers_of(model))
-    if usual and model.optimizer and not model.optimizer.built and model.trainable_variables:
-        with keras.name_scope(model.optimizer.name):
-            model.optimizer.build(model.trainable_variables)
+    adapter = adapters.of(model)
+    usual = type(model).train_step is adapter.keras.Model.train_step and all(it.built for it in adapter.layers(model))
+    if usual and model.optimizer and model.trainable_variables:
+        adapter.build_optimizer(model)

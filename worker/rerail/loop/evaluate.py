@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from rerail.aliases import Input, Logs, Nest
+from rerail.aliases import Input, Logs, Model, Nest
 from rerail.errors import RerailError
 from rerail.exchange.group import Group
 from rerail.feeds import inputs, randomness
@@ -14,13 +14,14 @@ from rerail.loop.arguments import opened_feed, prepared
 from rerail.loop.callbacks import Callbacks, GivenCallbacks
 from rerail.loop.lockstep import Lockstep
 from rerail.loop.stage import Stage
-from rerail.private import variables
+from rerail.private import adapters
 from rerail.step import logs as step_logs
-from rerail.step.step import Step, new_seeds
+from rerail.step.kinds import step_for
+from rerail.step.step import new_seeds
 
 
 def evaluate(
-    model: keras.Model,
+    model: Model,
     x: Input = None,
     y: Nest = None,
     batch_size: int | None = None,
@@ -39,25 +40,24 @@ def evaluate(
         run.session.line.report(activity="evaluating")
         seeds = new_seeds(randomness.derive(run.seed, run.group.rank))
         logs = Evaluation(model, feed, run.group, seeds).run(hooks)
-    return logs if return_dict else variables.flatten_logs(model, logs)
+    return logs if return_dict else adapters.of(model).flatten_logs(model, logs)
 
 
 class Evaluation:
     """Passes of a model's `test_step` over one feed."""
 
-    def __init__(self, model: keras.Model, feed: Feed, group: Group, seeds: keras.random.SeedGenerator) -> None:
+    def __init__(self, model: Model, feed: Feed, group: Group, seeds: keras.random.SeedGenerator) -> None:
         if feed.source.endless and not feed.steps:
             raise RerailError(
                 "the data to evaluate on never ends: pass `validation_steps` to fit, or `steps` to evaluate"
             )
-        self.feed, self._model, self._group = feed, model, group
-        self._step = Step(model.test_step, group, seeds, regular=feed.source.regular, own_shapes=feed.own_shapes)
+        self.feed, self._model = feed, model
+        self._step = step_for(model, "test_step", feed, group, seeds)
 
     def run(self, callbacks: Callbacks, stage: Stage | None = None) -> Logs:
         """`stage` is the `fit` that this validates."""
         model, feed = self._model, self.feed
-        self._step.trace(feed.spec())
-        metrics = [variables.local(variable) for variable in model.metrics_variables]
+        self._step.prepare(feed)
         model.stop_evaluating = False
         feed.source.begin_call()
         callbacks.call("on_test_begin", {})
@@ -66,11 +66,11 @@ class Evaluation:
         for batch in (lockstep := Lockstep(feed, stage, trains=False)):
             callbacks.call("on_test_batch_begin", feed.batch - 1, {})
             ballot = lockstep.ballot(stop=bool(model.stop_evaluating))
-            result = self._step(batch, feed.spec(batch), ballot, undo_if_no_rows=metrics)
+            result = self._step(batch, feed.spec(batch), ballot, undo_if_no_rows=[])
             lockstep.conclude(batch, result)
             callbacks.call("on_test_batch_end", feed.batch - 1, logs := result.logs)
         feed.end_epoch(stopped=bool(model.stop_evaluating))
         feed.rewind()
-        logs = step_logs.merged(model, self._group, logs)
+        logs = step_logs.of_epoch(model, logs)
         callbacks.call("on_test_end", logs)
         return logs

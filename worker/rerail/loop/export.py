@@ -6,8 +6,7 @@ import re
 import warnings
 from pathlib import Path
 
-import keras
-
+from rerail.aliases import Model
 from rerail.errors import RerailError
 from rerail.loop import run as runs
 from rerail.rundir import exports
@@ -16,7 +15,7 @@ from rerail.rundir.names import export_name
 from rerail.session.identity import Session
 
 
-def export(model: keras.Model, name: str = "model") -> str:
+def export(model: Model, name: str = "model") -> str:
     """Rank 0 writes the model into this session's export folder, whose location is returned. The others only return.
 
     When the job succeeds, that folder is copied to `export/`.
@@ -30,13 +29,15 @@ def after_script() -> str | None:
     """Exports the last model unless the script has exported one. Returns the export's folder."""
     run = runs.current()
     if not run.directory:
-        run.session.announce("NothingTrained", "the script never called rerail.fit, so nothing was checkpointed")
+        run.session.announce(
+            "NothingTrained", "the script trained no model through rerail, so nothing was checkpointed"
+        )
     if not run.exported and run.last_model is not None:
         _export(run.last_model, "model", strict=False)
     return export_name(run.session.id) if run.exported else None
 
 
-def _export(model: keras.Model, name: str, *, strict: bool) -> str:
+def _export(model: Model, name: str, *, strict: bool) -> str:
     run = runs.current()
     session = run.session
     session.wait_until_begun()
@@ -55,7 +56,7 @@ def _export(model: keras.Model, name: str, *, strict: bool) -> str:
     return f"{directory}/{folder}"
 
 
-def _write_each_form(model: keras.Model, path: Path, session: Session, *, strict: bool) -> None:
+def _write_each_form(model: Model, path: Path, session: Session, *, strict: bool) -> None:
     """A form that fails leaves nothing at `path`. Unless `strict`, it only warns."""
     for write in (_write_keras, _write_saved_model):
         with session.folders.temporary() as partial:
@@ -70,10 +71,10 @@ def _write_each_form(model: keras.Model, path: Path, session: Session, *, strict
                     written.rename(path.with_name(written.name))
 
 
-def _write_keras(model: keras.Model, path: Path) -> None:
+def _write_keras(model: Model, path: Path) -> None:
     model.save(f"{path}.keras")
 
 
-def _write_saved_model(model: keras.Model, path: Path) -> None:
+def _write_saved_model(model: Model, path: Path) -> None:
     with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
-        model.export(path, format="tf_saved_model", verbose=False)
+        model.export(str(path))

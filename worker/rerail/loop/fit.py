@@ -3,23 +3,22 @@
 import inspect
 import os
 
-import keras
-
-from rerail.aliases import Input, Nest
+from rerail.aliases import Callback, Input, Model, Nest
 from rerail.feeds import inputs, randomness
-from rerail.loop import overrides
+from rerail.loop import overrides, versions
 from rerail.loop import run as runs
 from rerail.loop.arguments import opened_feed, prepared
 from rerail.loop.callbacks import Callbacks, GivenCallbacks
 from rerail.loop.epochs import EpochLoop
 from rerail.loop.evaluate import Evaluation
 from rerail.loop.run import Run
+from rerail.private import adapters
 from rerail.rundir.records import Arguments
 from rerail.step.step import new_seeds
 
 
 def fit(
-    model: keras.Model,
+    model: Model,
     x: Input = None,
     y: Nest = None,
     batch_size: int | None = None,
@@ -38,7 +37,7 @@ def fit(
     validation_freq: int | list[int] = 1,
     *,
     directory: str | os.PathLike[str] | None = None,
-) -> keras.callbacks.History:
+) -> Callback:
     """`model.fit` on all workers, from wherever the run stands. Every rank must call it. Returns the History.
 
     `batch_size` is global. `x` may also be a function from a `tf.distribute.InputContext` to that worker's Dataset.
@@ -50,6 +49,8 @@ def fit(
     if overrides.skips_own_fit(model):
         return overrides.call_own_fit(model, fit, _beyond_defaults(given))
     with prepared(model, "fit"), run.attempt(model), run.collective_call(defer_join=True) as stack:
+        stack.enter_context(adapters.of(model).as_compiled(model))
+        versions.check(run, model)
         randomness.reseed(randomness.derive(run.seed, run.cursor.stage))
         data, held_out = inputs.split(inputs.pack(x, y, sample_weight), validation_split, validation_data)
         feed = stack.enter_context(

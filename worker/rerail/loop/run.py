@@ -5,19 +5,19 @@ import functools
 import sys
 import traceback
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
-import keras
 import tensorflow as tf
 
+from rerail.aliases import Model
 from rerail.checkpoint import join
 from rerail.checkpoint.stored import StoredCheckpoint
 from rerail.errors import RerailError
 from rerail.exchange.group import Group
 from rerail.exchange.peer_loss import PeerLost
 from rerail.loop.cursor import Cursor
-from rerail.private import variables
+from rerail.private import adapters, variables
 from rerail.protocol import Exit, session_number
 from rerail.rundir.directory import RunDirectory
 from rerail.rundir.names import CheckpointName, session_id
@@ -34,7 +34,7 @@ class _Attempt(NamedTuple):
 
     call: object
     stage: int
-    model: keras.Model
+    model: Model
     """Held, so that no other takes its id."""
 
 
@@ -52,10 +52,14 @@ class Run:
         self.tracked: dict[str, object] = {}
         self.model_files: set[str] = set()
         """The paths of the stages' `ModelCheckpoint` callbacks."""
-        self.last_model: keras.Model | None = None
+        self.last_model: Model | None = None
         self.exported = False
         self.left_a_loop = False
         """Whether the script has left a `batches` loop before its end."""
+        self.open_calls = 0
+        """The `fit`, `evaluate` and `batches` calls that are under way."""
+        self.takes_over: Callable[[], bool] = lambda: False
+        """Whether `model.fit` means `rerail.fit` in this run."""
         self._saved: dict[int, StoredCheckpoint] = {}
         self._joined = False
         self._failed: _Attempt | None = None
@@ -65,7 +69,7 @@ class Run:
     @property
     def seed(self) -> int:
         """The script's own, if it has set one."""
-        own = variables.script_seed()
+        own = adapters.loaded()[-1].script_seed()
         return self.session.settings.seed if own is None else own
 
     @contextlib.contextmanager
@@ -83,7 +87,11 @@ class Run:
                 self._code = code_hash()
             if not (defer_join and self.session.is_understudy):
                 self.join()
-            yield stack
+            self.open_calls += 1
+            try:
+                yield stack
+            finally:
+                self.open_calls -= 1
 
     @contextlib.contextmanager
     def ending_if_a_peer_is_lost(self) -> Iterator[None]:
@@ -94,7 +102,7 @@ class Run:
             self.session.line.end(Exit(kind="peer", message=str(lost)))
 
     @contextlib.contextmanager
-    def attempt(self, model: keras.Model) -> Iterator[None]:
+    def attempt(self, model: Model) -> Iterator[None]:
         """Around a `fit`. One that raised, and that a loop makes again with the same model, stays the same stage.
 
         The failure may not come again in the next session, whose first attempt must then find the checkpoint.
@@ -113,7 +121,7 @@ class Run:
             return
         session.wait_until_begun()
         self._joined, self.directory = True, RunDirectory.at(session.settings.directory)
-        joined = join.join(session, self.directory, self.group, self._code or "")
+        joined = join.join(session, self.directory, self.group, self._code or "", take_over=self.takes_over())
         self.run_id, self._saved = joined.run_id, {stored.manifest.stage: stored for stored in joined.stages}
         step = joined.stages[-1].name.step if joined.stages else 0
         if joined.stages and not session.assignment:
@@ -170,7 +178,7 @@ def track(name: str, thing: T) -> T:
     It is a variable, a Keras layer, optimizer or metric, a `tf.Module`, a `tf.random.Generator`, or an object whose
     `get_state()` gives numbers, text, arrays, lists and dicts for its `set_state(state)`. Each rank keeps its own.
     """
-    variable = isinstance(thing, (tf.Variable, keras.Variable, tf.random.Generator)) or hasattr(thing, "variables")
+    variable = variables.is_variable(thing) or isinstance(thing, tf.random.Generator) or hasattr(thing, "variables")
     if not variable and not (hasattr(thing, "get_state") and hasattr(thing, "set_state")):
         raise RerailError(
             f"cannot track {name!r}, a {type(thing).__name__}: give it `get_state` and `set_state` methods"

@@ -26,22 +26,6 @@ def written_from_rows(function: Traced, unshared: Collection[tf.Variable]) -> se
     return {id(variable) for name, variable in variable_of.items() if name in differing}
 
 
-def overwritten(function: Traced) -> set[int]:
-    """The ids of the variables that the step assigns anything to but their own value plus or minus something."""
-
-    def source(tensor: tf.Tensor) -> tf.Operation:
-        return source(tensor.op.inputs[0]) if tensor.op.type in ("Identity", "Cast") else tensor.op
-
-    def adds_to_itself(assign: tf.Operation) -> bool:
-        handle, value = assign.inputs[0], source(assign.inputs[1])
-        terms = map(source, {"AddV2": value.inputs, "Sub": value.inputs[:1]}.get(value.type, ()))
-        return any(term.type == "ReadVariableOp" and term.inputs[0] is handle for term in terms)
-
-    variable_of = _variables(function)
-    assigns = [op for op in function.graph.get_operations() if op.type == "AssignVariableOp" and not adds_to_itself(op)]
-    return {id(variable_of[op.inputs[0].name]) for op in assigns if op.inputs[0].name in variable_of}
-
-
 def _variables(function: Traced) -> dict[str, tf.Variable]:
     """By the names of their handles in the graph."""
     by_handle = {id(it.handle): it for it in function.graph.variables}

@@ -29,7 +29,9 @@ def depends_on(later: tf.Tensor, earlier: tf.Tensor, *, first_op: int) -> bool:
 
 
 def follows_from(tensors: list[tf.Tensor], sources: list[tf.Tensor]) -> bool:
-    """Whether these are computed from `sources` and constants alone."""
+    """Whether these are computed from `sources` and constants alone. Of eager tensors, only sources count."""
+    if not all(map(tf.is_symbolic_tensor, tensors)):
+        return set(map(id, tensors)) <= set(map(id, sources))
     seen, waiting = {it.op for it in sources}, [it.op for it in tensors]
     while waiting:
         if (op := waiting.pop()) not in seen:

@@ -4,17 +4,16 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import keras
 import tensorflow as tf
+from keras.src import backend
 from keras.src.backend.common import global_state
 from keras.src.random import seed_generator
-from keras.src.utils import rng_utils
 from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import context
 from tensorflow.python.framework import auto_control_deps_utils
 from tensorflow.python.ops import resource_variable_ops
 
-from rerail.aliases import AnyVariable, Logs
+from rerail.aliases import AnyVariable
 from rerail.private.functions import Traced
 
 
@@ -63,53 +62,21 @@ def with_keras_globals(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def local(variable: AnyVariable) -> tf.Variable:
-    """This worker's own `tf.Variable` behind a Keras variable or a mirrored one."""
-    variable = variable.value if isinstance(variable, keras.Variable) else variable
+    """This worker's own `tf.Variable` behind a Keras variable, one that casts itself, or a mirrored one."""
+    variable = variable.value if isinstance(variable, backend.Variable) else vars(variable).get("_variable", variable)
     return variable.values[0] if isinstance(variable, tf.distribute.DistributedValues) else variable
 
 
-def layers_of(model: keras.Model) -> list[keras.Layer]:
-    return list(model._flatten_layers())
+def is_variable(thing: object) -> bool:
+    return isinstance(thing, (backend.Variable, tf.Variable))
 
 
-def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
-    """Those that the model holds as attributes, and those inside them."""
-    found: list[keras.Optimizer] = []
-    holders = list(vars(model).values())
-    while holders:
-        holder = holders.pop(0)
-        if isinstance(holder, (list, tuple, dict)):
-            holders += holder.values() if isinstance(holder, dict) else holder
-        elif isinstance(holder, keras.optimizers.Optimizer) and not any(holder is known for known in found):
-            found.append(holder)
-            holders += vars(holder).values()
-    return found
+def path(variable: AnyVariable) -> str:
+    """Its name, after those of the layers that hold it."""
+    return str(variable.path if isinstance(variable, backend.Variable) else variable.name.removesuffix(":0"))
 
 
-def unmirror(model: keras.Model) -> None:
-    """Makes a model that was built in a strategy's scope an ordinary one."""
-    if model._distribute_strategy is None:
-        return
-    optimizers = optimizers_of(model)
-    keys = [{optimizer._var_key(v): v for v in optimizer._trainable_variables} for optimizer in optimizers]
-    with creating_plain():
-        for variable in [*model.variables, *model.metrics_variables, *(v for it in optimizers for v in it.variables)]:
-            if (own := local(variable)) is not variable.value:
-                variable._value = tf.Variable(own.read_value(), trainable=own.trainable, name=variable.name)
-    with as_one_process():
-        for optimizer, old in zip(optimizers, keys, strict=True):
-            optimizer._distribution_strategy = tf.distribute.get_strategy()
-            for table in (optimizer._trainable_variables_indices, getattr(optimizer, "_weight_decay_by_var_key", {})):
-                entries = {optimizer._var_key(old[key]): value for key, value in table.items()}
-                for key in list(table):
-                    del table[key]  # `clear` would bypass TensorFlow's tracking, which then refuses to export
-                table.update(entries)
-    for layer in layers_of(model):
-        if isinstance(layer, keras.Model):
-            layer._distribute_strategy = None
-
-
-def global_seed() -> keras.Variable:
+def global_seed() -> AnyVariable:
     """The variable behind `keras.random` calls that are given no seed."""
     return seed_generator.global_seed_generator().state
 
@@ -126,20 +93,20 @@ def op_seeds_preserved() -> Iterator[None]:
             generator.setstate(state)
 
 
-def script_seed() -> int | None:
-    """What `keras.utils.set_random_seed` was last given."""
-    seed: int | None = rng_utils.get_random_seed()
+def tensorflow_seed() -> int | None:
+    """What `tf.random.set_seed` was last given."""
+    seed: int | None = context.global_seed()
     return seed
 
 
 def is_seed(variable: AnyVariable) -> bool:
+    """A `keras.random.SeedGenerator`'s state."""
     return "seed_generator_state" in variable.name
 
 
-def learning_rate_variable(optimizer: keras.Optimizer) -> keras.Variable | None:
-    """None under a schedule."""
-    rate = optimizer._learning_rate
-    return rate if isinstance(rate, keras.Variable) else None
+def is_generator_state(variable: AnyVariable) -> bool:
+    """A `tf.random.Generator`'s, which Keras 2's random layers draw from."""
+    return "StateVar" in variable.name and variable.dtype == tf.int64
 
 
 class Use(NamedTuple):
@@ -158,8 +125,3 @@ def captured(function: Traced) -> list[Use]:
     return [
         Use(by_handle[id(outer)], id(inner) in written) for outer, inner in graph.captures if id(outer) in by_handle
     ]
-
-
-def flatten_logs(model: keras.Model, logs: Logs) -> Any:
-    """The list that `evaluate` returns."""
-    return model._flatten_metrics_in_order(logs)

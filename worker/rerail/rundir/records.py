@@ -80,6 +80,8 @@ class SessionRecord(Record):
     args: tuple[str, ...] | None = None
     code: str | None = None
     versions: dict[str, str] = {}
+    take_over: bool = False
+    """Whether `model.fit` meant `rerail.fit`."""
 
 
 class FileRecord(BaseModel):

@@ -8,12 +8,12 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-import keras
 import numpy as np
 
-from rerail.aliases import Json
+from rerail.aliases import Callback, Json
 from rerail.feeds import randomness
 from rerail.feeds.attributes import refilled
+from rerail.private import adapters
 from rerail.state import values
 
 # Keras turns min_delta's sign while it makes monitor_op, and would turn a restored one again.
@@ -30,13 +30,13 @@ class CallbackStates:
         self.unrestored: dict[str, str] = {}
         """The callbacks that the last restore left alone, each with an attribute that it could not bring back."""
 
-    def watch(self, name: str, callback: keras.callbacks.Callback) -> None:
-        if isinstance(callback, keras.callbacks.CSVLogger):
+    def watch(self, name: str, callback: Callback) -> None:
+        if isinstance(callback, adapters.classes("callbacks.CSVLogger")):
             self._log_files[name] = callback.filename
         else:
             self._watched[name] = _Attributes(callback)
 
-    def watched(self) -> list[keras.callbacks.Callback]:
+    def watched(self) -> list[Callback]:
         return [it.callback for it in self._watched.values()]
 
     def note_hooks_run(self) -> None:
@@ -68,13 +68,13 @@ class _Attributes:
     Its state is a pair: the attributes that have changed, and the names of new objects that cannot be saved.
     """
 
-    def __init__(self, callback: keras.callbacks.Callback) -> None:
+    def __init__(self, callback: Callback) -> None:
         self.callback = callback
         self._initial = self._signatures()
         self._given = {name for name, value in self._attributes().items() if value is not None}
 
     def _attributes(self) -> dict[str, object]:
-        if isinstance(self.callback, keras.callbacks.ProgbarLogger):
+        if isinstance(self.callback, adapters.classes("callbacks.ProgbarLogger")):
             return {}
         skipped = _MADE_AGAIN if hasattr(self.callback, "monitor_op") else _MADE_AGAIN[:1]
         return {name: value for name, value in vars(self.callback).items() if name not in skipped}
@@ -102,7 +102,7 @@ class _Attributes:
 
         Its other attributes may say that they exist, so it is safer to restore none.
         """
-        if hasattr(self.callback, "set_state") or type(self.callback).__module__.startswith("keras."):
+        if hasattr(self.callback, "set_state") or adapters.is_built_in(type(self.callback)):
             return []
         _, unsaved = state
         return [name for name in unsaved if getattr(self.callback, name, None) is None]

@@ -3,16 +3,16 @@
 from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple
 
-import keras
 import tensorflow as tf
 
-from rerail.aliases import AnyVariable
-from rerail.private import dataflow, variables
+from rerail.aliases import AnyVariable, Model, Optimizer
+from rerail.private import adapters, dataflow, variables
 from rerail.private.functions import Traced
 from rerail.private.variables import Use
 
-Role = Literal["shared", "statistic", "seed", "metric", "own"]
-"""shared: the same on all ranks. statistic: each rank's estimate of one thing, as BatchNorm's. own: anything else."""
+Role = Literal["shared", "statistic", "seed", "total", "metric", "own"]
+"""shared: the same on all ranks. statistic: each rank's estimate of one thing, as BatchNorm's. total: a metric's, over
+all ranks' rows. metric: a metric's in a hand-written loop, over one rank's rows. own: anything else."""
 
 _SMALL = 1024
 
@@ -30,38 +30,45 @@ class OwnWrites(NamedTuple):
 
     alike: set[int]
     """The ids of those that it computes from the weights alone, as spectral normalization does."""
-    from_rows: list[keras.Variable]
+    from_rows: list[AnyVariable]
     """Those of the model's that it fills from a rank's own rows."""
 
 
-def own_writes(model: keras.Model, optimizers: list[keras.Optimizer], step: Traced, used: list[Use]) -> OwnWrites:
-    batch_norms = [it for it in variables.layers_of(model) if isinstance(it, keras.layers.BatchNormalization)]
-    usual = [*model.trainable_variables, *model.metrics_variables]
-    usual += [variable for holder in (*optimizers, *batch_norms) for variable in holder.variables]
-    seeds = [use.variable for use in used if variables.is_seed(use.variable)]
+def own_writes(model: Model, optimizers: list[Optimizer], step: Traced | None, used: list[Use]) -> OwnWrites:
+    """Of a step that has no graph, all count as filled from the rows."""
+    adapter = adapters.of(model)
+    usual = [*model.trainable_variables, *adapter.metric_variables(model)]
+    usual += [variable for each in optimizers for variable in adapters.of(each).optimizer_variables(each)]
+    usual += [variable for layer in adapter.batch_norms(model) for variable in layer.variables]
+    seeds = [use.variable for use in used if _is_random(use.variable)]
     written = {id(use.variable) for use in used if use.written} - {id(variables.local(it)) for it in (*usual, *seeds)}
-    differing = written & dataflow.written_from_rows(step, seeds) if written else set()
-    return OwnWrites(written - differing, [it for it in model.variables if id(it.value) in differing])
+    differing = written & dataflow.written_from_rows(step, seeds) if written and step else written
+    return OwnWrites(
+        written - differing, [it for it in adapter.variables(model) if id(variables.local(it)) in differing]
+    )
 
 
-def of_model(
-    model: keras.Model, optimizers: list[keras.Optimizer], used: list[Use], alike: set[int]
-) -> Iterator[Entry]:
+def of_model(model: Model, optimizers: list[Optimizer], used: list[Use], alike: set[int]) -> Iterator[Entry]:
+    adapter = adapters.of(model)
     written = {id(use.variable) for use in used if use.written} - alike
-    synchronized = {
-        id(v) for layer in variables.layers_of(model) if getattr(layer, "synchronized", False) for v in layer.weights
-    }
-    for variable in model.variables:
-        role: Role = "statistic" if "float" in variable.dtype else "own"
-        if variables.is_seed(variable):
+    synchronized = {id(v) for it in adapter.layers(model) if getattr(it, "synchronized", False) for v in it.weights}
+    for variable in adapter.variables(model):
+        own = variables.local(variable)
+        role: Role = "statistic" if own.dtype.is_floating else "own"
+        if _is_random(variable):
             role = "seed"
-        elif variable.trainable or id(variable) in synchronized or id(variable.value) not in written:
+        elif variable.trainable or id(variable) in synchronized or id(own) not in written:
             role = "shared"
-        yield Entry(f"model/{variable.path}", variable, role)
+        yield Entry(f"model/{variables.path(variable)}", variable, role)
     for optimizer in optimizers:
-        yield from (Entry(f"optimizer/{variable.path}", variable, "shared") for variable in optimizer.variables)
-    yield from (Entry(f"metrics/{variable.path}", variable, "metric") for variable in model.metrics_variables)
+        for variable in adapters.of(optimizer).optimizer_variables(optimizer):
+            yield Entry(f"optimizer/{variables.path(variable)}", variable, "shared")
+    yield from (Entry(f"metrics/{variables.path(it)}", it, "total") for it in adapter.metric_variables(model))
     yield keras_seed()
+
+
+def _is_random(variable: AnyVariable) -> bool:
+    return variables.is_seed(variable) or variables.is_generator_state(variable)
 
 
 def keras_seed() -> Entry:
@@ -74,17 +81,19 @@ def of_step(used: list[Use]) -> Iterator[Entry]:
         # One that the step only reads may be set by a callback, as a loss's weight or a target network is.
         role: Role = "own" if written or variable.shape.num_elements() <= _SMALL else "shared"
         name = f"step/{variable.name.removesuffix(':0')}"
-        yield Entry(name, variable, "seed" if variables.is_seed(variable) else role)
+        yield Entry(name, variable, "seed" if _is_random(variable) else role)
 
 
 def of_tracked(tracked: Mapping[str, object]) -> Iterator[Entry]:
     for name, thing in tracked.items():
-        if isinstance(thing, (tf.Variable, keras.Variable)):
+        if variables.is_variable(thing):
             yield Entry(f"tracked/{name}", thing, "own")
         elif isinstance(thing, tf.random.Generator):
             yield Entry(f"tracked/{name}", thing.state, "own")
         elif hasattr(thing, "variables") and not hasattr(thing, "get_state"):
-            for variable in thing.variables:
+            adapter = adapters.of(thing)
+            is_optimizer = isinstance(thing, adapter.optimizer_classes)
+            for variable in adapter.optimizer_variables(thing) if is_optimizer else thing.variables:
                 path = getattr(variable, "path", variable.name)
                 yield Entry(f"tracked/{name}/{path}", variable, _role_in(thing, variable))
 
@@ -92,6 +101,6 @@ def of_tracked(tracked: Mapping[str, object]) -> Iterator[Entry]:
 def _role_in(holder: object, variable: AnyVariable) -> Role:
     if variables.is_seed(variable):
         return "seed"
-    if isinstance(holder, keras.Metric):
+    if isinstance(holder, adapters.classes("metrics.Metric")):
         return "metric"
-    return "shared" if isinstance(holder, keras.Optimizer) or variable.trainable else "own"
+    return "shared" if isinstance(holder, adapters.of(holder).optimizer_classes) or variable.trainable else "own"

@@ -6,11 +6,11 @@ import functools
 import json
 import warnings
 
-import keras
 import numpy as np
 
-from rerail.aliases import Logs
+from rerail.aliases import Logs, Model
 from rerail.feeds.feed import Feed
+from rerail.private import adapters
 from rerail.state import values
 from rerail.state.callback_state import CallbackStates
 from rerail.state.snapshot import RankRecord, Snapshot
@@ -19,7 +19,7 @@ from rerail.state.snapshot import RankRecord, Snapshot
 class FitState:
     """The callbacks' attributes, the place in the validation data, and how far the epoch under way has come."""
 
-    def __init__(self, model: keras.Model, callbacks: CallbackStates, validation: Feed | None) -> None:
+    def __init__(self, model: Model, callbacks: CallbackStates, validation: Feed | None) -> None:
         self._model, self._callbacks, self._validation = model, callbacks, validation
         self.rows = 0
         """Those that this rank has trained on in the epoch."""
@@ -32,6 +32,8 @@ class FitState:
             callbacks=self._callbacks.capture(arrays),
             stop_training=bool(self._model.stop_training),
             rows=self.rows,
+            whole_metrics=True,
+            keras=adapters.of(self._model).name,
             logs=values.encode(self.logs, arrays),
             architecture=self._architecture,
             validation=self._validation.position() if self._validation else None,
@@ -47,5 +49,6 @@ class FitState:
     @functools.cached_property
     def _architecture(self) -> str | None:
         with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
-            return json.dumps({**keras.saving.serialize_keras_object(self._model), "compile_config": None})
+            config = adapters.of(self._model).keras.saving.serialize_keras_object(self._model)
+            return json.dumps({**config, "compile_config": None})
         return None

@@ -45,7 +45,11 @@ class RankRecord:
     """The last step's."""
     architecture: str | None = None
     """The model's config, for `rerail checkpoints export`. Nothing that resumes a run reads it."""
+    keras: str = "keras"
+    """The package that can read it."""
     validation: Position | None = None
+    whole_metrics: bool = False
+    """Whether the step's metrics are over all ranks' rows. Without it, each rank has its part of their sums."""
 
 
 @dataclass(frozen=True)

@@ -81,7 +81,10 @@ class VariableSet:
         if amount:
             for seed in self.having("seed"):
                 value = seed.numpy()
-                value[:1] += np.array(amount).astype(value.dtype)
+                # A generator's state begins with its counter, and ends with the key that tells streams apart.
+                value[slice(-1, None) if variables.is_generator_state(seed) else slice(1)] += np.array(amount).astype(
+                    value.dtype
+                )
                 tensors.assign([seed], [value])
 
     def average_statistics(self, rows: int) -> None:

@@ -1,19 +1,19 @@
-"""The exchange of gradients within one trace of a step."""
+"""The exchange of gradients within a step."""
 
 import tensorflow as tf
 
 from rerail.errors import RerailError
-from rerail.exchange.traced import TracedSums
+from rerail.exchange.sums import Sums
 from rerail.private import graphs
+from rerail.private.adapters.adapter import Gradients
 from rerail.private.patches import tapes
-from rerail.private.patches.optimizers import Gradients
 from rerail.private.patches.share import Share
 
 
 class GradientMeans:
     """Turns a rank's gradients into the global batch's: their mean over the ranks, weighted by their rows."""
 
-    def __init__(self, share: Share, sums: TracedSums) -> None:
+    def __init__(self, share: Share, sums: Sums) -> None:
         self._share, self._sums = share, sums
         self._made: list[tf.Tensor] = []
         self._left_local = False

@@ -1,12 +1,12 @@
-"""Keras's logs, over all ranks."""
+"""Keras's logs."""
 
-import keras
+import math
+
 import numpy as np
+import tensorflow as tf
 
-from rerail.aliases import Logs
-from rerail.exchange.group import Group
-from rerail.private import variables
-from rerail.state import tensors
+from rerail.aliases import Logs, Model
+from rerail.private import adapters
 
 
 def flatten(logs: Logs) -> Logs:
@@ -20,19 +20,28 @@ def scalars(logs: Logs) -> dict[str, float]:
     return {name: float(value) for name, value in logs.items() if isinstance(value, (int, float))}
 
 
-def merged(model: keras.Model, group: Group, last: Logs) -> Logs:
-    """The metrics over all ranks' rows, from the sums of their variables. `last` supplies whatever is no metric."""
-    metrics = model.metrics_variables
-    own = [variables.local(variable) for variable in metrics]
-    before = tensors.read(own)
-    if group.workers > 1:
-        weights = {"mean": 1 / group.workers, "only_first_replica": group.rank == 0}
-        sums = group.total(
-            [np.asarray(it) * weights.get(v.aggregation, 1) for it, v in zip(before, metrics, strict=True)]
-        )
-        tensors.assign(own, [it.astype(v.dtype.as_numpy_dtype) for it, v in zip(sums, own, strict=True)])
+def numeric(logs: Logs) -> dict[str, tf.Tensor]:
+    """Those of a step's logs that can travel, in single precision."""
+    flat = {name: tf.convert_to_tensor(value) for name, value in flatten(logs).items()}
+    return {
+        name: tf.cast(it, tf.float32)
+        for name, it in flat.items()
+        if it.dtype.is_numeric and it.shape.is_fully_defined()
+    }
+
+
+def unpacked(vector: np.ndarray, shapes: dict[str, list[int]]) -> Logs:
+    logs, start = {}, 0
+    for name, shape in shapes.items():
+        values = vector[start : (start := start + math.prod(shape))]
+        logs[name] = values.reshape(shape) if shape else float(values[0])
+    return logs
+
+
+def of_epoch(model: Model, last: Logs) -> Logs:
+    """As Keras has them: the metrics' results if the last step's logs have just their names, or else those logs."""
     results = {name: np.asarray(value) for name, value in flatten(model.get_metrics_result()).items()}
-    tensors.assign(own, before)
     # A metric that reads zero may be one that a custom step never updates, while it returns a value of that name.
-    logs = {name: results[name] if name in results and results[name].any() else value for name, value in last.items()}
-    return {name: float(value) if np.ndim(value) == 0 else value for name, value in sorted(logs.items())}
+    used = results.keys() == last.keys() and any(it.any() for it in results.values())
+    logs = {name: results[name] for name in last} if used else last
+    return adapters.of(model).ordered({name: float(it) if np.ndim(it) == 0 else it for name, it in logs.items()})

@@ -1,18 +1,26 @@
 """What is fixed before the script's first line: everything outside the script that changes the bits."""
 
+import functools
 import os
 from pathlib import Path
 
 import keras
 import tensorflow as tf
+import wrapt
 
 from rerail.errors import RerailError
 from rerail.exchange import group
+from rerail.loop import run as runs
+from rerail.loop import take_over
 from rerail.messages import Launch
-from rerail.private.patches import saving, tempfiles
+from rerail.private import adapters
+from rerail.private.adapters.adapter import Adapter
+from rerail.private.patches import downloads, legacy_keras, tempfiles
+from rerail.private.patches.saving import Saving
 from rerail.protocol import session_number
 from rerail.rundir.directory import RunDirectory
 from rerail.session import identity
+from rerail.trainer import meaning
 from rerail.trainer.model_files import ModelFiles
 
 
@@ -35,7 +43,18 @@ def configure(launch: Launch) -> None:
     session, temporary = identity.current(), Path(launch.temporary)
     tempfiles.redirect(self_deleting=session.folders.scratch(), other=temporary)
     files = ModelFiles(session, directory, temporary)
-    saving.patch(writing=files.writing, reading=files.reading, on_refused_overwrite=_say_not_overwritten)
+    saving = Saving(files.writing, files.reading, _say_not_overwritten)
+    saving.patch_tensorflow()
+    runs.current().takes_over = functools.cache(lambda: meaning.takes_over(session, head))
+
+    def patch(adapter: Adapter) -> None:
+        saving.patch_keras(adapter)
+        downloads.patch(adapter)
+        take_over.install(adapter)
+
+    patch(adapters.KERAS_3)
+    wrapt.register_post_import_hook(lambda _: patch(adapters.keras_2()), "tf_keras")
+    legacy_keras.follow_environment()
 
 
 def _say_not_overwritten(path: object) -> None:

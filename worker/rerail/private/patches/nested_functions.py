@@ -6,13 +6,16 @@ A graph of their own could hold no exchange between the ranks, and would keep th
 from collections.abc import Iterator
 
 import tensorflow as tf
-from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.autograph.core import ag_ctx, config
 from tensorflow.python.eager.polymorphic_function import autograph_util
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 
 from rerail.private.patches.replacement import Replacement
 
-_LIBRARIES = ("tensorflow", "keras")
+_LIBRARIES = ("tensorflow", "keras", "tf_keras")
+
+# AutoGraph, which converts such functions and Keras 2's steps, would go on into the patches that they call.
+config.CONVERSION_RULES = (config.DoNotConvert("rerail"), *config.CONVERSION_RULES)
 
 
 def replacements() -> Iterator[Replacement]:
@@ -22,9 +25,9 @@ def replacements() -> Iterator[Replacement]:
     def call_inline(function: Function, *positional: object, **named: object) -> object:
         body = function.python_function
         own = type(function) is Function and (getattr(body, "__module__", None) or "").split(".")[0] not in _LIBRARIES
-        if not own or function.input_signature is not None or tf.executing_eagerly():
+        if not own or function.input_signature is not None:
             return call(function, *positional, **named)
-        if not function._autograph:
+        if tf.executing_eagerly() or not function._autograph:
             return body(*positional, **named)
         with ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED):
             return autograph_util.py_func_from_autograph(body)(*positional, **named)

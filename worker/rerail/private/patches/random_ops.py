@@ -16,6 +16,8 @@ _STATELESS = {
 
 
 def replacements(seeds: keras.random.SeedGenerator) -> Iterator[Replacement]:
+    """For a step that is being traced or, if none is, that is run eagerly."""
+
     def floats(op: str) -> Callable[..., tf.Tensor]:
         return lambda shape, dtype: getattr(tf.raw_ops, op)(shape=shape, seed=seeds.next(), dtype=dtype)
 
@@ -29,17 +31,17 @@ def replacements(seeds: keras.random.SeedGenerator) -> Iterator[Replacement]:
         return tf.random.experimental.stateless_shuffle(value, seeds.next())
 
     for name, op in _STATELESS.items():
-        yield _in_graphs(name, floats(op))
-    yield _in_graphs("random_uniform_int", integers)
-    yield _in_graphs("multinomial", categories)
-    yield _in_graphs("random_shuffle", shuffled)
+        yield _in_step(name, floats(op))
+    yield _in_step("random_uniform_int", integers)
+    yield _in_step("multinomial", categories)
+    yield _in_step("random_shuffle", shuffled)
 
 
-def _in_graphs(name: str, stateless: Callable[..., tf.Tensor]) -> Replacement:
-    stateful = getattr(gen_random_ops, name)
+def _in_step(name: str, stateless: Callable[..., tf.Tensor]) -> Replacement:
+    stateful, traced = getattr(gen_random_ops, name), not tf.executing_eagerly()
 
     def draw(*arguments: object, **named: object) -> tf.Tensor:
-        if tf.executing_eagerly():
+        if traced and tf.executing_eagerly():  # once, such as for a new variable, and not in every step
             return stateful(*arguments, **named)
         return stateless(*arguments, **{k: v for k, v in named.items() if k not in ("seed", "seed2", "name")})
 

@@ -17,6 +17,10 @@ class Replacement(NamedTuple):
 def replaced(replacements: Iterable[Replacement]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for owner, name, value in list(replacements):
-            stack.callback(setattr, owner, name, getattr(owner, name))
+            before = getattr(owner, name)
+            if isinstance(owner, type) and name not in vars(owner):  # it is inherited
+                stack.callback(delattr, owner, name)
+            else:
+                stack.callback(setattr, owner, name, before)
             setattr(owner, name, value)
         yield

@@ -1,5 +1,6 @@
 """What the patches of a step know of the other ranks."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ import tensorflow as tf
 
 @dataclass(frozen=True)
 class Share:
-    """A rank's part of a global batch, inside a traced step."""
+    """A rank's part of a global batch, inside a step."""
 
     fraction: tf.Tensor
     """Of the batch's rows. It is 0 on a rank that has only a stand-in row."""
@@ -16,14 +17,20 @@ class Share:
     """Sums a tensor over all ranks."""
     rank: int
     workers: int
+    own_shapes: bool = False
+    """Whether the ranks' rows may differ in shape, and so the traces that they run in one step."""
 
     def can_exchange(self) -> bool:
         """Not in a graph inside the step's, as under `tf.cond`, nor where the code runs as one process."""
-        return bool(
-            self.workers > 1
-            and tf.distribute.has_strategy()
-            and tf.compat.v1.get_default_graph() is self.fraction.graph
-        )
+        if self.workers == 1 or not tf.distribute.has_strategy():
+            return False
+        if tf.is_symbolic_tensor(self.fraction):
+            return not tf.executing_eagerly() and tf.compat.v1.get_default_graph() is self.fraction.graph
+        return bool(tf.executing_eagerly())
+
+    def at_top_level(self) -> contextlib.AbstractContextManager[object]:
+        """Ops that are made inside run in every step, ahead of any `tf.cond` that is being traced."""
+        return self.fraction.graph.as_default() if tf.is_symbolic_tensor(self.fraction) else contextlib.nullcontext()
 
     def times(self, value: tf.Tensor) -> tf.Tensor:
         """Zero on a rank without rows, even if its stand-in row gave NaN."""

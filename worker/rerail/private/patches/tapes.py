@@ -3,12 +3,12 @@
 import functools
 from collections.abc import Callable, Iterator
 
-import keras
 import tensorflow as tf
 from tensorflow.python.eager import record
 
 from rerail.aliases import Nest
-from rerail.private.patches.optimizers import Gradients
+from rerail.private import variables
+from rerail.private.adapters.adapter import Gradients
 from rerail.private.patches.replacement import Replacement
 
 
@@ -20,14 +20,12 @@ def replacements(intercept: Callable[[Gradients], Gradients]) -> Iterator[Replac
     def intercepted(tape: tf.GradientTape, target: Nest, sources: Nest, *positional: object, **named: object) -> Nest:
         result = gradient(tape, target, sources, *positional, **named)
         flat, flat_sources = tf.nest.flatten(result), tf.nest.flatten(sources)
-        places = [
-            n for n, it in enumerate(flat_sources) if isinstance(it, (keras.Variable, tf.Variable)) and it.trainable
-        ]
+        places = [n for n, it in enumerate(flat_sources) if variables.is_variable(it) and it.trainable]
         for place, changed in zip(places, intercept([flat[place] for place in places]), strict=True):
             flat[place] = changed
         return tf.nest.pack_sequence_as(result, flat)
 
-    yield Replacement(tf.GradientTape, "gradient", tf.autograph.experimental.do_not_convert(intercepted))
+    yield Replacement(tf.GradientTape, "gradient", intercepted)
 
 
 def is_recording() -> bool:

@@ -1,0 +1,54 @@
+"""The collectives inside a step that is run eagerly."""
+
+import contextlib
+import zlib
+from collections.abc import Iterator
+
+import numpy as np
+import tensorflow as tf
+
+from rerail.aliases import Nest
+from rerail.errors import RerailError
+from rerail.exchange.group import Group
+from rerail.exchange.peer_loss import PeerLost
+from rerail.exchange.sums import Sums
+
+
+class OutOfStepError(RerailError):
+    """Another rank has raised, or has come to another place in the step."""
+
+
+class EagerSums(Sums):
+    """Python code may go another way on each rank, so before each sum the ranks agree that they are at the same one."""
+
+    def __init__(self, group: Group) -> None:
+        self._group, self._apart = group, False
+
+    def total(self, values: Nest) -> Nest:
+        if self._group.workers == 1:
+            return values
+        flat = tf.nest.flatten(values)
+        self._agree(zlib.crc32(repr([it.shape.as_list() for it in flat]).encode()))
+        sums = self._group.total([np.asarray(tf.cast(it, tf.float64)) for it in flat])
+        return tf.nest.pack_sequence_as(values, [tf.cast(it, own.dtype) for it, own in zip(sums, flat, strict=True)])
+
+    @contextlib.contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """If the block raises on any rank, it raises on all, and the group can go on."""
+        try:
+            yield
+        except PeerLost:
+            raise
+        except Exception:
+            with contextlib.suppress(OutOfStepError):
+                self._agree("raised")
+            raise
+        self._agree("done")
+
+    def _agree(self, place: int | str) -> None:
+        self._apart = self._apart or len(set(self._group.gather(place))) > 1
+        if self._apart:
+            raise OutOfStepError(
+                "the workers went different ways through an eager step: "
+                "take its gradients, and update its metrics, whatever a worker's rows are"
+            )

@@ -1,0 +1,46 @@
+"""What differs between Keras 3 and Keras 2 (`tf_keras`), and between their versions. One script may use both."""
+
+import functools
+import sys
+from typing import Any
+
+from rerail.private.adapters.adapter import Adapter
+from rerail.private.adapters.keras_3 import Keras3
+
+KERAS_3 = Keras3()
+"""It comes with TensorFlow, so its seed generators and helpers serve a Keras 2 script too."""
+
+
+def loaded() -> list[Adapter]:
+    """One for each Keras that this process has imported."""
+    return [KERAS_3, keras_2()] if "tf_keras" in sys.modules else [KERAS_3]
+
+
+@functools.cache
+def keras_2() -> Adapter:
+    from rerail.private.adapters.keras_2 import Keras2
+
+    return Keras2()
+
+
+def of(thing: object) -> Adapter:
+    """For a model, layer, optimizer or callback."""
+    return keras_2() if any(it.__module__.startswith("tf_keras.") for it in type(thing).__mro__) else KERAS_3
+
+
+def classes(path: str) -> tuple[Any, ...]:
+    """The class at a path such as `callbacks.CSVLogger`, in each loaded Keras that has one there."""
+    found: list[object] = [it.keras for it in loaded()]
+    for name in path.split("."):
+        found = [getattr(it, name) for it in found if hasattr(it, name)]
+    return tuple(found)
+
+
+def floatx() -> str:
+    """The float type that the script has chosen, in whichever Keras."""
+    return next((it for each in loaded() if (it := each.keras.backend.floatx()) != "float32"), "float32")
+
+
+def is_built_in(thing: object) -> bool:
+    """Whether a class or a function is Keras's own."""
+    return (getattr(thing, "__module__", None) or "").startswith(("keras.", "tf_keras."))

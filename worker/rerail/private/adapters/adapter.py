@@ -1,0 +1,189 @@
+"""What rerail needs of a Keras, beyond the public names that all of them share."""
+
+import abc
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import ModuleType
+from typing import Any, Literal, TypeAlias
+
+import tensorflow as tf
+
+from rerail.aliases import AnyVariable, Callback, Layer, Logs, Metric, Model, Nest, Optimizer
+from rerail.private.patches.replacement import Replacement
+
+Gradients: TypeAlias = list[tf.Tensor | None]
+Apply: TypeAlias = Callable[[Gradients], object]
+InterceptApply: TypeAlias = Callable[[Optimizer, Gradients, Apply], object]
+"""Is given a function that applies gradients as the optimizer would have."""
+Reduction: TypeAlias = Literal["mean", "sum", "none"]
+InterceptLoss: TypeAlias = Callable[[tf.Tensor, tf.Tensor, Reduction, tf.Tensor | None], tf.Tensor]
+"""Is given a loss, the values that it was reduced from, how, and what a mean is over if not those values."""
+Moments: TypeAlias = tuple[tf.Tensor, tf.Tensor]
+PoolMoments: TypeAlias = Callable[[tf.Tensor, Sequence[int], bool, tf.Tensor | None], Moments]
+"""The mean and the variance over all ranks. Is given the inputs, the axes, `keepdims` and a mask."""
+Place: TypeAlias = tuple[object, str]
+"""A function, as its module or class and its name."""
+
+
+class Adapter(abc.ABC):
+    """One line of Keras."""
+
+    keras: ModuleType
+    name: str
+    newest_tested: str
+    ignored_arguments: tuple[str, ...] = ()
+    """Those of `fit` and `evaluate` that change no result."""
+
+    @property
+    def version(self) -> str:
+        return str(self.keras.__version__)
+
+    # A model
+
+    @abc.abstractmethod
+    def is_compiled(self, model: Model) -> bool: ...
+
+    @abc.abstractmethod
+    def is_mirrored(self, model: Model) -> bool:
+        """Whether it was built in a strategy's scope."""
+
+    @abc.abstractmethod
+    def unmirror(self, model: Model) -> None:
+        """Makes such a model an ordinary one."""
+
+    @abc.abstractmethod
+    def variables(self, model: Model) -> list[AnyVariable]:
+        """Without its metrics' and its optimizers'."""
+
+    @abc.abstractmethod
+    def metric_variables(self, model: Model) -> list[AnyVariable]: ...
+
+    @abc.abstractmethod
+    def steps_per_execution(self, model: Model) -> int: ...
+
+    @abc.abstractmethod
+    def step_function(self, method: Callable[[Nest], Logs]) -> Callable[[Nest], Logs]:
+        """A `train_step` or `test_step`, to be traced as Keras would trace it."""
+
+    @abc.abstractmethod
+    def ordered(self, logs: Logs) -> Logs:
+        """As callbacks get them."""
+
+    @abc.abstractmethod
+    def flatten_logs(self, model: Model, logs: Logs) -> Any:
+        """The list that `evaluate` returns."""
+
+    @abc.abstractmethod
+    def progress_bar(self) -> Callback: ...
+
+    @abc.abstractmethod
+    def added_losses(self, layer: Layer) -> list[tf.Tensor]:
+        """The list that the layer's own `add_loss` appends to."""
+
+    @abc.abstractmethod
+    def script_seed(self) -> int | None:
+        """What `keras.utils.set_random_seed` was last given."""
+
+    def as_compiled(self, model: Model) -> contextlib.AbstractContextManager[None]:
+        """Around a `fit`."""
+        return contextlib.nullcontext()
+
+    def layers(self, model: Model) -> list[Layer]:
+        return list(model._flatten_layers())
+
+    def batch_norms(self, model: Model) -> list[Layer]:
+        return [it for it in self.layers(model) if isinstance(it, self.keras.layers.BatchNormalization)]
+
+    # Its optimizers and metrics
+
+    @property
+    @abc.abstractmethod
+    def optimizer_classes(self) -> tuple[type, ...]: ...
+
+    @abc.abstractmethod
+    def optimizer_variables(self, optimizer: Optimizer) -> list[AnyVariable]:
+        """With its learning rate."""
+
+    @abc.abstractmethod
+    def learning_rate_variable(self, optimizer: Optimizer) -> AnyVariable | None:
+        """None under a schedule."""
+
+    @abc.abstractmethod
+    def build_optimizer(self, model: Model) -> None:
+        """Unless it is built."""
+
+    @abc.abstractmethod
+    def finalize(self, model: Model) -> None:
+        """What `fit` has the optimizer do after the last epoch."""
+
+    @abc.abstractmethod
+    def own_variables(self, metric: Metric) -> list[AnyVariable]:
+        """Without those of the metrics inside it."""
+
+    def optimizers(self, model: Model) -> list[Optimizer]:
+        """Those that the model holds as attributes, and those inside them."""
+        found: list[Optimizer] = []
+        holders = list(vars(model).values())
+        while holders:
+            holder = holders.pop(0)
+            if isinstance(holder, (list, tuple, dict)):
+                holders += holder.values() if isinstance(holder, dict) else holder
+            elif isinstance(holder, self.optimizer_classes) and not any(holder is known for known in found):
+                found.append(holder)
+                holders += vars(holder).values()
+        return found
+
+    # The places in Keras that a step is changed at
+
+    @abc.abstractmethod
+    def applying(self, intercept: InterceptApply) -> Iterable[Replacement]:
+        """An optimizer that is given gradients calls `intercept`, before any clipping or accumulation."""
+
+    @abc.abstractmethod
+    def reducing(self, intercept: InterceptLoss) -> Iterable[Replacement]:
+        """Each loss is what `intercept` makes of it, and is not scaled by the number of workers."""
+
+    @abc.abstractmethod
+    def synchronizing(self, moments: PoolMoments) -> Iterable[Replacement]:
+        """Synchronized BatchNorm takes its statistics from `moments`."""
+
+    def weighting_outputs(self, weights: list[tf.Tensor]) -> Iterable[Replacement]:
+        """Keeps the weight of one batch in a running mean at the end of `weights`, where Keras gives none itself."""
+        return ()
+
+    def mask(self, tensor: tf.Tensor) -> tf.Tensor | None:
+        return getattr(tensor, "_keras_mask", None)
+
+    def set_mask(self, tensor: tf.Tensor, mask: tf.Tensor) -> None:
+        tensor._keras_mask = mask
+
+    # Files
+
+    @abc.abstractmethod
+    def writers(self) -> list[Place]:
+        """What every way to save or export a model ends in. Each takes the path as its second argument."""
+
+    @abc.abstractmethod
+    def readers(self) -> list[Place]: ...
+
+    @abc.abstractmethod
+    def overwrite_question(self) -> Place: ...
+
+    @abc.abstractmethod
+    def extractor(self) -> Place:
+        """What `get_file` unpacks an archive with, in the module that has both."""
+
+
+def subclasses_with(name: str, bases: Iterable[type]) -> Iterator[type]:
+    """Those of these classes and of their subclasses that define `name` themselves."""
+    classes = list(bases)
+    for each in classes:
+        below: list[type] = each.__subclasses__()
+        classes += [it for it in below if it not in classes]
+        if name in vars(each):
+            yield each
+
+
+def existing(places: Iterable[Place]) -> list[Place]:
+    """Without those that came with a later version."""
+    return [(owner, name) for owner, name in places if hasattr(owner, name)]

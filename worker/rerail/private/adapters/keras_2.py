@@ -1,0 +1,235 @@
+"""Keras 2, which is the package `tf_keras`, and `tf.keras` under `TF_USE_LEGACY_KERAS`."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+import tf_keras
+from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.distribute import distribute_lib
+from tensorflow.python.eager.polymorphic_function import autograph_util
+from tf_keras.src.engine import compile_utils, training, training_utils
+from tf_keras.src.layers.normalization.batch_normalization import BatchNormalizationBase
+from tf_keras.src.mixed_precision.autocast_variable import AutoCastVariable
+from tf_keras.src.optimizers.optimizer import _BaseOptimizer
+from tf_keras.src.saving import saving_lib
+from tf_keras.src.saving.legacy import save as legacy_save
+from tf_keras.src.utils import data_utils, io_utils, losses_utils
+
+from rerail.aliases import AnyVariable, Callback, Layer, Logs, Metric, Model, Nest, Optimizer
+from rerail.private import variables
+from rerail.private.adapters.adapter import (
+    Adapter,
+    Gradients,
+    InterceptApply,
+    InterceptLoss,
+    Moments,
+    Place,
+    PoolMoments,
+    subclasses_with,
+)
+from rerail.private.patches.replacement import Replacement, replaced
+
+_MEANS = ("auto", "sum_over_batch_size")
+
+
+class Keras2(Adapter):
+    """The package `tf_keras`."""
+
+    keras = tf_keras
+    name = "tf_keras"
+    newest_tested = "2.22"
+    ignored_arguments = ("max_queue_size", "workers", "use_multiprocessing")
+
+    def is_compiled(self, model: Model) -> bool:
+        return bool(model._is_compiled)
+
+    def is_mirrored(self, model: Model) -> bool:
+        return model._distribution_strategy is not None
+
+    def unmirror(self, model: Model) -> None:
+        """Layers hold TensorFlow's variables themselves, so each is turned into a plain one in place."""
+        layers, optimizers = self.layers(model), self.optimizers(model)
+        generators = [getattr(getattr(it, "_random_generator", None), "_generator", None) for it in layers]
+        holders = [*layers, *optimizers, *filter(None, generators)]
+        found = [*model.variables, *self.metric_variables(model), *tf.train.TrackableView(model).descendants()]
+        found += [it for each in optimizers for it in self.optimizer_variables(each)]
+        for variable in (*found, *(it for holder in holders for it in vars(holder).values())):
+            if isinstance(variable, AutoCastVariable):
+                variable.__class__, variable = AutoCastVariable, variable._variable
+            if isinstance(variable, tf.Variable) and isinstance(variable, tf.distribute.DistributedValues):
+                _make_plain(variable)
+        for holder in holders:
+            if "_distribution_strategy" in vars(holder):
+                default = distribute_lib._get_default_strategy()
+                vars(holder)["_distribution_strategy"] = default if isinstance(holder, _BaseOptimizer) else None
+            if isinstance(holder, tf_keras.Model):
+                holder.train_function = holder.test_function = holder.predict_function = None
+
+    def variables(self, model: Model) -> list[AnyVariable]:
+        metrics = set(map(id, self.metric_variables(model)))
+        found = (
+            it for layer in self.layers(model) for it in (*layer._trainable_weights, *layer._non_trainable_weights)
+        )
+        weights = model.weights if model.built else found  # a model that only its own step calls is never built
+        return list({id(it): it for it in weights if isinstance(it, tf.Variable) and id(it) not in metrics}.values())
+
+    def metric_variables(self, model: Model) -> list[AnyVariable]:
+        return [it for metric in model.metrics for it in metric.variables]
+
+    def steps_per_execution(self, model: Model) -> int:
+        return int(model._steps_per_execution.numpy())
+
+    def step_function(self, method: Callable[[Nest], Logs]) -> Callable[[Nest], Logs]:
+        def converted(data: Nest) -> Logs:
+            with ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED):
+                logs: Logs = autograph_util.py_func_from_autograph(method)(data)
+            return logs
+
+        return converted
+
+    def ordered(self, logs: Logs) -> Logs:
+        return logs
+
+    def flatten_logs(self, model: Model, logs: Logs) -> Any:
+        return training.flatten_metrics_in_order(logs, model.metrics_names)
+
+    def progress_bar(self) -> Callback:
+        return tf_keras.callbacks.ProgbarLogger(count_mode="steps")
+
+    def added_losses(self, layer: Layer) -> list[tf.Tensor]:
+        losses: list[tf.Tensor] = layer._eager_losses
+        return losses
+
+    def script_seed(self) -> int | None:
+        return variables.tensorflow_seed()
+
+    def as_compiled(self, model: Model) -> contextlib.AbstractContextManager[None]:
+        """What is trained is what was trainable at `compile`, on which a GAN of two compiled models relies."""
+        scope: contextlib.AbstractContextManager[None] = training_utils.RespectCompiledTrainableState(model)
+        return scope
+
+    def batch_norms(self, model: Model) -> list[Layer]:
+        return [it for it in self.layers(model) if isinstance(it, BatchNormalizationBase)]
+
+    @property
+    def optimizer_classes(self) -> tuple[type, ...]:
+        return _BaseOptimizer, tf_keras.optimizers.legacy.Optimizer
+
+    def optimizer_variables(self, optimizer: Optimizer) -> list[AnyVariable]:
+        rate, scale = self.learning_rate_variable(optimizer), getattr(optimizer, "_loss_scale", None)
+        found = [optimizer.iterations, *optimizer.variables(), rate, getattr(optimizer, "_current_learning_rate", None)]
+        found += getattr(scale, "_weights", {}).values()
+        return [it for it in found if it is not None]
+
+    def learning_rate_variable(self, optimizer: Optimizer) -> AnyVariable | None:
+        inner: Optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+        rate = inner._learning_rate if isinstance(inner, _BaseOptimizer) else inner.learning_rate
+        return rate if isinstance(rate, tf.Variable) else None
+
+    def build_optimizer(self, model: Model) -> None:
+        if isinstance(model.optimizer, _BaseOptimizer):
+            with tf.name_scope(model.optimizer.name or "optimizer"):
+                model.optimizer.build(model.trainable_variables)
+
+    def finalize(self, model: Model) -> None:
+        if isinstance(model.optimizer, _BaseOptimizer) and getattr(model.optimizer, "_built", False):
+            model.optimizer.finalize_variable_values(model.trainable_variables)
+
+    def own_variables(self, metric: Metric) -> list[AnyVariable]:
+        return list(metric._non_trainable_weights)
+
+    def applying(self, intercept: InterceptApply) -> Iterator[Replacement]:
+        def intercepted(apply: Callable[..., object]) -> Callable[..., object]:
+            def hand_over(
+                optimizer: Optimizer, grads_and_vars: Iterable[Any], *positional: object, **named: object
+            ) -> object:
+                pairs = list(grads_and_vars)
+
+                def apply_means(means: Gradients) -> object:
+                    changed = [(mean, variable) for mean, (_, variable) in zip(means, pairs, strict=True)]
+                    return apply(optimizer, changed, *positional, **named)
+
+                return intercept(optimizer, [gradient for gradient, _ in pairs], apply_means)
+
+            return hand_over
+
+        for each in subclasses_with("apply_gradients", self.optimizer_classes):
+            yield Replacement(each, "apply_gradients", intercepted(vars(each)["apply_gradients"]))
+
+    def reducing(self, intercept: InterceptLoss) -> Iterator[Replacement]:
+        reduce, weigh = losses_utils.compute_weighted_loss, losses_utils.apply_valid_mask
+        total = compile_utils.LossesContainer.__call__
+        counts: list[tf.Tensor] = []
+
+        def weigh_by_mask(losses: tf.Tensor, weights: tf.Tensor, mask: tf.Tensor | None, reduction: str) -> tf.Tensor:
+            weights = weigh(losses, weights, mask, reduction)
+            if mask is None or reduction not in _MEANS:
+                return weights
+            counts.append(count := tf.reduce_sum(tf.cast(mask, weights.dtype)))
+            return tf.math.multiply_no_nan(weights, tf.sign(count))  # all of one rank's rows may be masked
+
+        def intercepted(
+            losses: tf.Tensor,
+            sample_weight: tf.Tensor | None = None,
+            reduction: str = "sum_over_batch_size",
+            name: str | None = None,
+        ) -> tf.Tensor:
+            loss, count = reduce(losses, sample_weight, reduction, name), counts.pop() if counts else None
+            values = losses if tf.is_tensor(losses) else tf.convert_to_tensor(losses)
+            return intercept(
+                loss, values, "mean" if reduction in _MEANS else "sum" if reduction == "sum" else "none", count
+            )
+
+        def unscaled(*positional: object, **named: object) -> tf.Tensor:
+            with replaced(
+                [Replacement(compile_utils.tf.distribute, "get_strategy", distribute_lib._get_default_strategy)]
+            ):
+                return total(*positional, **named)
+
+        def reduction_of(loss: tf_keras.losses.Loss) -> str:
+            """Under a strategy, Keras refuses a mean outside its own step."""
+            return "sum_over_batch_size" if loss.reduction in _MEANS else str(loss.reduction)
+
+        yield Replacement(losses_utils, "apply_valid_mask", weigh_by_mask)
+        yield Replacement(losses_utils, "compute_weighted_loss", intercepted)
+        yield Replacement(compile_utils.LossesContainer, "__call__", unscaled)
+        yield Replacement(tf_keras.losses.Loss, "_get_reduction", reduction_of)
+
+    def synchronizing(self, moments: PoolMoments) -> Iterator[Replacement]:
+        def pooled(
+            layer: Layer, x: tf.Tensor, reduction_axes: Sequence[int], keep_dims: bool, mask: tf.Tensor | None = None
+        ) -> Moments:
+            mean, variance = moments(
+                tf.cast(x, "float32") if x.dtype == "float16" else x, reduction_axes, keep_dims, mask
+            )
+            return tf.cast(mean, x.dtype), tf.cast(variance, x.dtype)
+
+        yield Replacement(BatchNormalizationBase, "_sync_calculate_mean_and_var", pooled)
+
+    def writers(self) -> list[Place]:
+        return [(saving_lib, "save_model"), (saving_lib, "save_weights_only"), *_legacy("save_model", "save_weights")]
+
+    def readers(self) -> list[Place]:
+        return [(saving_lib, "load_model"), (saving_lib, "load_weights_only"), *_legacy("load_model", "load_weights")]
+
+    def overwrite_question(self) -> Place:
+        return io_utils, "ask_to_proceed_with_overwrite"
+
+    def extractor(self) -> Place:
+        return data_utils, "_extract_archive"
+
+
+def _legacy(*names: str) -> list[Place]:
+    return [(legacy_save, name) for name in names]
+
+
+def _make_plain(mirrored: tf.Variable) -> None:
+    own = variables.local(mirrored)
+    with variables.creating_plain():
+        plain = tf.Variable(
+            own.read_value(), own.trainable, name=variables.path(own), constraint=own.constraint, dtype=own.dtype
+        )
+    plain._unique_id = mirrored._unique_id  # optimizers find their slots by it
+    mirrored.__class__, mirrored.__dict__ = type(plain), vars(plain)

@@ -1,0 +1,160 @@
+"""Whether a few rows give the same update when the workers share them as in one process."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from rerail.aliases import Logs, Nest, NestSpec, Optimizer
+from rerail.exchange.ballot import Ballot
+from rerail.exchange.eager import EagerSums
+from rerail.exchange.group import Group
+from rerail.exchange.peer_loss import PeerLost
+from rerail.feeds import rows
+from rerail.feeds.rows import Batch
+from rerail.private import adapters, pipelines, variables
+from rerail.private.adapters.adapter import Apply, Gradients
+from rerail.private.patches import row_by_row
+from rerail.private.patches.replacement import Replacement
+from rerail.protocol import Notice
+from rerail.state import tensors
+from rerail.step.eager import EagerStep
+from rerail.step.step import Step
+
+_ROWS = 5
+_TOLERANCE, _HALF_PRECISION_TOLERANCE = 0.01, 0.1
+_COMPARED_SIZE = 1 << 16
+_ROUNDING = 1e-6
+_ACTS_OUTSIDE = (
+    "PyFunc",
+    "EagerPyFunc",
+    "Write",
+    "Save",
+    "LookupTableInsert",
+    "LookupTableRemove",
+    "LookupTableImport",
+)
+
+
+class _Outcome(NamedTuple):
+    """Of one step."""
+
+    updates: list[np.ndarray]
+    """The gradients that the optimizers were given, and then what the step itself has added to the weights."""
+    logs: Logs
+
+
+class _Trial(EagerStep):
+    """A step with no randomness and no batch statistics, whose optimizers only note their gradients."""
+
+    _gradients: list[tf.Tensor]
+
+    def outcome(self, whole: Nest, *, other_seeds: bool = False) -> _Outcome:
+        weights, self._gradients = list(map(variables.local, self.model.trainable_variables)), []
+        with self.trial(), row_by_row.in_place(self._adapter):
+            before = tensors.read(weights)
+            for seed in self._seeds() if other_seeds else ():
+                seed.assign(seed.numpy() + 1)
+            self.model.reset_metrics()
+            logs = self(rows.share(whole, self.group.rank, self.group.workers), None, Ballot(), undo_if_no_rows=[]).logs
+            added = [_sample(new) - _sample(old) for new, old in zip(tensors.read(weights), before, strict=True)]
+        return _Outcome([*map(_sample, self._gradients), *added], logs)
+
+    def _seeds(self) -> list[tf.Variable]:
+        found = [use.variable for use in self.used]
+        return [it for it in found if variables.is_seed(it) or variables.is_generator_state(it)]
+
+    def _run(self, data: Nest, spec: NestSpec, fraction_and_ballot: np.ndarray) -> tf.Tensor:
+        with (sums := EagerSums(self.group)).failing_together():
+            return self._run_with(sums, data, fraction_and_ballot)
+
+    def _apply(self, optimizer: Optimizer, gradients: Gradients, apply: Apply) -> object:
+        self._gradients += [tf.convert_to_tensor(it) for it in gradients if it is not None]
+        return optimizer.iterations
+
+    def _random_ops(self) -> list[Replacement]:
+        return []
+
+
+def findings(step: Step, batch: Batch) -> Iterator[Notice]:
+    """Every rank must go through these, with a prepared step and its first batch. Only rank 0 finds any."""
+    group, model = step.group, step.model
+    if step.traced and any(op.startswith(_ACTS_OUTSIDE) for op in pipelines.op_types([step.traced])):
+        yield _unchecked("it runs Python code or writes outside its variables")
+        return
+    whole = _few_rows(batch, group)
+    together, alone = (_Trial(model, "train_step", it, step.seeds) for it in (group, Group()))
+    alone.used = step.used
+    tolerance = _TOLERANCE if _is_precise(step) else _HALF_PRECISION_TOLERANCE
+    try:
+        shared = together.outcome(whole)
+        if group.rank or not (difference := _difference(one := alone.outcome(whole), shared, tolerance)):
+            return
+        is_random = _difference(one, alone.outcome(whole, other_seeds=True), tolerance / 10)
+    except PeerLost:
+        raise
+    except Exception as error:
+        yield _unchecked(f"it cannot be run eagerly on a few rows ({type(error).__name__})")
+        return
+    if is_random:
+        yield _unchecked("it draws random numbers that cannot be held still")
+        return
+    message = (
+        f"{difference} on {rows.leading(whole)} rows that {group.workers} workers share, so this run is not plain "
+        f"Keras's: look in {_own_code(step)} for a sum over the batch, or for rows that are combined with each other. "
+        "Pass such a loss to compile(), where rerail computes it on the whole batch, or use one worker"
+    )
+    yield Notice(reason="Unfaithful", message=message)
+
+
+def _unchecked(reason: str) -> Notice:
+    message = f"the step was not compared with one process's, because {reason}: `rerail check` can do that"
+    return Notice(reason="Unchecked", message=message, warning=False)
+
+
+def _few_rows(batch: Batch, group: Group) -> Nest:
+    """The same on every rank: of the global batch or, where each reads its own data, of rank 0's share."""
+    data = batch.data if batch.whole is None else batch.whole
+    few = rows.share(data, 0, max(1, rows.leading(data) // _ROWS)).data
+    if batch.whole is not None:
+        return few
+
+    def from_rank_zero(leaf: object) -> tf.Tensor:
+        own = np.frombuffer(tf.io.serialize_tensor(tensor := tf.convert_to_tensor(leaf)).numpy(), "uint8")
+        size = group.from_rank_zero(own.size)
+        return tf.io.parse_tensor(group.broadcast(np.resize(own, size)).tobytes(), tensor.dtype)
+
+    return tf.nest.map_structure(lambda it: None if it is None else from_rank_zero(it), few, expand_composites=True)
+
+
+def _sample(value: tf.Tensor) -> np.ndarray:
+    flat = np.asarray(value).reshape(-1)
+    return flat[:: flat.size // _COMPARED_SIZE | 1].astype("float64")
+
+
+def _is_precise(step: Step) -> bool:
+    return all(it.compute_dtype not in ("float16", "bfloat16") for it in adapters.of(step.model).layers(step.model))
+
+
+def _difference(one: _Outcome, other: _Outcome, tolerance: float) -> str | None:
+    """A comparison with a number that is not finite finds nothing."""
+    if [it.shape for it in one.updates] != [it.shape for it in other.updates]:
+        return "the step updates other weights than in one process"
+    size = np.sqrt(sum(np.square(it).sum() for it in one.updates))
+    distance = np.sqrt(sum(np.square(a - b).sum() for a, b in zip(one.updates, other.updates, strict=True)))
+    if distance > tolerance * size + _ROUNDING:
+        return f"the gradients are {distance / max(size, _ROUNDING):.0%} away from one process's"
+    for name, value in one.logs.items():
+        if np.any(np.abs(value - other.logs.get(name, value)) > tolerance * np.abs(value) + _ROUNDING):
+            shown = f" ({other.logs[name]:.4g}, not {value:.4g})" if np.ndim(value) == 0 else ""
+            return f"the logged {name} is not one process's{shown}"
+    return None
+
+
+def _own_code(step: Step) -> str:
+    """The script's own methods that a step runs."""
+    layers = adapters.of(step.model).layers(step.model)
+    methods = [(step.model, it) for it in ("train_step", "compute_loss")] + [(it, "call") for it in layers]
+    own = [f"{type(it).__name__}.{name}" for it, name in methods if not adapters.is_built_in(getattr(it, name))]
+    return ", ".join(list(dict.fromkeys(own))[:5]) or "the model's Lambda layers and added losses"

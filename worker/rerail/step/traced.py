@@ -1,0 +1,94 @@
+"""A step as a graph."""
+
+import contextlib
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from rerail.aliases import Model, Nest, NestSpec
+from rerail.errors import RerailError
+from rerail.exchange.ballot import BALLOT_SIZE
+from rerail.exchange.group import Group
+from rerail.exchange.traced import TracedSums
+from rerail.feeds import rows
+from rerail.feeds.feed import Feed
+from rerail.private import functions, variables
+from rerail.private.functions import Traced
+from rerail.step.step import Method, Step
+
+
+class TracedStep(Step):
+    """It is traced once for each type of batch."""
+
+    def __init__(
+        self,
+        model: Model,
+        method: Method,
+        group: Group,
+        seeds: keras.random.SeedGenerator,
+        *,
+        own_shapes: bool = False,
+        regular: bool = False,
+    ) -> None:
+        """`regular`: all batches have one type."""
+        super().__init__(model, method, group, seeds, own_shapes=own_shapes)
+        self._regular = regular
+        self._traces: list[tuple[NestSpec, Traced]] = []
+
+    def prepare(self, feed: Feed) -> None:
+        self.traced = self.trace(feed.spec())
+
+    def _run(self, data: Nest, spec: NestSpec, fraction_and_ballot: np.ndarray) -> tf.Tensor:
+        function, inputs = self.trace(spec), (data, fraction_and_ballot)
+        with self.group.running_step():
+            return functions.call(function, inputs) if self._regular else function(*inputs)
+
+    def _call_method(self, data: Nest) -> object:
+        return self._adapter.step_function(getattr(self.model, self._method))(data)
+
+    def trace(self, spec: NestSpec) -> Traced:
+        for known, function in self._traces:
+            if known is spec or known == spec:
+                return function
+        try:
+            function = self._trace_anew(spec)
+        except Exception as error:
+            if (size := self._batch_size_it_needs(spec)) is None:
+                raise
+            raise RerailError(
+                f"the step works only with the whole batch size of {size}, and each of {self.group.workers} workers "
+                "gets a part of a batch: take the size from the input's shape, or for a stateful RNN use one worker"
+            ) from error
+        self._traces.append((spec, function))
+        self.used = self.used or variables.captured(function)
+        return function
+
+    def _batch_size_it_needs(self, spec: NestSpec) -> int | None:
+        """The global batch's, if one process can trace the step for that size and not for this rank's."""
+
+        def traces(size: int) -> bool:
+            with contextlib.suppress(Exception):
+                TracedStep(self.model, self._method, Group(), self.seeds).trace(rows.with_rows(spec, size))
+                return True
+            return False
+
+        own, workers = rows.leaves(spec)[0].shape[0], self.group.workers
+        return own * workers if own and workers > 1 and not traces(own) and traces(own * workers) else None
+
+    def _trace_anew(self, spec: NestSpec) -> Traced:
+        strategy = self.group.strategy
+
+        def on_each_rank(data: Nest, fraction_and_ballot: tf.Tensor) -> tf.Tensor:
+            return self._on_each_rank(data, fraction_and_ballot, TracedSums())
+
+        def step(data: Nest, fraction_and_ballot: tf.Tensor) -> tf.Tensor:
+            return strategy.run(variables.with_keras_globals(on_each_rank), (data, fraction_and_ballot))
+
+        # Code that creates variables on the way, such as a loss scale, acts otherwise once they exist.
+        for _ in range(2):
+            self._created.clear()
+            function = tf.function(step, autograph=False).get_concrete_function(spec, tf.TensorSpec([1 + BALLOT_SIZE]))
+            if not self._created:
+                break
+        return function
