@@ -1,4 +1,5 @@
 import os
+import sys
 
 import hypothesis
 import pytest
@@ -45,6 +46,7 @@ def restart(monkeypatch):
             run.current().use_directory(str(directory))
             identity.current().settings = identity.current().settings.model_copy(update={"every": "2steps", **settings})
 
+    monkeypatch.delattr(sys.modules["__main__"], "__file__", raising=False)  # pytest is not the script
     again()
     yield again
     forget()

@@ -7,7 +7,7 @@ from typing import Literal
 from rerail.errors import RerailError
 from rerail.feeds.position import Position
 from rerail.protocol import Notice
-from rerail.rundir.records import Arguments, Manifest, SessionRecord
+from rerail.rundir.records import Arguments, Call, Manifest, SessionRecord
 
 _INPUT_ARGUMENTS = {"batch_size", "data_size", "steps_per_epoch"}
 _SESSION_EDITS = {
@@ -30,6 +30,8 @@ class StageCall:
     workers: int
     sharded_input: bool
     """Whether each rank reads data of its own, which another number of workers divides differently."""
+    work: Call | None = None
+    """With its model and data, where those can be compared with the checkpoint's."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,15 @@ def plan_resume(call: StageCall, manifests: Mapping[int, Manifest], position: Po
     edits = ", ".join(f"{key} {saved_arguments.get(key)} -> {call.arguments[key]}" for key in sorted(edited))
 
     notices = []
+    if (now := call.work) and (before := saved.calls[-1] if saved.calls else None):
+        if before.model != now.model and before.model.split()[:1] == now.model.split()[:1]:  # the same Keras
+            edits = ", ".join(filter(None, [edits, "other settings of the model's layers"]))
+        if before.data != now.data and not edited & _INPUT_ARGUMENTS:
+            message = (
+                f"stage {call.stage + 1} has other data than it was saved with, and takes that checkpoint all the "
+                "same: if it is meant to train another model, start again with `rerail run --fresh`"
+            )
+            notices.append(Notice(reason="Edited", message=message))
     if saved.first_step not in (None, call.step):
         message = (
             f"a stage with no checkpoint ran again and ended at step {call.step}, not {saved.first_step}; "

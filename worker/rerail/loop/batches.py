@@ -9,9 +9,11 @@ from rerail.feeds import arrays, inputs, randomness, rows
 from rerail.loop import run as runs
 from rerail.loop.arguments import opened_feed
 from rerail.loop.lockstep import Lockstep
+from rerail.loop.placement import Placement
 from rerail.loop.stage import Stage
 from rerail.state import discovery
 from rerail.state.data_state import DataState
+from rerail.state.script_random import ScriptRandom
 from rerail.state.state import State
 from rerail.state.variable_set import VariableSet
 from rerail.step.step import StepResult
@@ -36,15 +38,16 @@ def batches(
     for name, thing in run.tracked.items():
         if getattr(thing, "built", True) is False:
             raise RerailError(f"tracked {name!r} is not built, so it cannot be restored: call its `build` first")
-    with randomness.preserved(), run.collective_call() as stack:
+    with ScriptRandom() as script_random, randomness.preserved(), run.collective_call() as stack:
+        placement = Placement(run, None, data, range(epochs))
         data = data if inputs.is_stream(data) else arrays.indexable(data)
         feed = stack.enter_context(
             opened_feed(run, data, "training data", batch_size=batch_size, steps=steps_per_epoch, shuffle=shuffle)
         )
         variables = VariableSet([*discovery.of_tracked(run.tracked), discovery.keras_seed()], run.group)
         data_state = DataState(feed, holders=run.tracked.values())
-        state = State(variables, run.tracked, None, data_state, input_draws=feed.source.draws_in_background)
-        stage = Stage(run, state, feed, {"batch_size": batch_size, "steps_per_epoch": steps_per_epoch}, range(epochs))
+        state = State(variables, run.tracked, None, data_state, script_random)
+        stage = Stage(run, state, feed, {"batch_size": batch_size, "steps_per_epoch": steps_per_epoch}, placement)
         stack.callback(stage.close)
         stage.enter()
         if stage.saved:

@@ -15,6 +15,7 @@ from rerail.loop.callbacks import Callbacks
 from rerail.loop.caveats import caveats
 from rerail.loop.evaluate import Evaluation
 from rerail.loop.lockstep import Lockstep
+from rerail.loop.placement import Placement
 from rerail.loop.run import Run
 from rerail.loop.stage import Stage
 from rerail.private import adapters, functions, variables
@@ -23,6 +24,7 @@ from rerail.rundir.records import Arguments
 from rerail.state import discovery, tensors
 from rerail.state.data_state import DataState
 from rerail.state.fit_state import FitState
+from rerail.state.script_random import ScriptRandom
 from rerail.state.state import State
 from rerail.state.variable_set import VariableSet
 from rerail.step import logs as step_logs
@@ -42,7 +44,8 @@ class EpochLoop:
         validation: Evaluation | None,
         seeds: keras.random.SeedGenerator,
         arguments: Arguments,
-        epochs: range,
+        placement: Placement,
+        script_random: ScriptRandom,
     ) -> None:
         self._run, self._model, self._feed, self._callbacks, self._validation = run, model, feed, callbacks, validation
         self._adapter = adapter = adapters.of(model)
@@ -64,14 +67,14 @@ class EpochLoop:
         self._fit_state = FitState(model, callbacks.states, validation.feed if validation else None)
         traces = [step.traced] if step.traced else []
         data = DataState(feed, validation.feed if validation else None, traces, callbacks.states.watched())
-        state = State(self._variables, run.tracked, self._fit_state, data, input_draws=feed.source.draws_in_background)
+        state = State(self._variables, run.tracked, self._fit_state, data, script_random)
 
         rates = [rate for rate in map(adapter.learning_rate_variable, step.optimizers) if rate is not None]
         self._rates = {f"learning_rate_{n}" if n else "learning_rate": rate for n, rate in enumerate(rates)}
         self._given_rates = {name: float(str(rate.numpy())) for name, rate in self._rates.items()}
         if run.session.is_understudy and step.traced:
             functions.prepare(step.traced)
-        self.stage = Stage(run, state, feed, {**arguments, **self._given_rates}, epochs)
+        self.stage = Stage(run, state, feed, {**arguments, **self._given_rates}, placement)
         self._unchecked = self.stage.resume_plan.action == "start" and run.group.workers > 1
 
     def run(self, validated: Container[int]) -> None:

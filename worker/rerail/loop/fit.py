@@ -11,9 +11,11 @@ from rerail.loop.arguments import opened_feed, prepared
 from rerail.loop.callbacks import Callbacks, GivenCallbacks
 from rerail.loop.epochs import EpochLoop
 from rerail.loop.evaluate import Evaluation
+from rerail.loop.placement import Placement
 from rerail.loop.run import Run
 from rerail.private import adapters
 from rerail.rundir.records import Arguments
+from rerail.state.script_random import ScriptRandom
 from rerail.step.step import new_seeds
 
 
@@ -48,9 +50,11 @@ def fit(
         run.use_directory(os.fspath(directory))
     if overrides.skips_own_fit(model):
         return overrides.call_own_fit(model, fit, _beyond_defaults(given))
-    with prepared(model, "fit"), run.attempt(model), run.collective_call(defer_join=True) as stack:
+    script_random = ScriptRandom()
+    with script_random, prepared(model, "fit"), run.attempt(model), run.collective_call(defer_join=True) as stack:
         stack.enter_context(adapters.of(model).as_compiled(model))
         versions.check(run, model)
+        placement = Placement(run, model, (x, y), range(initial_epoch, epochs))
         randomness.reseed(randomness.derive(run.seed, run.cursor.stage))
         data, held_out = inputs.split(inputs.pack(x, y, sample_weight), validation_split, validation_data)
         feed = stack.enter_context(
@@ -72,12 +76,12 @@ def fit(
             validation = Evaluation(model, stack.enter_context(opening), run.group, seeds)
 
         hooks = Callbacks(callbacks, run.session, model, verbose=verbose, epochs=epochs, steps=feed.steps, fit=True)
-        if initial_epoch < epochs:
+        if placement.epochs:
             arguments: Arguments = {
                 "batch_size": batch_size and int(batch_size),
                 "steps_per_epoch": steps_per_epoch and int(steps_per_epoch),
             }
-            loop = EpochLoop(run, model, feed, hooks, validation, seeds, arguments, range(initial_epoch, epochs))
+            loop = EpochLoop(run, model, feed, hooks, validation, seeds, arguments, placement, script_random)
             stack.callback(loop.stage.close)
             loop.run(range(0, epochs + 1, validation_freq) if isinstance(validation_freq, int) else validation_freq)
         else:

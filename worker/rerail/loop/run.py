@@ -21,7 +21,7 @@ from rerail.private import adapters, variables
 from rerail.protocol import Exit, session_number
 from rerail.rundir.directory import RunDirectory
 from rerail.rundir.names import CheckpointName, session_id
-from rerail.rundir.records import Manifest
+from rerail.rundir.records import Call, Manifest
 from rerail.session import identity
 from rerail.session.code_hash import code_hash
 from rerail.session.identity import Session
@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 
 class _Attempt(NamedTuple):
-    """A `fit` that has not returned."""
+    """A `fit` that has raised."""
 
     call: object
     stage: int
@@ -49,6 +49,15 @@ class Run:
         self.run_id = uuid.uuid4().hex
         self.stage_ends: list[CheckpointName] = []
         """The last checkpoint of each stage that the script has finished."""
+        self.calls: dict[int, Call] = {}
+        """By stage."""
+        self.shifted = False
+        """Whether the script has skipped or loaded something that it did not when its stages were first made."""
+        self.is_retry = False
+        """Whether the `fit` under way is made again after an exception."""
+        self.begun: int | None = None
+        """The stage that the `fit` under way has begun."""
+        self.joined = False
         self.tracked: dict[str, object] = {}
         self.model_files: set[str] = set()
         """The paths of the stages' `ModelCheckpoint` callbacks."""
@@ -61,7 +70,6 @@ class Run:
         self.takes_over: Callable[[], bool] = lambda: False
         """Whether `model.fit` means `rerail.fit` in this run."""
         self._saved: dict[int, StoredCheckpoint] = {}
-        self._joined = False
         self._failed: _Attempt | None = None
         self._code: str | None = None
         self._lock = contextlib.ExitStack()
@@ -108,19 +116,25 @@ class Run:
         The failure may not come again in the next session, whose first attempt must then find the checkpoint.
         """
         call = id(model), [(frame.f_code, line) for frame, line in traceback.walk_stack(sys._getframe())]
+        self.is_retry = False
         if self._failed and self._failed.call == call:
-            self.cursor.stage = self._failed.stage
-        self._failed = _Attempt(call, self.cursor.stage, model)
-        yield
-        self._failed = None
+            self.is_retry, self.cursor.stage = True, self._failed.stage
+        self._failed, self.begun = None, None
+        try:
+            yield
+        except BaseException:
+            self._failed = None if self.begun is None else _Attempt(call, self.begun, model)
+            raise
+        finally:
+            self.is_retry = False
 
     def join(self) -> None:
         """Agrees with the other ranks, once, on the checkpoints to resume from."""
         session = self.session
-        if self._joined or not session.settings.directory:
+        if self.joined or not session.settings.directory:
             return
         session.wait_until_begun()
-        self._joined, self.directory = True, RunDirectory.at(session.settings.directory)
+        self.joined, self.directory = True, RunDirectory.at(session.settings.directory)
         joined = join.join(session, self.directory, self.group, self._code or "", take_over=self.takes_over())
         self.run_id, self._saved = joined.run_id, {stored.manifest.stage: stored for stored in joined.stages}
         step = joined.stages[-1].name.step if joined.stages else 0
@@ -130,7 +144,7 @@ class Run:
 
     def checkpoint_of_stage(self) -> StoredCheckpoint | None:
         """For the stage that is beginning."""
-        self.join()
+        self.begun = self.cursor.stage
         if self.left_a_loop:
             raise RerailError("a stage cannot follow a rerail.batches loop that was left early: let the loop end")
         return self._saved.get(self.cursor.stage)

@@ -14,6 +14,7 @@ from rerail.checkpoint.reader import SavedStage
 from rerail.feeds.feed import Feed
 from rerail.feeds.position import Position
 from rerail.feeds.source import STATE_LIMIT
+from rerail.loop.placement import Placement
 from rerail.loop.progress import ProgressReporter, StepTime
 from rerail.loop.run import Run
 from rerail.protocol import Exit
@@ -34,11 +35,13 @@ class InputPlace(NamedTuple):
 class Stage:
     """A stage in this session. Its loop calls `enter`, `restore` if it was saved, `finish`, and always `close`."""
 
-    def __init__(self, run: Run, state: State, feed: Feed, arguments: Arguments, epochs: range) -> None:
+    def __init__(self, run: Run, state: State, feed: Feed, arguments: Arguments, placement: Placement) -> None:
         """Finds the stage's checkpoint, plans the resume, and moves the run's cursor to where the stage stands.
 
         An understudy waits in here until its session begins. `arguments` are those whose edit must be noticed.
         """
+        placement.settle()
+        epochs = placement.epochs
         self.cursor, self.state, self.feed, self.epochs = run.cursor, state, feed, epochs.stop
         self._run, self._session = run, run.session
         self._arguments = {**arguments, "epochs": epochs.stop, "initial_epoch": epochs.start}
@@ -47,7 +50,12 @@ class Stage:
         stored = run.checkpoint_of_stage()
         saved = self.saved = SavedStage(stored, run.group.rank, run.group.workers) if stored else None
         sharded = not feed.source.same_on_all_ranks
-        call = StageCall(self.cursor.stage, self.cursor.step, self._arguments, run.group.workers, sharded)
+        if saved and placement.reloaded:  # so its rate is a later one of this stage's, and no edit
+            self._arguments |= {it: saved.manifest.plan.get(it) for it in arguments if it.startswith("learning_rate")}
+        if saved and run.shifted and not saved.resized:
+            state.script_random.take_from(saved.record)
+        work = None if placement.reloaded else run.calls.get(self.cursor.stage)
+        call = StageCall(self.cursor.stage, self.cursor.step, self._arguments, run.group.workers, sharded, work)
         self.resume_plan = plan_resume(call, run.manifests(), saved.record.position if saved else None)
         for notice in self.resume_plan.notices:
             self._session.announce(notice.reason, notice.message)
@@ -168,6 +176,7 @@ class Stage:
             logs={name: value for name, value in scalars(self.epoch_logs).items() if math.isfinite(value)},
             plan=self._arguments,
             earlier=tuple(map(str, self._run.stage_ends)),
+            calls=tuple(map(self._run.calls.get, range(self.cursor.stage + 1))),
         )
         self.checkpointer.take(
             manifest, lambda: self.state.snapshot(*place, finished=finished, diverged=self._diverged())

@@ -1,6 +1,7 @@
 """Keeping a model's variables plain, whatever strategy is around them."""
 
 import contextlib
+import random
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -81,11 +82,16 @@ def global_seed() -> AnyVariable:
     return seed_generator.global_seed_generator().state
 
 
+def op_seeds() -> random.Random | None:
+    """What an unseeded op or shuffle takes its seed from."""
+    return getattr(context.context(), "_rng", None)
+
+
 @contextlib.contextmanager
 def op_seeds_preserved() -> Iterator[None]:
     """An unseeded op or shuffle that is made after this gets the same seed, however many were made inside."""
-    generator = getattr(context.context(), "_rng", None)
-    state = generator and generator.getstate()
+    generator = op_seeds()
+    state = generator.getstate() if generator else ()
     try:
         yield
     finally:

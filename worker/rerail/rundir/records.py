@@ -93,6 +93,25 @@ class FileRecord(BaseModel):
     sha256: str
 
 
+class Call(BaseModel):
+    """What tells the call that made a stage from the script's other calls."""
+
+    model_config = ConfigDict(frozen=True)
+
+    statements: tuple[int, ...]
+    """A checksum of each of the script's statements that led to it."""
+    rounds: int
+    """A checksum of the variables of the loops around it."""
+    model: str
+    """The version of Keras, and a checksum of the model's design."""
+    data: int
+    """A checksum of some rows, if they were given as arrays."""
+    initial_epoch: int
+    epochs: int
+    iterations: int
+    """The optimizer's count of steps, at the call."""
+
+
 class Manifest(Record):
     """What makes a checkpoint count. It is written after all its files."""
 
@@ -114,6 +133,8 @@ class Manifest(Record):
     """The stage's arguments, by which an edit is noticed."""
     earlier: tuple[CheckpointId, ...] = ()
     """The last checkpoint of each earlier stage that has one."""
+    calls: tuple[Call | None, ...] = ()
+    """Those of the stages up to its own, where they are known."""
     files: dict[FileName, FileRecord] = {}
 
     @property

@@ -1,4 +1,4 @@
-"""Noticing that the script was edited between two sessions."""
+"""The script's own files, and noticing that they were edited between two sessions."""
 
 import hashlib
 import os
@@ -6,18 +6,23 @@ import sys
 from pathlib import Path
 
 
-def code_hash() -> str:
-    """Of the script and the modules that it has imported from its own folder."""
-    main = getattr(sys.modules["__main__"], "__file__", None)
-    if not main:
-        return ""
+def is_the_scripts(path: str) -> bool:
+    """Whether it is the script, or a module from its own folder."""
+    if not (main := getattr(sys.modules["__main__"], "__file__", None)):
+        return False
     folder = os.path.dirname(os.path.realpath(main)) + os.sep
-    paths = {
-        os.path.realpath(main),
-        *(vars(it).get("__file__") for it in list(sys.modules.values()) if hasattr(it, "__dict__")),
-    }
-    digest = hashlib.sha256()
-    for path in sorted(it for it in paths if isinstance(it, str) and it.startswith(folder) and "-packages" not in it):
-        if os.path.isfile(path):
-            digest.update(Path(path).read_bytes())
-    return digest.hexdigest()[:16]
+    return path.startswith(folder) and "-packages" not in path and os.path.isfile(path)
+
+
+def script_files() -> list[str]:
+    """Those that have been imported."""
+    paths = {vars(it).get("__file__") for it in list(sys.modules.values()) if hasattr(it, "__dict__")}
+    if main := getattr(sys.modules["__main__"], "__file__", None):
+        paths.add(os.path.realpath(main))
+    return sorted(it for it in paths if isinstance(it, str) and is_the_scripts(it))
+
+
+def code_hash() -> str:
+    if not getattr(sys.modules["__main__"], "__file__", None):
+        return ""
+    return hashlib.sha256(b"".join(Path(it).read_bytes() for it in script_files())).hexdigest()[:16]

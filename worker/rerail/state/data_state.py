@@ -31,6 +31,11 @@ class DataState:
         self.tables = LookupTables(step, [it for feed in self._feeds for it in feed.source.functions], holders)
         self._noted: tuple[Json, Arrays] = None, {}
 
+    @property
+    def draws_in_background(self) -> bool:
+        """Whether the input's threads use Python's generators."""
+        return self._training.source.draws_in_background
+
     def note(self) -> None:
         """Takes the attributes as they are now. The next batch is read before the snapshot, and may change them."""
         arrays: Arrays = {}

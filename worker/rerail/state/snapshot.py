@@ -29,6 +29,8 @@ class RankRecord:
     random: Json
     """Python's and NumPy's global generators."""
     tracked: Json
+    script_random: Json = None
+    """The global generators as they were when the script made the call."""
     data_attributes: Json = None
     """What has changed in the objects that make the batches."""
     next_batch: str | None = None

@@ -13,6 +13,7 @@ from rerail.state import tensors, values
 from rerail.state.data_state import DataState
 from rerail.state.discovery import Entry
 from rerail.state.fit_state import FitState
+from rerail.state.script_random import ScriptRandom
 from rerail.state.snapshot import RankRecord, Snapshot
 from rerail.state.variable_set import VariableSet
 
@@ -26,12 +27,10 @@ class State:
         tracked: Mapping[str, object],
         fit: FitState | None,
         data: DataState,
-        *,
-        input_draws: bool,
+        script_random: ScriptRandom,
     ) -> None:
-        """With `input_draws`, the input's threads use Python's generators, so resuming the input sets those."""
-        self.variables, self._tracked, self._fit, self._input_draws = variables, tracked, fit, input_draws
-        self.data = data
+        self.variables, self._tracked, self._fit = variables, tracked, fit
+        self.data, self.script_random = data, script_random
 
     def snapshot(
         self, position: Position, iterator: list[tf.Tensor] | None, *, finished: bool, diverged: Collection[str]
@@ -48,6 +47,7 @@ class State:
             own=[entry.name for entry in unshared],
             tracked=self._tracked_states(arrays),
             random=values.encode(randomness.capture(), arrays),
+            script_random=self.script_random.at_call,
             data_attributes=attributes,
             next_batch=None if finished else self.data.next_batch(),
             tables=values.encode(self.data.tables.capture(), arrays),
@@ -63,7 +63,7 @@ class State:
         for name, state in values.decode(snapshot.record.tracked, snapshot.arrays).items():
             if set_state := getattr(self._tracked.get(name), "set_state", None):
                 set_state(state)
-        if not self._input_draws:
+        if not self.data.draws_in_background:  # or else resuming the input has set them
             randomness.restore(values.decode(snapshot.record.random, snapshot.arrays))
         if self._fit:
             self._fit.restore(snapshot)

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import ModuleType
 from typing import Any, Literal, TypeAlias
@@ -83,6 +84,10 @@ class Adapter(abc.ABC):
     @abc.abstractmethod
     def script_seed(self) -> int | None:
         """What `keras.utils.set_random_seed` was last given."""
+
+    def initializer_seeds(self) -> random.Random | None:
+        """What unseeded layers take their seeds from, if that is not Python's global generator."""
+        return None
 
     def as_compiled(self, model: Model) -> contextlib.AbstractContextManager[None]:
         """Around a `fit`."""

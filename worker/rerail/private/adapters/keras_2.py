@@ -1,6 +1,7 @@
 """Keras 2, which is the package `tf_keras`, and `tf.keras` under `TF_USE_LEGACY_KERAS`."""
 
 import contextlib
+import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import tf_keras
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager.polymorphic_function import autograph_util
+from tf_keras.src import backend
 from tf_keras.src.engine import compile_utils, training, training_utils
 from tf_keras.src.layers.normalization.batch_normalization import BatchNormalizationBase
 from tf_keras.src.mixed_precision.autocast_variable import AutoCastVariable
@@ -104,6 +106,9 @@ class Keras2(Adapter):
 
     def script_seed(self) -> int | None:
         return variables.tensorflow_seed()
+
+    def initializer_seeds(self) -> random.Random | None:
+        return getattr(backend._SEED_GENERATOR, "generator", None)
 
     def as_compiled(self, model: Model) -> contextlib.AbstractContextManager[None]:
         """What is trained is what was trainable at `compile`, on which a GAN of two compiled models relies."""

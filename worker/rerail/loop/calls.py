@@ -1,0 +1,77 @@
+"""Describing a call that trains, so that a later session can tell it from the script's other calls."""
+
+import functools
+import inspect
+import numbers
+import weakref
+
+import numpy as np
+import tensorflow as tf
+
+from rerail.aliases import Input, Model
+from rerail.feeds import digests
+from rerail.private import adapters
+from rerail.rundir.records import Call
+from rerail.session import call_site
+
+_SAMPLED_ROWS = 64
+_designs: dict[int, str] = {}
+"""By the model's id. It is taken once, since a callback may change a layer's attribute in a stage that is skipped."""
+
+
+def describe(model: Model | None, data: Input, epochs: range) -> Call:
+    site, design, rows = call_site.current(), "" if model is None else _design(model), _sample(data)
+    rounds = [[digests.of(value) for value in values] for values in site.rounds]
+    # Where a loop's variables say too little, what it trains must tell its rounds apart.
+    told = all(any(it.plain for it in each) for each in rounds)
+    counter = getattr(getattr(model, "optimizer", None), "iterations", None)
+    return Call(
+        statements=site.statements,
+        rounds=digests.of([[it.checksum for each in rounds for it in each], told or (design, rows)]).checksum,
+        model=design,
+        data=rows,
+        initial_epoch=epochs.start,
+        epochs=epochs.stop,
+        iterations=0 if counter is None else int(counter.numpy()),
+    )
+
+
+def _sample(data: Input) -> int:
+    """Of arrays alone, since reading any other input would disturb it."""
+    leaves = [getattr(it, "iloc", it) for it in tf.nest.flatten(data)]
+    sizes = [len(it) if _is_table(it) else 0 for it in tf.nest.flatten(data)]
+    taken = [np.asarray(it[:: size // _SAMPLED_ROWS + 1]) for it, size in zip(leaves, sizes, strict=True) if size]
+    return digests.of(taken).checksum
+
+
+def _is_table(leaf: Input) -> bool:
+    return (isinstance(leaf, (np.ndarray, tf.Tensor)) or hasattr(leaf, "iloc")) and bool(np.ndim(leaf))
+
+
+def _design(model: Model) -> str:
+    """The version of Keras, and a checksum of the layers' kinds and of the numbers that they were made with."""
+    if id(model) not in _designs:
+        adapter = adapters.of(model)
+        layers = [it for it in adapter.layers(model) if type(it).__name__ != "InputLayer"]
+        parts = [_settings(it) for it in layers if not adapters.is_built_in(it) or not hasattr(it, "layers")]
+        _designs[id(model)] = f"{adapter.version} {digests.of([parts, type(model.optimizer).__name__]).checksum:08x}"
+        weakref.finalize(model, _designs.pop, id(model))
+    return _designs[id(model)]
+
+
+def _settings(thing: object) -> str:
+    found = []
+    for name in _parameters(type(thing)):  # type: ignore[arg-type]
+        value = vars(thing).get(name)
+        if isinstance(value, numbers.Real):
+            found.append(f"{name}={float(value):.5g}")
+        elif name == "activation" and value is not None:
+            found.append(getattr(value, "__name__", type(value).__name__))
+        elif name.endswith("_regularizer") and hasattr(value, "__dict__"):
+            found += [f"{float(it):.5g}" for it in vars(value).values() if np.ndim(it) == 0 and hasattr(it, "real")]
+    return f"{type(thing).__name__}({', '.join(found)})"
+
+
+@functools.cache
+def _parameters(kind: type) -> list[str]:
+    return [it for it in inspect.signature(kind.__init__).parameters if it not in ("seed", "trainable")]  # type: ignore[misc]

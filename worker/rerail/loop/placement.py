@@ -1,0 +1,119 @@
+"""Moving the run's cursor to the stage that a call is."""
+
+from collections.abc import Sequence
+
+from pydantic import BaseModel
+
+from rerail.aliases import Input, Model
+from rerail.checkpoint.matching import find_stage
+from rerail.loop import calls
+from rerail.loop.run import Run
+from rerail.protocol import Exit
+from rerail.rundir.directory import RunDirectory
+from rerail.rundir.records import Call, Manifest
+from rerail.session import call_site
+
+
+class _Choice(BaseModel):
+    """Rank 0's, since a loop's variables may differ between the ranks."""
+
+    call: Call
+    stage: int
+
+
+class Placement:
+    """A call's place among the stages. It is made before anything that is seeded by the stage's number."""
+
+    def __init__(self, run: Run, model: Model | None, data: Input, epochs: range) -> None:
+        """An understudy has not joined yet, so it goes by the newest checkpoint that there is now."""
+        self._run, self._from = run, run.cursor.stage
+        self.epochs = epochs
+        """The call's own, or the recorded ones if the script has resumed by itself."""
+        self.reloaded = False
+        """Whether the script has loaded a later state of the optimizer than it first called with."""
+        self._choice = None
+        if not run.session.settings.directory or run.is_retry:
+            return
+        newest = _newest(run) if run.joined else _peek(run)
+        call = calls.describe(model, data, epochs) if run.group.rank == 0 else None
+        self._choice = choice = self._choose(call, newest)
+        run.cursor.stage = choice.stage
+        self.epochs = range(self._as_first_called(choice, _calls(newest)).initial_epoch, epochs.stop)
+
+    def _choose(self, call: Call | None, newest: Manifest | None) -> _Choice:
+        choice = None
+        if call and self._run.group.rank == 0:
+            recorded, stage = _calls(newest), self._from
+            if stage < len(recorded):
+                found = find_stage(call, recorded, stage, call_site.statements_of_script())
+                stage = found if found is not None else len(recorded) if call.initial_epoch < call.epochs else stage
+            choice = _Choice(call=call, stage=stage).model_dump(mode="json")
+        return _Choice.model_validate(self._run.group.from_rank_zero(choice))
+
+    def _as_first_called(self, choice: _Choice, recorded: Sequence[Call | None]) -> Call:
+        call, before = choice.call, recorded[choice.stage] if choice.stage < len(recorded) else None
+        if not before or (call.initial_epoch >= call.epochs and find_stage(call, [before], 0, ()) is None):
+            return call
+        return call.model_copy(
+            update={"initial_epoch": min(call.initial_epoch, before.initial_epoch), "iterations": before.iterations}
+        )
+
+    def settle(self) -> None:
+        """Joins, takes over the records of the stages that the script has passed by, and says so."""
+        run, choice, guessed = self._run, self._choice, not self._run.joined
+        run.join()
+        if not choice:
+            return
+        recorded = _calls(newest := _newest(run))
+        call = self._as_first_called(choice, recorded)
+        if guessed and (self._choose(choice.call, newest) != choice or call.initial_epoch != self.epochs.start):
+            run.session.line.end(Exit(kind="peer", message="the understudy had prepared another stage"))
+        self.reloaded = call.iterations != choice.call.iterations
+        run.shifted |= call != choice.call or choice.stage != self._from
+        run.calls |= {stage: it for stage, it in enumerate(recorded) if it and self._from <= stage < choice.stage}
+        run.calls[choice.stage] = call
+        if choice.stage != self._from:
+            self._pass_by(choice.stage)
+        if call.initial_epoch != choice.call.initial_epoch:
+            message = (
+                f"the script resumes stage {choice.stage + 1} by itself, with initial_epoch="
+                f"{choice.call.initial_epoch}: it goes on from rerail's checkpoint instead, which loses no step"
+            )
+            run.session.announce("OwnResume", message, warning=False)
+
+    def _pass_by(self, stage: int) -> None:
+        run, saved = self._run, self._run.manifests()
+        passed = [it for number, it in sorted(saved.items()) if self._from <= number < stage]
+        run.stage_ends += [it.name for it in passed if it.finished]
+        target = saved.get(stage)
+        run.cursor.step = (target and target.first_step) or max([run.cursor.step, *(it.step for it in passed)])
+        names = f"stage {stage}" if stage == self._from + 1 else f"stages {self._from + 1} to {stage}"
+        message = f"the script has not called {names} again, and goes on with stage {stage + 1}"
+        if passed and not passed[-1].finished:
+            message += (
+                f", a new one, although stage {stage} had not finished: if the script skips it because of a file, "
+                "write that file after the fit. A loop's variables must be the same in each session"
+            )
+            run.session.announce("Inexact", message)
+        elif not target:
+            message += ", a new one, whose first weights may not be those of an undisturbed run: seed each round"
+            run.session.announce("Inexact", message)
+        else:
+            run.session.announce("Skipped", message, warning=False)
+
+
+def _newest(run: Run) -> Manifest | None:
+    return max(run.manifests().values(), key=lambda it: it.stage, default=None)
+
+
+def _peek(run: Run) -> Manifest | None:
+    name = None
+    directory = RunDirectory.at(run.session.settings.directory)
+    if run.group.rank == 0:
+        name = directory.latest()
+    manifest = run.group.from_rank_zero(name and directory.manifest(name).model_dump(mode="json"))
+    return manifest and Manifest.model_validate(manifest)
+
+
+def _calls(newest: Manifest | None) -> Sequence[Call | None]:
+    return () if newest is None else newest.calls or [None] * (newest.stage + 1)
