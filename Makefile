@@ -16,12 +16,12 @@ test-quick: $(READY) ## The tests that train nothing
 	  tests/cli/test_convert.py tests/cli/test_submit.py $(ARGS)
 
 test: $(READY) ## Needs only Python
-	$(PYTEST) --ignore tests/system --ignore tests/cluster $(ARGS)
+	$(PYTEST) --ignore tests/system --ignore tests/cluster --ignore tests/versions $(ARGS)
 
 test-versions: $(READY) ## tests/versions on several TensorFlows. Needs Python 3.11 or 3.12
 	for name in $(filter-out newest,$(VERSIONS)); do \
-	  tests/versions/prepare $$name && .venv-$$name/bin/pytest tests/versions $(ARGS) || exit; done
-	$(if $(filter newest,$(VERSIONS)),$(BIN)/pytest tests/versions $(ARGS))
+	  tests/versions/prepare $$name && .venv-$$name/bin/pytest -n 2 tests/versions $(ARGS) || exit; done
+	$(if $(filter newest,$(VERSIONS)),$(BIN)/pytest -n 2 tests/versions $(ARGS))
 
 test-system: $(READY) ## With the programs and the data that .ci/install lists
 	$(PYTEST) tests/system $(ARGS)

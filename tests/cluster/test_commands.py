@@ -6,7 +6,7 @@ import subprocess
 import zipfile
 
 from tests.cluster.kube import KUBECONFIG, Job, Namespace, apply, get, kubectl
-from tests.launching import RERAIL, ROOT, SCRIPTS, exported_weights, readme_commands, rerail, wait_for
+from tests.launching import EXAMPLES, RERAIL, ROOT, SCRIPTS, exported_weights, readme_commands, rerail, wait_for
 
 
 def test_submit_drill_roll_back_and_fetch_after_the_pods_are_gone(namespace, undisturbed, tmp_path):
@@ -74,6 +74,23 @@ def test_a_folder_with_requirements_a_secret_and_a_template_and_then_an_edit(nam
     assert "updated project" in namespace.rerail("submit", *options, cwd=tmp_path).stderr
     namespace.rerail("status", "--watch", "project")
     assert "packed installed hidden 3" in namespace.kubectl("logs", Job(namespace, "project").pod(0))
+
+
+def test_a_tfjob_is_converted_and_ends_with_the_same_bits_after_a_killed_pod(namespace, tmp_path):
+    converted = rerail("convert", EXAMPLES / "tfjob/tfjob.yaml").stdout
+    weights = []
+    for name in ("calm", "killed"):
+        namespace.kubectl("apply", "-f", "-", stdin=converted.replace("multi-worker", name))
+        job = Job(namespace, name)
+        if name == "killed":
+            job.until(lambda status: status.get("checkpoint"), "a checkpoint")
+            namespace.kubectl("delete", "pod", job.pod(1), "--force")
+        status = job.reach("Succeeded", seconds=240)
+        assert (status["step"], status.get("restarts", 0)) == (1800, name == "killed")
+        assert "Training accuracy: 1.000; the model is in /train/model" in namespace.rerail("logs", name).stdout
+        namespace.rerail("download", name, cwd=tmp_path)
+        weights.append(exported_weights(tmp_path / f"runs/{name}/export/model.keras"))
+    assert weights[0] == weights[1]
 
 
 def test_the_readmes_walk_through(tmp_path):

@@ -1,9 +1,12 @@
 """Parts for the programs. Each takes at least 14 steps, and SGD, because Adam would hide a wrong scale."""
 
-import keras
+import importlib
+import os
+
 import numpy as np
 import tensorflow as tf
 
+keras = importlib.import_module(os.environ.get("KIT_KERAS", "keras"))  # or tf_keras
 layers = keras.layers
 ROWS, BATCH = 41, 8  # five whole batches, and one with a single row
 _random = np.random.default_rng(0)

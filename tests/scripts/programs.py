@@ -7,12 +7,11 @@ import hashlib
 import importlib
 import sys
 
-import keras
 import numpy as np
 import witness
+from kit import keras
 
 import rerail
-from rerail.loop import run as runs
 
 family, mode = importlib.import_module(sys.argv[1]), sys.argv[2]
 KILL_AT = 11
@@ -38,19 +37,12 @@ def make(program):
 
 
 def flat(model):
-    return np.concatenate([np.ravel(it).astype("float64") for it in model.get_weights()])
-
-
-def pass_over():
-    """Leaves a finished stage untraced. The session after the one that finished it has restored it already."""
-    with (run := runs.current()).collective_call():
-        run.stage_ends.append(end := run.checkpoint_of_stage().name)
-    run.cursor.stage, run.cursor.step = run.cursor.stage + 1, end.step
+    weights = [it.numpy() for layer in model.layers for it in layer.weights] if not model.built else model.get_weights()
+    return np.concatenate([np.ravel(it).astype("float64") for it in weights])
 
 
 for number, (name, program) in enumerate(family.PROGRAMS.items()):
-    if number + 3 < witness.SESSION:
-        pass_over()
+    if number + 3 < witness.SESSION:  # saves time: an earlier session has restored this finished stage already
         continue
     model, arguments = make(program)
     after = arguments.pop("after", lambda: None)

@@ -1,10 +1,9 @@
 """Steps that are wrong if each rank simply runs them on its own rows. Each is compared with plain Keras."""
 
-import keras
 import numpy as np
 import tensorflow as tf
 import witness
-from kit import ARRAYS, ROWS, X, Y, classifier, layers, sgd
+from kit import ARRAYS, ROWS, X, Y, classifier, keras, layers, sgd
 
 import rerail
 
@@ -95,8 +94,11 @@ def accumulation_under_a_python_if_in_a_tf_function():
 
 @program
 def dice():
+    def by_hand(wanted, found):
+        return 1 - 2 * tf.reduce_sum(wanted * found) / tf.reduce_sum(wanted + found)
+
     model = keras.Sequential([keras.Input((4,)), layers.Dense(3, "sigmoid")])
-    model.compile(sgd(), keras.losses.Dice())
+    model.compile(sgd(), keras.losses.Dice() if hasattr(keras.losses, "Dice") else by_hand)
     return model, {**TARGETS, "validation_data": (X, TARGETS["y"])}
 
 
@@ -138,6 +140,78 @@ def a_subclass_that_preprocesses_in_fit():
             return super().fit(features / 255, labels, **options)
 
     return classifier(kind=Scaling), {**ARRAYS, "x": X * 255}
+
+
+@program
+def metrics_that_are_no_means():
+    class Kept(keras.metrics.Metric):
+        def __init__(self, name, update):
+            super().__init__(name=name)
+            self.value, self.update = self.add_weight(name="value", shape=(), initializer="zeros"), update
+
+        def update_state(self, y_true, y_pred, sample_weight=None):
+            self.value.assign(self.update(tf.convert_to_tensor(self.value), y_pred))
+
+        def result(self):
+            return tf.convert_to_tensor(self.value)
+
+    def spread(_, outputs):
+        return tf.math.reduce_std(outputs)
+
+    metrics = [
+        Kept("largest", lambda kept, outputs: tf.maximum(kept, tf.reduce_max(outputs))),
+        Kept("smoothed", lambda kept, outputs: 0.9 * kept + tf.reduce_mean(outputs)),
+        Kept("total", lambda kept, outputs: kept + tf.reduce_sum(outputs)),
+        spread,
+    ]
+    return classifier(metrics=metrics), {**ARRAYS, "validation_data": (X, Y)}
+
+
+@program
+def added_losses_that_are_no_means():
+    class Penalty(layers.Layer):
+        def call(self, rows):
+            self.add_loss(0.01 * tf.reduce_sum(rows * rows))
+            self.add_loss(tf.reduce_sum(tf.square(tf.reduce_mean(rows, 0) - 0.5)))
+            self.add_loss(tf.reduce_mean(tf.abs(rows)))
+            return rows
+
+    return classifier(layers.Dense(5), Penalty()), ARRAYS
+
+
+@program
+def what_callbacks_see():
+    class Watching(keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            self.seen = {}
+
+        def on_train_batch_end(self, batch, logs=None):
+            self.seen |= {f"{name} {batch}": float(value) for name, value in logs.items()}
+            self.seen[f"result {batch}"] = float(hits.result())
+            if batch == 2:
+                self.seen["evaluated"] = self.model.evaluate(X, TARGETS["y"], verbose=0)[0]
+
+        def on_epoch_end(self, epoch, logs=None):
+            logs |= self.seen
+
+    model, hits = (
+        keras.Sequential([keras.Input((4,)), layers.Dense(3, "sigmoid")]),
+        keras.metrics.TruePositives(name="hits"),
+    )
+    model.compile(sgd(), "binary_crossentropy", metrics=[hits, keras.metrics.AUC(name="area")])
+    return model, {**TARGETS, "callbacks": [Watching()]}
+
+
+@program
+def a_step_that_runs_eagerly():
+    class Looking(layers.Layer):
+        def call(self, rows):
+            return rows * 2 if tf.executing_eagerly() and np.isfinite(rows.numpy()).all() else rows
+
+    return classifier(Looking(), optimizer=sgd(global_clipnorm=0.1), run_eagerly=True), {
+        **ARRAYS,
+        "validation_data": (X, Y),
+    }
 
 
 def trained(name, fit):

@@ -6,6 +6,8 @@ Importing this package loads no TensorFlow. Each name is imported when it is fir
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from rerail import errors
+
 if TYPE_CHECKING:
     from rerail.checks.same_data import assert_same_data
     from rerail.errors import RerailError
@@ -62,7 +64,8 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'rerail' has no attribute {name!r}")
     names_used.add(name)
-    return getattr(importlib.import_module(f"rerail.{_HOMES[name]}"), name)
+    with errors.importing_frameworks():
+        return getattr(importlib.import_module(f"rerail.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,5 +1,8 @@
 """The errors that rerail raises on purpose."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class RerailError(Exception):
     """Something that a retry cannot mend. The message says what happened, to what, and what to do."""
@@ -19,3 +22,15 @@ class TornError(DamagedError):
 
 class StorageAwayError(RerailError):
     """The run directory's storage does not answer, which time may mend."""
+
+
+@contextlib.contextmanager
+def importing_frameworks() -> Iterator[None]:
+    """Around the import of code that uses private names, which another TensorFlow or Keras may have moved."""
+    try:
+        yield
+    except (ImportError, AttributeError) as error:
+        raise RerailError(
+            f"rerail cannot work with this TensorFlow or Keras ({error}): upgrade rerail, or install versions "
+            "that its README names"
+        ) from error

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from rerail.errors import RerailError
+from rerail.errors import RerailError, importing_frameworks
 from rerail.messages import Ended, Launch
 from rerail.protocol import TRACEBACK_FOLLOWS, Exit, Settings
 from rerail.session import identity
@@ -31,9 +31,10 @@ def run(launch: Launch, line: socket.socket) -> None:
     pid = os.getpid()
 
     def run_script() -> None:
-        from rerail.trainer import setup
+        with importing_frameworks():
+            from rerail.trainer import setup
 
-        setup.configure(launch)
+            setup.configure(launch)
         os._exit = functools.partial(_finish_and_exit, pid)
         try:
             execute(launch.settings)

@@ -44,7 +44,8 @@ def main() -> None:
 
 def warm_up() -> None:
     gc.disable()
-    with without_import_noise():
+    # The trainer meets the same error, and can report it.
+    with without_import_noise(), contextlib.suppress(ImportError, AttributeError):
         for module in _MODULES:
             importlib.import_module(module)
 

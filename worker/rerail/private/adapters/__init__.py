@@ -4,6 +4,7 @@ import functools
 import sys
 from typing import Any
 
+from rerail.errors import importing_frameworks
 from rerail.private.adapters.adapter import Adapter
 from rerail.private.adapters.keras_3 import Keras3
 
@@ -18,7 +19,8 @@ def loaded() -> list[Adapter]:
 
 @functools.cache
 def keras_2() -> Adapter:
-    from rerail.private.adapters.keras_2 import Keras2
+    with importing_frameworks():
+        from rerail.private.adapters.keras_2 import Keras2
 
     return Keras2()
 

@@ -1,0 +1,32 @@
+"""Scripts that make other calls after a restart than before it. `scripts/loops.py` has them."""
+
+import pytest
+
+from tests.launching import SCRIPTS, rerail
+
+
+def run(folder, *arguments):
+    folder.mkdir()
+    said = rerail("run", "--checkpoint-every=2steps", SCRIPTS / "loops.py", *arguments, cwd=folder).stderr
+    results = {it.name: it.read_text() for it in folder.glob("result-*")}
+    return results, len((folder / "steps").read_text().splitlines()), said
+
+
+@pytest.mark.parametrize(
+    ("kind", "kills", "words"),
+    [
+        ("folds_that_skip_finished_work", (23, 41), "has not called stages 1 to 2 again, and goes on with stage 3"),
+        ("a_cached_first_stage", (23,), "has not called stage 1 again"),
+        ("a_resume_of_its_own", (9,), "resumes stage 1 by itself, with initial_epoch=1"),
+        ("a_search", (23,), "has not called stage 1 again"),
+        ("a_search_that_starts_anew", (23,), "killed by SIGKILL"),
+    ],
+)
+def test_it_ends_bit_identical_and_trains_nothing_twice(tmp_path, kind, kills, words):
+    calm, steps, _ = run(tmp_path / "calm", kind)
+    killed, more_steps, said = run(tmp_path / "killed", kind, *kills)
+    assert killed == calm
+    assert all(value == calm[f"{name[:-1]}0"] for name, value in calm.items())
+    assert steps < more_steps <= steps + 5 * len(kills)
+    assert words in said
+    assert ["SIGKILL" in it for it in said.splitlines() if "warning" in it] == [True] * len(kills)

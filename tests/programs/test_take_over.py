@@ -1,0 +1,94 @@
+"""`model.fit` in a script that was not written for rerail."""
+
+import functools
+import http.server
+import json
+import tarfile
+import threading
+
+import pytest
+
+from tests.launching import rerail
+
+SCRIPT = """
+import json, os, pathlib, keras, numpy as np
+{first}
+rank = json.loads(os.environ["TF_CONFIG"])["task"]["index"]
+x = np.arange(8, dtype="float32")[:, None]
+
+
+class Counting(keras.layers.Layer):
+    def call(self, rows):
+        seen.append(len(rows))
+        return rows
+
+
+def made():
+    model = keras.Sequential([Counting(), keras.layers.Dense(1)])
+    model.compile("sgd", "mse", run_eagerly=True)
+    return model
+
+
+seen, callbacks = [], []
+{second}
+made().fit(x, x, 8, verbose=0, callbacks=callbacks)
+pathlib.Path(f"rows-{{rank}}").write_text(str(seen[-1]))
+print("trained")
+"""
+
+
+def run(folder, *options, first="", second="", **more):
+    """Returns the rows that each of two ranks had in its last step, and the output."""
+    (folder / "train.py").write_text(SCRIPT.format(first=first, second=second))
+    result = rerail("run", *options, "train.py", cwd=folder, **more)
+    return [int((folder / f"rows-{rank}").read_text()) for rank in range(2)], result
+
+
+@pytest.mark.parametrize(
+    ("options", "first", "rows"),
+    [
+        ((), "", 4),
+        (("--no-take-over",), "", 8),
+        ((), "import helper", 8),
+        ((), "def never_called():\n    from rerail import rank", 8),
+    ],
+)
+def test_the_rule_and_its_override(tmp_path, options, first, rows):
+    (tmp_path / "helper.py").write_text("import rerail")
+    found, result = run(tmp_path, *options, first=first)
+    assert found == [rows] * 2
+    assert result.stdout.count("trained") == 1
+    assert ("never called" in result.stderr) == (rows == 8)
+
+
+def test_a_run_directory_keeps_its_meaning(tmp_path):
+    assert run(tmp_path, "--take-over", first="import rerail")[0] == [4, 4]
+    rows, result = run(tmp_path, "--no-take-over", first="import rerail", second="made().fit(x, x, 8, verbose=0)")
+    assert rows == [4, 4]
+    assert "model.fit stays taken over" in result.stderr
+
+
+def test_a_fit_in_a_callback_stays_on_its_rank(tmp_path):
+    probe = "lambda *_: rank or made().fit(x[:7], x[:7], 8, verbose=0)"
+    assert run(tmp_path, second=f"callbacks.append(keras.callbacks.LambdaCallback(on_train_end={probe}))")[0] == [7, 4]
+
+
+def test_a_file_is_downloaded_once_and_whole(tmp_path):
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def log_request(self, *_):
+            asked.append(self.path)
+
+    (tmp_path / "rows.json").write_text(json.dumps(list(range(300_000))))
+    with tarfile.open(tmp_path / "data.tar.gz", "w:gz") as archive:
+        archive.add(tmp_path / "rows.json", "rows.json")
+    asked, handler = [], functools.partial(Handler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        fetch = (
+            f"folder = keras.utils.get_file(origin='http://127.0.0.1:{server.server_port}/data.tar.gz', extract=True)\n"
+            "assert len(json.loads(pathlib.Path(folder, 'rows.json').read_text())) == 300_000"
+        )
+        env = {"KERAS_HOME": str(tmp_path / "cache"), "no_proxy": "127.0.0.1"}
+        assert run(tmp_path, "--workers=4", "--backoff-limit=1", first=fetch, env=env)[0] == [2, 2]
+        server.shutdown()
+    assert asked == ["/data.tar.gz"]

@@ -1,0 +1,55 @@
+"""On each line of Keras in this environment, three workers match plain Keras, and killed runs end bit-identical."""
+
+import pytest
+
+from tests.launching import EXAMPLES, SCRIPTS, read_lines, rerail
+
+pytestmark = pytest.mark.parametrize("line", ["keras", "tf_keras"])
+
+
+def notes(folder, name):
+    """The last of each program."""
+    return {it["program"]: it for it in read_lines(folder / f"files/{name}.jsonl")}
+
+
+def run(folder, line, workers, *script):
+    options = f"--workers={workers}", "--dir", folder, "--checkpoint-every=4steps", "--backoff-limit=2"
+    said = rerail("run", *options, *script, env={"KIT_KERAS": line}).stderr
+    assert [it for it in said.splitlines() if "warning" in it and "killed by SIGKILL" not in it] == []
+
+
+def assert_same_history(history, plain, name):
+    assert history == {metric: pytest.approx(values, rel=1e-4, abs=1e-6) for metric, values in plain.items()}, name
+
+
+def test_ordinary_programs_are_faithful_and_exact(tmp_path, line):
+    calm, killed = tmp_path / "calm", tmp_path / "killed"
+    for folder in (calm, killed):
+        run(folder, line, 2, SCRIPTS / "programs.py", "portable", folder.name)
+    results = notes(calm, "results-0")
+    assert len(results) == len(read_lines(killed / "files/faults.jsonl")) == 5
+    for folder, rank in ((calm, 1), (killed, 0), (killed, 1)):
+        for name, found in notes(folder, f"results-{rank}").items():
+            assert (found["weights"], found["history"]) == (results[name]["weights"], results[name]["history"]), name
+    assert len(twins := notes(calm, "plain")) == 3
+    for name, plain in twins.items():
+        assert plain["difference"] < 1e-5, name
+        assert_same_history(results[name]["history"], plain["history"], name)
+
+
+def test_steps_that_cannot_simply_be_split_are_faithful(tmp_path, line):
+    run(tmp_path, line, 3, SCRIPTS / "unsplittable.py")
+    found = notes(tmp_path, "plain")
+    assert len(found) == (SCRIPTS / "unsplittable.py").read_text().count("@program")
+    for name, it in found.items():
+        assert it["difference"] < 1e-5, name
+        assert_same_history(*it["histories"], name)
+
+
+def test_a_script_with_a_strategy_of_its_own_passes_a_drill(tmp_path, line):
+    script = EXAMPLES / "tfjob/multi_worker.py"
+    legacy = {"TF_USE_LEGACY_KERAS": "1" if line == "tf_keras" else "0"}
+    result = rerail("drill", "--kills=1", "--json", script, cwd=tmp_path, env=legacy).json()
+    assert result["digests"][0] == result["digests"][1]
+    assert result["steps"] == 300
+    assert 0 < result["kills"][0]["resumed"] < 300
