@@ -63,7 +63,9 @@ CLEAN = {
     "a fixed shuffle before the split": lambda: cut(slices((X, Y)).shuffle(300, 1, reshuffle_each_iteration=False)),
     "one seed for both": lambda: zipped(slices(X).shuffle(300, seed=1), slices(Y).shuffle(300, seed=1)),
     "rows that repeat by nature": lambda: {"x": np.sign(X), "y": Y, "validation_split": 0.2},
-    "parts of unequal size": lambda: {"x": tf.data.Dataset.zip(slices((X, Y)).batch(20), slices(X).batch(40))},
+    "parts of unequal size": lambda: {
+        "x": tf.data.Dataset.zip((slices(X).batch(20), slices(np.tile(X, (2, 1))).batch(40)), slices(Y).batch(20))
+    },
     "endless with steps": lambda: {"x": slices((X, Y)).repeat().batch(20), "steps_per_epoch": 15},
 }
 

@@ -44,6 +44,19 @@ HOLDERS = [
     (lambda: tf.data.Dataset.sample_from_datasets([DATASET()] * 2), "_data_inputs _stop_on_empty_dataset"),
     (keras.Sequential, "_flatten_layers _distribute_strategy _flatten_metrics_in_order"),
     (lambda: keras.Variable(1.0), "_value"),
+    (keras.layers.Identity, "_losses"),
+    (keras.metrics.Mean, "_variables"),
+    (lambda: keras.layers.Masking()(tf.ones((1, 1, 1))), "_keras_mask"),
+    (lambda: tf.Variable(1.0), "_unique_id"),
+    (
+        lambda: module("tf_keras")().Sequential(),
+        "_eager_losses _is_compiled _trainable_weights _non_trainable_weights _steps_per_execution",
+    ),
+    (module("tf_keras.src.backend"), "_SEED_GENERATOR"),
+    (
+        lambda: module("tf_keras.src.mixed_precision.autocast_variable")().create_autocast_variable(tf.Variable(1.0)),
+        "_variable",
+    ),
     (optimizer, "_var_key _trainable_variables _trainable_variables_indices _distribution_strategy _learning_rate"),
     (lambda: keras.layers.BatchNormalization, "_moments"),
     (lambda: (layer := keras.layers.BatchNormalization()).build((1, 1)) or layer, "_reduction_axes"),
@@ -64,7 +77,7 @@ HOLDERS = [
     (module("tensorflow.python.data.ops.dataset_ops"), "_VariantDataset"),
     (
         module("tensorflow.python.distribute.distribute_lib"),
-        "_push_per_thread_mode _pop_per_thread_mode _get_default_replica_mode",
+        "_push_per_thread_mode _pop_per_thread_mode _get_default_replica_mode _get_default_strategy",
     ),
     (module("keras.src.backend.tensorflow.ops.nn"), "_compute_moments_sync"),
     (
@@ -87,7 +100,9 @@ def foreign_names(path):
                 "_fields",
             ):
                 yield node.attr
-        elif isinstance(node, ast.ImportFrom) and re.match(r"keras\.src|tensorflow\.(python|core)", node.module or ""):
+        elif isinstance(node, ast.ImportFrom) and re.match(
+            r"(tf_)?keras\.src|tensorflow\.(python|core)", node.module or ""
+        ):
             yield node.module
 
 

@@ -142,22 +142,11 @@ def test_evaluate_returns_what_keras_does(restart):
         assert rerail.evaluate(model, X, Y, **options, **more) == pytest.approx(model.evaluate(X, Y, **options, **more))
 
 
-class KerasTwo:
-    compiled_loss = None
-
-
-def eager():
-    model = make()
-    model.compile("sgd", "mse", run_eagerly=True)
-    return model
-
-
 @pytest.mark.parametrize(
     ("model", "options", "words"),
     [
-        (KerasTwo, {}, "this is a Keras 2 model"),
+        (dict, {}, "takes a Keras model first, not a dict"),
         (keras.Sequential, {}, r"call model.compile\(\)"),
-        (eager, {}, "run_eagerly=True is not supported"),
         (make, {"batch_size": 0}, "batch size of the training data"),
         (make, {"validation_split": 1.0}, "leaves nothing for training"),
         (make, {"class_weight": {0: 1}, "sample_weight": Y}, "cannot be combined"),

@@ -39,7 +39,11 @@ def test_a_set_of_words_has_one_order_on_every_rank(run):
 def test_what_cannot_be_made_right_is_named_and_still_resumes_exactly(tmp_path):
     said = rerail("run", "--dir", tmp_path, "--checkpoint-every=2steps", SCRIPTS / "diverging.py").stderr
     assert said.count("the step writes sequential/untrained/centre from each worker's own rows") == 1
-    assert re.findall(r"the metric (\w+) assigns to its variable", said) == ["worst"]
+    assert re.findall(r"gradients are \d+% away .* look in (\S+) for a sum", said)[:2] == [
+        "Summing.compute_loss",
+        "Centre.call",
+    ]
+    assert re.findall(r"the logged (\w+) is not one process's", said) == ["largest"]
     assert said.count("clipnorm sees an embedding's gradient") == 1
     assert re.search(r"the workers hold different values of model/\w+/trained/centre, so", said)
     fixed, conditional = (

@@ -19,7 +19,7 @@ x = np.arange(8, dtype="float32")[:, None]
 
 class Counting(keras.layers.Layer):
     def call(self, rows):
-        seen.append(len(rows))
+        seen.append(rows.shape[0])
         return rows
 
 
@@ -89,6 +89,6 @@ def test_a_file_is_downloaded_once_and_whole(tmp_path):
             "assert len(json.loads(pathlib.Path(folder, 'rows.json').read_text())) == 300_000"
         )
         env = {"KERAS_HOME": str(tmp_path / "cache"), "no_proxy": "127.0.0.1"}
-        assert run(tmp_path, "--workers=4", "--backoff-limit=1", first=fetch, env=env)[0] == [2, 2]
+        assert run(tmp_path, "--workers=2", "--backoff-limit=1", first=fetch, env=env, cold=True)[0] == [4, 4]
         server.shutdown()
     assert asked == ["/data.tar.gz"]

@@ -18,20 +18,18 @@ class Centre(layers.Layer):
         return rows - self.centre
 
 
-class Errors(keras.Metric):
-    def __init__(self, name, combine):
-        super().__init__(name=name)
-        self.value, self.combine = self.add_variable((), "zeros"), combine
-
-    def update_state(self, y_true, y_pred, sample_weight=None):
-        self.value.assign(self.combine(self.value, tf.reduce_max(y_pred)))
-
-    def result(self):
-        return self.value
+class Summing(keras.Sequential):
+    def compute_loss(self, x, y, y_pred, *_, **__):
+        return 0.01 * tf.reduce_sum(y_pred**2)
 
 
-metrics = [Errors("total", keras.ops.add), Errors("worst", tf.maximum)]
-rerail.fit(classifier(Centre(name="untrained"), metrics=metrics), **ARRAYS, verbose=0)
+class Logging(keras.Sequential):
+    def train_step(self, data):
+        return {**super().train_step(data), "largest": tf.reduce_max(data[0])}
+
+
+for model in (classifier(kind=Summing), classifier(kind=Logging), classifier(Centre(name="untrained"))):
+    rerail.fit(model, **ARRAYS, verbose=0)
 embedding = classifier(layers.Embedding(3, 2), layers.Flatten(), shape=(1,), optimizer=sgd(clipnorm=0.1))
 rerail.fit(embedding, Y[:, None], Y, verbose=0)
 

@@ -30,6 +30,8 @@ def importing_frameworks() -> Iterator[None]:
     try:
         yield
     except (ImportError, AttributeError) as error:
+        if isinstance(error, ModuleNotFoundError) and "." not in (error.name or ""):
+            raise  # a whole package is not installed
         raise RerailError(
             f"rerail cannot work with this TensorFlow or Keras ({error}): upgrade rerail, or install versions "
             "that its README names"

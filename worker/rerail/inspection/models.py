@@ -48,7 +48,7 @@ def _rebuild(record: RankRecord, name: CheckpointName) -> Model:
     if record.architecture is None:
         raise RerailError(f"{name} does not describe its model, which has no config: {mend}")
     try:
-        adapter = adapters.keras_2() if record.keras == "tf_keras" else adapters.KERAS_3
+        adapter = adapters.for_keras_2() if record.keras == "tf_keras" else adapters.KERAS_3
         return adapter.keras.saving.deserialize_keras_object(json.loads(record.architecture), safe_mode=True)
     except Exception as error:
         cause = str(error).strip().splitlines()[0][:200]

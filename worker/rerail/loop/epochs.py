@@ -164,7 +164,8 @@ class EpochLoop:
             stopping = bool(model.stop_training)
             if self._unchecked:
                 self._unchecked = False
-                self._announce(self_check.findings(self._step, batch))
+                shared = self._feed.source.same_on_all_ranks
+                self._announce(self_check.findings(self._step, batch, same_on_all_ranks=shared))
             if index % every == 0 and not stopping:
                 callbacks.call("on_train_batch_begin", index, {})
             tally = self._make_step(lockstep, batch, stopping=stopping)

@@ -29,8 +29,9 @@ def after_script() -> str | None:
     """Exports the last model unless the script has exported one. Returns the export's folder."""
     run = runs.current()
     if not run.directory:
+        other = " or model.fit" if run.takes_over() else ", and its model.fit is not taken over (see --take-over)"
         run.session.announce(
-            "NothingTrained", "the script trained no model through rerail, so nothing was checkpointed"
+            "NothingTrained", f"the script never called rerail.fit{other}, so nothing was checkpointed"
         )
     if not run.exported and run.last_model is not None:
         _export(run.last_model, "model", strict=False)

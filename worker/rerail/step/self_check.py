@@ -77,14 +77,15 @@ class _Trial(EagerStep):
         return []
 
 
-def findings(step: Step, batch: Batch) -> Iterator[Notice]:
+def findings(step: Step, batch: Batch, *, same_on_all_ranks: bool) -> Iterator[Notice]:
     """Every rank must go through these, with a prepared step and its first batch. Only rank 0 finds any."""
     group, model = step.group, step.model
     if step.traced and any(op.startswith(_ACTS_OUTSIDE) for op in pipelines.op_types([step.traced])):
         yield _unchecked("it runs Python code or writes outside its variables")
         return
-    whole = _few_rows(batch, group)
-    together, alone = (_Trial(model, "train_step", it, step.seeds) for it in (group, Group()))
+    whole = _few_rows(batch.whole) if same_on_all_ranks else _from_rank_zero(_few_rows(batch.data), group)
+    together = _Trial(model, "train_step", group, step.seeds, own_shapes=step.own_shapes)
+    alone = _Trial(model, "train_step", Group(), step.seeds)
     alone.used = step.used
     tolerance = _TOLERANCE if _is_precise(step) else _HALF_PRECISION_TOLERANCE
     try:
@@ -113,19 +114,17 @@ def _unchecked(reason: str) -> Notice:
     return Notice(reason="Unchecked", message=message, warning=False)
 
 
-def _few_rows(batch: Batch, group: Group) -> Nest:
-    """The same on every rank: of the global batch or, where each reads its own data, of rank 0's share."""
-    data = batch.data if batch.whole is None else batch.whole
-    few = rows.share(data, 0, max(1, rows.leading(data) // _ROWS)).data
-    if batch.whole is not None:
-        return few
+def _few_rows(data: Nest) -> Nest:
+    return rows.share(data, 0, max(1, rows.leading(data) // _ROWS)).data
 
-    def from_rank_zero(leaf: object) -> tf.Tensor:
+
+def _from_rank_zero(data: Nest, group: Group) -> Nest:
+    def shared(leaf: object) -> tf.Tensor:
         own = np.frombuffer(tf.io.serialize_tensor(tensor := tf.convert_to_tensor(leaf)).numpy(), "uint8")
         size = group.from_rank_zero(own.size)
         return tf.io.parse_tensor(group.broadcast(np.resize(own, size)).tobytes(), tensor.dtype)
 
-    return tf.nest.map_structure(lambda it: None if it is None else from_rank_zero(it), few, expand_composites=True)
+    return tf.nest.map_structure(lambda it: None if it is None else shared(it), data, expand_composites=True)
 
 
 def _sample(value: tf.Tensor) -> np.ndarray:

@@ -63,7 +63,7 @@ class Step(abc.ABC):
     ) -> None:
         """`own_shapes`: the rows of one batch differ in shape between the ranks."""
         self.model, self.group, self.seeds = model, group, seeds
-        self._method, self._adapter, self._own_shapes = method, adapters.of(model), own_shapes
+        self._method, self._adapter, self.own_shapes = method, adapters.of(model), own_shapes
         self._log_shapes: dict[str, list[int]] = {}
         self._created: list[tf.Variable] = []
         # What `prepare` finds out:
@@ -98,7 +98,7 @@ class Step(abc.ABC):
 
     def _on_each_rank(self, data: Nest, fraction_and_ballot: tf.Tensor, sums: Sums) -> tf.Tensor:
         """One step. Returns the sum of the ranks' ballots, followed by the logs."""
-        share = Share(fraction_and_ballot[0], sums.total, self.group.rank, self.group.workers, self._own_shapes)
+        share = Share(fraction_and_ballot[0], sums.total, self.group.rank, self.group.workers, self.own_shapes)
         means = GradientMeans(share, sums)
         metrics = WholeMetrics(self._adapter, share, sums.append_to_gradients, self._note_unfaithful)
         patches = [

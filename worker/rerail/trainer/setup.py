@@ -53,7 +53,7 @@ def configure(launch: Launch) -> None:
         take_over.install(adapter)
 
     patch(adapters.KERAS_3)
-    wrapt.register_post_import_hook(lambda _: patch(adapters.keras_2()), "tf_keras")
+    wrapt.register_post_import_hook(lambda _: patch(adapters.for_keras_2()), "tf_keras")
     legacy_keras.follow_environment()
 
 

@@ -44,14 +44,17 @@ def main() -> None:
 
 def warm_up() -> None:
     gc.disable()
-    # The trainer meets the same error, and can report it.
-    with without_import_noise(), contextlib.suppress(ImportError, AttributeError):
-        for module in _MODULES:
+    with without_import_noise():
+        for module in ("tensorflow", "keras"):
             importlib.import_module(module)
+        # If a private name is gone, the trainer meets the same error, and can report it.
+        with contextlib.suppress(ImportError, AttributeError):
+            for module in _MODULES:
+                importlib.import_module(module)
 
-        from rerail.private import kernels
+            from rerail.private import kernels
 
-        kernels.register()
+            kernels.register()
     gc.freeze()  # or each trainer's first collection would touch, and so copy, every page
     gc.enable()
 

@@ -14,11 +14,11 @@ KERAS_3 = Keras3()
 
 def loaded() -> list[Adapter]:
     """One for each Keras that this process has imported."""
-    return [KERAS_3, keras_2()] if "tf_keras" in sys.modules else [KERAS_3]
+    return [KERAS_3, for_keras_2()] if "tf_keras" in sys.modules else [KERAS_3]
 
 
 @functools.cache
-def keras_2() -> Adapter:
+def for_keras_2() -> Adapter:
     with importing_frameworks():
         from rerail.private.adapters.keras_2 import Keras2
 
@@ -27,7 +27,7 @@ def keras_2() -> Adapter:
 
 def of(thing: object) -> Adapter:
     """For a model, layer, optimizer or callback."""
-    return keras_2() if any(it.__module__.startswith("tf_keras.") for it in type(thing).__mro__) else KERAS_3
+    return for_keras_2() if any(it.__module__.startswith("tf_keras.") for it in type(thing).__mro__) else KERAS_3
 
 
 def classes(path: str) -> tuple[Any, ...]:
