@@ -28,6 +28,12 @@ class Logging(keras.Sequential):
         return {**super().train_step(data), "largest": tf.reduce_max(data[0])}
 
 
+class RowByRow(keras.Sequential):
+    def train_step(self, data):
+        return [keras.Sequential.train_step(self, (x[None], y[None])) for x, y in zip(*data, strict=True)][-1]
+
+
+rerail.fit(classifier(kind=RowByRow, run_eagerly=True), X[:10], Y[:10], verbose=0)
 for model in (classifier(kind=Summing), classifier(kind=Logging), classifier(Centre(name="untrained"))):
     rerail.fit(model, **ARRAYS, verbose=0)
 embedding = classifier(layers.Embedding(3, 2), layers.Flatten(), shape=(1,), optimizer=sgd(clipnorm=0.1))

@@ -62,15 +62,6 @@ def a_sequence_with_state_and_two_outputs():
 
 
 @program(faithful=False)
-def dropout_mixed_precision_and_a_shuffle():
-    keras.mixed_precision.set_global_policy("mixed_float16")
-    middle = layers.GaussianNoise(0.1), layers.Dense(8), layers.BatchNormalization(), layers.Dropout(0.5)
-    model = classifier(*middle, optimizer=keras.optimizers.Adam())
-    keras.mixed_precision.set_global_policy("float32")
-    return model, {"x": rows().shuffle(16).batch(BATCH).prefetch(2)}
-
-
-@program(faithful=False)
 def a_gan_with_two_optimizers():
     class Gan(keras.Model):
         def __init__(self):
@@ -93,3 +84,12 @@ def a_gan_with_two_optimizers():
     model = Gan()
     model.compile()
     return model, {"x": X, "batch_size": BATCH}
+
+
+@program(faithful=False)
+def dropout_mixed_precision_and_a_shuffle():
+    keras.mixed_precision.set_global_policy("mixed_float16")
+    middle = layers.GaussianNoise(0.1), layers.Dense(8), layers.BatchNormalization(), layers.Dropout(0.5)
+    model = classifier(*middle, optimizer=keras.optimizers.Adam())
+    keras.mixed_precision.set_global_policy("float32")
+    return model, {"x": rows().shuffle(16).batch(BATCH).prefetch(2)}

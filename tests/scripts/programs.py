@@ -23,7 +23,7 @@ class Steps(keras.callbacks.Callback):
         self.name, self.victim, self.count = name, victim, 0
 
     def on_train_batch_end(self, batch, logs=None):
-        self.count += self.model.steps_per_execution
+        self.count += int(self.model.steps_per_execution)
         if rerail.rank() == self.victim:
             witness.note("steps", program=self.name, step=self.count)
             if mode == "killed" and self.count >= KILL_AT:

@@ -70,7 +70,7 @@ def gradients_clipped_row_by_row():
         return apply(self, [tf.reduce_mean(it, 0) for it in rows])
 
     model = stepping(train_step)
-    model.compute_loss(y=Y, y_pred=model(X))
+    model.compute_loss(y=tf.constant(Y), y_pred=model(X))
     return model, ARRAYS
 
 

@@ -14,7 +14,7 @@ FILES = rerail.directory()
 
 def note(name, /, **facts):
     with (FILES / f"{name}.jsonl").open("a") as file:
-        file.write(json.dumps({"session": SESSION, "rank": rerail.rank(), **facts}) + "\n")
+        file.write(json.dumps({"session": SESSION, "rank": rerail.rank(), **facts}, default=float) + "\n")
 
 
 def first_time(name):

@@ -12,9 +12,13 @@ def notes(folder, name):
     return {it["program"]: it for it in read_lines(folder / f"files/{name}.jsonl")}
 
 
-def run(folder, line, workers, *script):
+def legacy(line):
+    return {"TF_USE_LEGACY_KERAS": "1" if line == "tf_keras" else "0"}
+
+
+def run(folder, line, workers, *script, **env):
     options = f"--workers={workers}", "--dir", folder, "--checkpoint-every=4steps", "--backoff-limit=2"
-    said = rerail("run", *options, *script, env={"KIT_KERAS": line}).stderr
+    said = rerail("run", *options, *script, env={"KIT_KERAS": line, **env}).stderr
     assert [it for it in said.splitlines() if "warning" in it and "killed by SIGKILL" not in it] == []
 
 
@@ -38,7 +42,7 @@ def test_ordinary_programs_are_faithful_and_exact(tmp_path, line):
 
 
 def test_steps_that_cannot_simply_be_split_are_faithful(tmp_path, line):
-    run(tmp_path, line, 3, SCRIPTS / "unsplittable.py")
+    run(tmp_path, line, 3, SCRIPTS / "unsplittable.py", **legacy(line))
     found = notes(tmp_path, "plain")
     assert len(found) == (SCRIPTS / "unsplittable.py").read_text().count("@program")
     for name, it in found.items():
@@ -48,8 +52,7 @@ def test_steps_that_cannot_simply_be_split_are_faithful(tmp_path, line):
 
 def test_a_script_with_a_strategy_of_its_own_passes_a_drill(tmp_path, line):
     script = EXAMPLES / "tfjob/multi_worker.py"
-    legacy = {"TF_USE_LEGACY_KERAS": "1" if line == "tf_keras" else "0"}
-    result = rerail("drill", "--kills=1", "--json", script, cwd=tmp_path, env=legacy).json()
+    result = rerail("drill", "--kills=1", "--json", script, cwd=tmp_path, env=legacy(line)).json()
     assert result["digests"][0] == result["digests"][1]
     assert result["steps"] == 300
     assert 0 < result["kills"][0]["resumed"] < 300

@@ -15,14 +15,19 @@ from rerail.exchange.sums import Sums
 
 
 class OutOfStepError(RerailError):
-    """Another rank has raised, or has come to another place in the step."""
+    """Another rank has come to another place in the step."""
+
+
+class PeerRaisedError(RerailError):
+    """Another rank's step has raised."""
 
 
 class EagerSums(Sums):
     """Python code may go another way on each rank, so before each sum the ranks agree that they are at the same one."""
 
     def __init__(self, group: Group) -> None:
-        self._group, self._apart = group, False
+        self._group = group
+        self._places: set[int | str] = set()
 
     def total(self, values: Nest) -> Nest:
         if self._group.workers == 1:
@@ -40,14 +45,17 @@ class EagerSums(Sums):
         except PeerLost:
             raise
         except Exception:
-            with contextlib.suppress(OutOfStepError):
+            with contextlib.suppress(OutOfStepError, PeerRaisedError):
                 self._agree("raised")
             raise
         self._agree("done")
 
     def _agree(self, place: int | str) -> None:
-        self._apart = self._apart or len(set(self._group.gather(place))) > 1
-        if self._apart:
+        if len(self._places) < 2:
+            self._places = set(self._group.gather(place))
+        if len(self._places) > 1:
+            if "raised" in self._places:
+                raise PeerRaisedError("another worker's step has raised")
             raise OutOfStepError(
                 "the workers went different ways through an eager step: "
                 "take its gradients, and update its metrics, whatever a worker's rows are"

@@ -5,6 +5,7 @@ import functools
 import os
 import threading
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from rerail.aliases import Model
@@ -52,6 +53,26 @@ def install(adapter: Adapter) -> None:
 
     setattr(keras_fit.owner, "fit", model_fit)  # noqa: B010
     setattr(keras_evaluate.owner, "evaluate", model_evaluate)  # noqa: B010
+
+
+@contextlib.contextmanager
+def on_every_rank(in_turns: bool) -> Iterator[None]:
+    """Around a library's code that all ranks of a script that was taken over run, and must finish before any goes on."""
+    run = runs.current()
+    if run.open_calls or not run.takes_over():
+        yield
+        return
+    run.session.wait_until_begun()
+    turn, turns = (run.group.rank, run.group.workers) if in_turns else (0, 1)
+    _meet(run, turn)
+    yield
+    _meet(run, turns - turn)
+
+
+def _meet(run: runs.Run, times: int) -> None:
+    with run.ending_if_a_peer_is_lost():
+        for _ in range(times):
+            run.group.barrier()
 
 
 def _alone(model: Model) -> contextlib.AbstractContextManager[None]:

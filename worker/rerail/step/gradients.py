@@ -16,7 +16,8 @@ class GradientMeans:
     def __init__(self, share: Share, sums: Sums) -> None:
         self._share, self._sums = share, sums
         self._made: list[tf.Tensor] = []
-        self._left_local = False
+        self.left_local = False
+        """Whether a tape returned a rank's own gradients, because it was asked inside a nested graph."""
         self.densified = False
         """Whether a sparse gradient was among them, whose rows are then added up."""
 
@@ -24,7 +25,7 @@ class GradientMeans:
         """At once, so that whatever the step does with them, such as clipping, sees what it sees in one process."""
         if self._share.can_exchange():
             return self._mean(gradients)
-        self._left_local |= bool(gradients)
+        self.left_local |= bool(gradients)
         return gradients
 
     def for_optimizer(self, gradients: Gradients) -> Gradients:
@@ -34,7 +35,7 @@ class GradientMeans:
         if self._share.can_exchange():
             given = [it for it in _dense(gradients) if it is not None]
             return gradients if graphs.follows_from(given, self._made) else self._mean(gradients)
-        if self._left_local or not self._made:
+        if self.left_local or not self._made:
             raise RerailError(
                 "the step takes its gradients inside tf.cond, a loop, or a tf.function with an input_signature, "
                 "where the workers cannot exchange them: call tape.gradient outside it"

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from rerail.aliases import Logs, Nest, NestSpec, Optimizer
 from rerail.exchange.ballot import Ballot
-from rerail.exchange.eager import EagerSums
+from rerail.exchange.eager import EagerSums, OutOfStepError
 from rerail.exchange.group import Group
 from rerail.exchange.peer_loss import PeerLost
 from rerail.feeds import rows
@@ -34,6 +34,10 @@ _ACTS_OUTSIDE = (
     "LookupTableInsert",
     "LookupTableRemove",
     "LookupTableImport",
+)
+_ROW_BY_ROW = (
+    "how often {code} takes gradients depends on a worker's rows, and a tape returns the mean of all workers', so this "
+    "run is not plain Keras's: take each row's gradients in tf.map_fn, without run_eagerly, or use one worker"
 )
 
 
@@ -96,6 +100,9 @@ def findings(step: Step, batch: Batch, *, same_on_all_ranks: bool) -> Iterator[N
     except PeerLost:
         raise
     except Exception as error:
+        if isinstance(error, OutOfStepError) and not step.nests_gradients:
+            yield Notice(reason="Unfaithful", message=_ROW_BY_ROW.format(code=_own_code(step)))
+            return
         yield _unchecked(f"it cannot be run eagerly on a few rows ({type(error).__name__})")
         return
     if is_random:

@@ -74,6 +74,8 @@ class Step(abc.ABC):
         """The variables of the metrics that it updates, by id."""
         self.densified = False
         """Whether a sparse gradient travels as a dense one."""
+        self.nests_gradients = False
+        """Whether it takes some inside a nested graph, such as `tf.map_fn`'s, where each rank keeps its own."""
         self.unfaithful: list[str] = []
         """What the patches could not make right."""
 
@@ -115,7 +117,7 @@ class Step(abc.ABC):
         with replaced(patches), variables.creating_plain(self._created):
             logs = self._call_method(data)
         metrics.add_up()
-        self.densified = means.densified
+        self.densified, self.nests_gradients = means.densified, means.left_local
         self.totals |= metrics.variables
         if not isinstance(logs, dict):
             raise RerailError(f"{self._method} returned a {type(logs).__name__}: return a dict of metrics")

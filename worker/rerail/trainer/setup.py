@@ -15,7 +15,7 @@ from rerail.loop import take_over
 from rerail.messages import Launch
 from rerail.private import adapters
 from rerail.private.adapters.adapter import Adapter
-from rerail.private.patches import downloads, legacy_keras, tempfiles
+from rerail.private.patches import downloads, legacy_keras, tempfiles, tuner
 from rerail.private.patches.saving import Saving
 from rerail.protocol import session_number
 from rerail.rundir.directory import RunDirectory
@@ -54,6 +54,7 @@ def configure(launch: Launch) -> None:
 
     patch(adapters.KERAS_3)
     wrapt.register_post_import_hook(lambda _: patch(adapters.for_keras_2()), "tf_keras")
+    wrapt.register_post_import_hook(lambda _: tuner.patch(take_over.on_every_rank, files.writing), "keras_tuner")
     legacy_keras.follow_environment()
 
 

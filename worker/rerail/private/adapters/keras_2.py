@@ -56,6 +56,10 @@ class Keras2(Adapter):
         generators = [getattr(getattr(it, "_random_generator", None), "_generator", None) for it in layers]
         holders = [*layers, *optimizers, *filter(None, generators)]
         found = [*model.variables, *self.metric_variables(model), *tf.train.TrackableView(model).descendants()]
+        # Until its first step, a model does not list the metrics that it was compiled with.
+        compiled = [it for each in layers for it in map(vars(each).get, ("compiled_loss", "compiled_metrics")) if it]
+        held = tf.nest.flatten([list(vars(it).values()) for it in compiled])
+        found += [it for metric in held if isinstance(metric, tf_keras.metrics.Metric) for it in metric.variables]
         found += [it for each in optimizers for it in self.optimizer_variables(each)]
         for variable in (*found, *(it for holder in holders for it in vars(holder).values())):
             if isinstance(variable, AutoCastVariable):
@@ -134,9 +138,9 @@ class Keras2(Adapter):
         return rate if isinstance(rate, tf.Variable) else None
 
     def build_optimizer(self, model: Model) -> None:
-        if isinstance(model.optimizer, _BaseOptimizer):
-            with tf.name_scope(model.optimizer.name or "optimizer"):
-                model.optimizer.build(model.trainable_variables)
+        if isinstance(inner := getattr(model.optimizer, "inner_optimizer", model.optimizer), _BaseOptimizer):
+            with tf.name_scope(inner.name or "optimizer"):
+                inner.build(model.trainable_variables)
 
     def finalize(self, model: Model) -> None:
         if isinstance(model.optimizer, _BaseOptimizer) and getattr(model.optimizer, "_built", False):
