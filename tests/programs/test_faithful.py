@@ -59,6 +59,27 @@ def test_what_cannot_be_made_right_is_named_and_still_resumes_exactly(tmp_path):
     assert 4 <= min(again) <= 8
 
 
+@pytest.mark.parametrize("eagerly", [False, True])
+def test_models_that_fit_builds_get_the_first_weights_that_keras_gives_them(restart, eagerly):
+    class Late(keras.Model):
+        def build(self, shape):
+            self.dense = keras.layers.Dense(1)
+
+        def call(self, rows):
+            return self.dense(rows)
+
+    def kernels(fit):
+        keras.utils.set_random_seed(3)
+        for model in (Late(), Late()):
+            model.compile(keras.optimizers.SGD(0.0), "mse", run_eagerly=eagerly)
+            fit(model, np.ones((2, 1)), np.ones(2), verbose=0)
+            yield model.dense.kernel.numpy().item()
+
+    first, second = kernels(library.fit)
+    assert first != second
+    assert [first, second] == list(kernels(keras.Model.fit))
+
+
 def test_a_subclass_whose_fit_calls_rerail_fit_preprocesses_once(restart):
     class Halving(keras.Sequential):
         def fit(self, x, y):

@@ -130,7 +130,8 @@ def synchronized_batch_norm_under_a_mask():
 
 @program
 def spectral_normalization_on_a_rank_without_rows():
-    return classifier(layers.SpectralNormalization(layers.Dense(5))), ARRAYS
+    eagerly = keras.__name__ == "tf_keras"  # its early versions cannot trace this layer
+    return classifier(layers.SpectralNormalization(layers.Dense(5)), run_eagerly=eagerly), ARRAYS
 
 
 @program

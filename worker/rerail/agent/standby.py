@@ -25,8 +25,9 @@ _DEFAULTS = {
     "TF_CPP_MIN_LOG_LEVEL": "3",  # or every lost peer fills the log with aborted collectives
     "OPENBLAS_NUM_THREADS": "1",  # a process with threads cannot be forked
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # transparent huge pages spare a new trainer most of its page faults
-    # A peer that starts 0.2 s late would cost a whole second of back-off, and a proxy would capture the all-reduce.
-    "TF_GRPC_DEFAULT_OPTIONS": "grpc.initial_reconnect_backoff_ms=20,grpc.enable_http_proxy=0",
+    # A peer that starts 0.2 s late would cost a whole second of back-off, and gRPC takes no less than 100 ms.
+    # A proxy would capture the all-reduce.
+    "TF_GRPC_DEFAULT_OPTIONS": "grpc.initial_reconnect_backoff_ms=100,grpc.enable_http_proxy=0",
 }
 
 

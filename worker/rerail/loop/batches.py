@@ -40,6 +40,7 @@ def batches(
             raise RerailError(f"tracked {name!r} is not built, so it cannot be restored: call its `build` first")
     with ScriptRandom() as script_random, randomness.preserved(), run.collective_call() as stack:
         placement = Placement(run, None, data, range(epochs))
+        stack.callback(placement.close)
         data = data if inputs.is_stream(data) else arrays.indexable(data)
         feed = stack.enter_context(
             opened_feed(run, data, "training data", batch_size=batch_size, steps=steps_per_epoch, shuffle=shuffle)

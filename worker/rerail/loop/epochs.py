@@ -51,7 +51,8 @@ class EpochLoop:
         self._adapter = adapter = adapters.of(model)
         _build_ahead(model)
         self._step = step = step_for(model, "train_step", feed, run.group, seeds)
-        step.prepare(feed)
+        with contextlib.nullcontext() if all(it.built for it in adapter.layers(model)) else script_random.building():
+            step.prepare(feed)
         alike, self._from_rows = discovery.own_writes(model, step.optimizers, step.traced, step.used)
         found = [
             *discovery.of_model(model, step.optimizers, step.used, alike),

@@ -55,6 +55,7 @@ def fit(
         stack.enter_context(adapters.of(model).as_compiled(model))
         versions.check(run, model)
         placement = Placement(run, model, (x, y), range(initial_epoch, epochs))
+        stack.callback(placement.close)
         randomness.reseed(randomness.derive(run.seed, run.cursor.stage))
         data, held_out = inputs.split(inputs.pack(x, y, sample_weight), validation_split, validation_data)
         feed = stack.enter_context(

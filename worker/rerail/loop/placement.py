@@ -31,7 +31,7 @@ class Placement:
         """The call's own, or the recorded ones if the script has resumed by itself."""
         self.reloaded = False
         """Whether the script has loaded a later state of the optimizer than it first called with."""
-        self._choice = None
+        self._choice, self._settled = None, False
         if not run.session.settings.directory or run.is_retry:
             return
         newest = _newest(run) if run.joined else _peek(run)
@@ -62,6 +62,7 @@ class Placement:
         """Joins, takes over the records of the stages that the script has passed by, and says so."""
         run, choice, guessed = self._run, self._choice, not self._run.joined
         run.join()
+        self._settled = True
         if not choice:
             return
         recorded = _calls(newest := _newest(run))
@@ -80,6 +81,11 @@ class Placement:
                 f"{choice.call.initial_epoch}: it goes on from rerail's checkpoint instead, which loses no step"
             )
             run.session.announce("OwnResume", message, warning=False)
+
+    def close(self) -> None:
+        """A call that has failed before it became a stage, and whose error the script may catch, passes no stage by."""
+        if not self._settled:
+            self._run.cursor.stage = self._from
 
     def _pass_by(self, stage: int) -> None:
         run, saved = self._run, self._run.manifests()

@@ -2,15 +2,15 @@
 
 import contextlib
 import random
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 from keras.src import backend
-from keras.src.backend.common import global_state
 from keras.src.random import seed_generator
 from tensorflow.python.distribute import distribute_lib
-from tensorflow.python.eager import context
+from tensorflow.python.eager import context, lift_to_graph
 from tensorflow.python.framework import auto_control_deps_utils
 from tensorflow.python.ops import resource_variable_ops
 
@@ -35,9 +35,9 @@ def creating_plain(made: list[tf.Variable] | None = None) -> contextlib.Abstract
     """
 
     def create(_: object, **arguments: Any) -> tf.Variable:
-        if tf.is_symbolic_tensor(arguments["initial_value"]):
-            arguments["initial_value"] = tf.get_static_value(arguments["initial_value"])
         with tf.init_scope(), as_one_process():
+            if tf.is_symbolic_tensor(arguments["initial_value"]):
+                arguments["initial_value"] = _evaluated(arguments["initial_value"])
             variable = resource_variable_ops.default_variable_creator_v2(None, **arguments)
         if made is not None and arguments.get("synchronization") != tf.VariableSynchronization.ON_READ:
             made.append(variable)
@@ -47,17 +47,29 @@ def creating_plain(made: list[tf.Variable] | None = None) -> contextlib.Abstract
     return scope
 
 
-def with_keras_globals(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Keras keeps its global seed, dtype policy and layer numbers by thread, and a strategy runs a step in its own."""
-    home = vars(global_state.GLOBAL_STATE_TRACKER)
+def _evaluated(traced: tf.Tensor) -> tf.Tensor:
+    """A tensor of a graph that is being traced, which depends on none of that graph's arguments."""
+    if (known := tf.get_static_value(traced)) is not None:
+        return known
+
+    def copied() -> tf.Tensor:
+        return lift_to_graph.lift_to_graph([traced], tf.compat.v1.get_default_graph())[traced]
+
+    return tf.function(copied, autograph=False).get_concrete_function()()
+
+
+def with_thread_state(function: Callable[..., Any], states: Sequence[threading.local]) -> Callable[..., Any]:
+    """A strategy runs a step in a thread of its own, which must see and change the caller's `states`."""
+    homes = [vars(it) for it in states]
 
     def carried(*arguments: Any) -> Any:
-        away = vars(global_state.GLOBAL_STATE_TRACKER)
-        away.update(home)
+        for state, home in zip(states, homes, strict=True):
+            vars(state).update(home)
         try:
             return function(*arguments)
         finally:
-            home.update(away)
+            for state, home in zip(states, homes, strict=True):
+                home.update(vars(state))
 
     return carried
 

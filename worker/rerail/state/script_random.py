@@ -1,8 +1,12 @@
 """The global random generators of the script's own code, between its stages."""
 
+import contextlib
+import functools
 import random
+from collections.abc import Iterator
 from typing import Self
 
+from rerail.aliases import Json
 from rerail.feeds import randomness
 from rerail.private import adapters, variables
 from rerail.state import values
@@ -13,24 +17,36 @@ class ScriptRandom:
     """Around a stage. A script that has skipped work has skipped its draws, which the next model's weights follow."""
 
     def __init__(self) -> None:
-        self.at_call = values.encode([randomness.capture(), [it and it.getstate() for it in _others()]], {})
-        self._recorded = False
+        self._usual, self._others = randomness.capture(), [it and it.getstate() for it in _others()]
+
+    @functools.cached_property
+    def at_call(self) -> Json:
+        """For the checkpoints, once the model is built."""
+        return values.encode([self._usual, self._others], {})
+
+    @contextlib.contextmanager
+    def building(self) -> Iterator[None]:
+        """Layers that are built inside draw their seeds from the script's generators, as in Keras's own `fit`."""
+        with randomness.preserved():
+            random.setstate(self._usual[0])
+            yield
+            self._usual = random.getstate(), self._usual[1]
+            self._others[1:] = [it and it.getstate() for it in _others()[1:]]
 
     def take_from(self, record: RankRecord) -> None:
         """The script will go on with the generators that it had when it first made this call."""
         if record.script_random:
-            self.at_call, self._recorded = record.script_random, True
+            self.at_call = record.script_random
+            self._usual, self._others = values.decode(self.at_call, {})
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._recorded:
-            usual, others = values.decode(self.at_call, {})
-            randomness.restore(usual)
-            for generator, state in zip(_others(), others, strict=False):
-                if generator and state:
-                    generator.setstate(state)
+        randomness.restore(self._usual)
+        for generator, state in zip(_others(), self._others, strict=False):
+            if generator and state:
+                generator.setstate(state)
 
 
 def _others() -> list[random.Random | None]:

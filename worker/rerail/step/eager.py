@@ -9,7 +9,7 @@ import tensorflow as tf
 from rerail.aliases import Nest, NestSpec
 from rerail.exchange.ballot import Ballot
 from rerail.exchange.eager import EagerSums
-from rerail.feeds import randomness, rows
+from rerail.feeds import rows
 from rerail.feeds.feed import Feed
 from rerail.private import undoing, variables
 from rerail.private.variables import Use
@@ -37,7 +37,7 @@ class EagerStep(Step):
         plain = [(it, name, value) for it in layers for name, value in vars(it).items() if isinstance(value, _PLAIN)]
         plain = [(layer, name, value) for layer, name, value in plain if name != "built" and not name.startswith("_")]
         try:
-            with randomness.preserved(), variables.op_seeds_preserved(), undoing.unheard(), undoing.undone() as uses:
+            with variables.op_seeds_preserved(), undoing.unheard(), undoing.undone() as uses:
                 yield uses
         finally:
             changed = [(layer, name, value) for layer, name, value in plain if vars(layer).get(name) is not value]

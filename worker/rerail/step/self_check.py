@@ -11,7 +11,7 @@ from rerail.exchange.ballot import Ballot
 from rerail.exchange.eager import EagerSums, OutOfStepError
 from rerail.exchange.group import Group
 from rerail.exchange.peer_loss import PeerLost
-from rerail.feeds import rows
+from rerail.feeds import randomness, rows
 from rerail.feeds.rows import Batch
 from rerail.private import adapters, pipelines, variables
 from rerail.private.adapters.adapter import Apply, Gradients
@@ -56,7 +56,7 @@ class _Trial(EagerStep):
 
     def outcome(self, whole: Nest, *, other_seeds: bool = False) -> _Outcome:
         weights, self._gradients = list(map(variables.local, self.model.trainable_variables)), []
-        with self.trial(), row_by_row.in_place(self._adapter):
+        with randomness.preserved(), self.trial(), row_by_row.in_place(self._adapter):
             before = tensors.read(weights)
             for seed in self._seeds() if other_seeds else ():
                 seed.assign(seed.numpy() + 1)

@@ -13,7 +13,7 @@ from rerail.exchange.group import Group
 from rerail.exchange.traced import TracedSums
 from rerail.feeds import rows
 from rerail.feeds.feed import Feed
-from rerail.private import functions, variables
+from rerail.private import adapters, functions, variables
 from rerail.private.functions import Traced
 from rerail.step.step import Method, Step
 
@@ -83,7 +83,8 @@ class TracedStep(Step):
             return self._on_each_rank(data, fraction_and_ballot, TracedSums())
 
         def step(data: Nest, fraction_and_ballot: tf.Tensor) -> tf.Tensor:
-            return strategy.run(variables.with_keras_globals(on_each_rank), (data, fraction_and_ballot))
+            states = [it.thread_state for it in adapters.loaded()]
+            return strategy.run(variables.with_thread_state(on_each_rank, states), (data, fraction_and_ballot))
 
         # Code that creates variables on the way, such as a loss scale, acts otherwise once they exist.
         for _ in range(2):

@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import random
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import ModuleType
 from typing import Any, Literal, TypeAlias
@@ -32,6 +33,8 @@ class Adapter(abc.ABC):
     keras: ModuleType
     name: str
     newest_tested: str
+    thread_state: threading.local
+    """Where it keeps what differs by thread, such as its global seed."""
     ignored_arguments: tuple[str, ...] = ()
     """Those of `fit` and `evaluate` that change no result."""
 

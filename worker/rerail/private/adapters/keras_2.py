@@ -42,6 +42,7 @@ class Keras2(Adapter):
     keras = tf_keras
     name = "tf_keras"
     newest_tested = "2.22"
+    thread_state = backend._SEED_GENERATOR
     ignored_arguments = ("max_queue_size", "workers", "use_multiprocessing")
 
     def is_compiled(self, model: Model) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 from keras.src import backend, export
+from keras.src.backend.common import global_state
 from keras.src.legacy.saving import legacy_h5_format
 from keras.src.losses import loss as keras_loss
 from keras.src.optimizers.base_optimizer import BaseOptimizer
@@ -36,6 +37,7 @@ class Keras3(Adapter):
     keras = keras
     name = "keras"
     newest_tested = "3.16"
+    thread_state = global_state.GLOBAL_STATE_TRACKER
 
     def is_compiled(self, model: Model) -> bool:
         return bool(model.compiled)

@@ -57,7 +57,7 @@ class WholeMetrics:
         def intercepted(metric: Metric, name: str) -> Any:
             found = look_up(metric, name)
             if name in hooks:
-                return _Hooked(hooks[name], metric, found)
+                return _Hooked(hooks[name], metric, found, lambda: base.__getattribute__ is intercepted)
             if inspect.ismethod(found) and _may_update(found) and not self._is_gathered(metric):
                 self._set_apart(self._adapter.own_variables(metric))
             return found
@@ -140,13 +140,18 @@ class WholeMetrics:
 
 
 class _Hooked:
-    """A metric's method, called through a hook. Keras looks at the method's signature."""
+    """A metric's method, called through a hook. Keras looks at the method's signature.
 
-    def __init__(self, hook: Callable[..., object], metric: Metric, method: Callable[..., object]) -> None:
-        self._call, self.__wrapped__ = functools.partial(hook, metric, method), method
+    Keras 2 keeps the methods that it looks up when it makes a metric, so a hook acts only while its step is `running`.
+    """
+
+    def __init__(
+        self, hook: Callable[..., object], metric: Metric, method: Callable[..., object], running: Callable[[], bool]
+    ) -> None:
+        self._call, self.__wrapped__, self._running = functools.partial(hook, metric, method), method, running
 
     def __call__(self, *positional: object, **named: object) -> object:
-        return self._call(*positional, **named)
+        return (self._call if self._running() else self.__wrapped__)(*positional, **named)
 
     def __getattr__(self, name: str) -> object:
         return getattr(self.__wrapped__, name)

@@ -18,17 +18,21 @@ _STATELESS = {
 def replacements(seeds: keras.random.SeedGenerator) -> Iterator[Replacement]:
     """For a step that is being traced or, if none is, that is run eagerly."""
 
+    def seed() -> tf.Tensor:
+        drawn = seeds.next()  # unsigned in early versions of Keras 3
+        return tf.cast(drawn, tf.int64) if drawn.dtype == tf.uint32 else drawn
+
     def floats(op: str) -> Callable[..., tf.Tensor]:
-        return lambda shape, dtype: getattr(tf.raw_ops, op)(shape=shape, seed=seeds.next(), dtype=dtype)
+        return lambda shape, dtype: getattr(tf.raw_ops, op)(shape=shape, seed=seed(), dtype=dtype)
 
     def integers(shape: tf.Tensor, minval: tf.Tensor, maxval: tf.Tensor) -> tf.Tensor:
-        return tf.random.stateless_uniform(shape, seeds.next(), minval, maxval, dtype=minval.dtype)
+        return tf.random.stateless_uniform(shape, seed(), minval, maxval, dtype=minval.dtype)
 
     def categories(logits: tf.Tensor, num_samples: int, output_dtype: tf.DType | None = None) -> tf.Tensor:
-        return tf.random.stateless_categorical(logits, num_samples, seeds.next(), dtype=output_dtype or tf.int64)
+        return tf.random.stateless_categorical(logits, num_samples, seed(), dtype=output_dtype or tf.int64)
 
     def shuffled(value: tf.Tensor) -> tf.Tensor:
-        return tf.random.experimental.stateless_shuffle(value, seeds.next())
+        return tf.random.experimental.stateless_shuffle(value, seed())
 
     for name, op in _STATELESS.items():
         yield _in_step(name, floats(op))
