@@ -27,7 +27,7 @@ def gradients_of(model, data):
 
 def apply(model, gradients):
     model.optimizer.apply_gradients(zip(gradients, model.trainable_variables, strict=True))
-    return {}
+    return {"one": tf.constant(1.0)}  # Keras 3.10 needs a log
 
 
 @program
@@ -84,7 +84,7 @@ def accumulation_under_a_python_if_in_a_tf_function():
             apply(self, [it.read_value() for it in totals])
             for total in totals:
                 total.assign(0 * total)
-        return {}
+        return {"one": tf.constant(1.0)}
 
     model = stepping(train_step)
     model.optimizer.build(model.trainable_variables)
@@ -141,6 +141,25 @@ def a_subclass_that_preprocesses_in_fit():
             return super().fit(features / 255, labels, **options)
 
     return classifier(kind=Scaling), {**ARRAYS, "x": X * 255}
+
+
+@program
+def a_subclass_that_preprocesses_in_evaluate():
+    class Scaling(keras.Sequential):
+        def evaluate(self, x, y, _use_cached_eval_dataset=False, **options):
+            return super().evaluate(x / 255, y, **options)
+
+    return classifier(kind=Scaling), {**ARRAYS, "validation_data": (X * 255, Y)}
+
+
+@program
+def a_subclass_whose_evaluate_adds_a_log():
+    class Adding(keras.Sequential):
+        def evaluate(self, x, **options):
+            logs = super().evaluate(0 * x, **options)  # Keras ignores these rows while it validates
+            return {**logs, "perplexity": float(np.exp(logs["loss"]))}
+
+    return classifier(kind=Adding), {**ARRAYS, "validation_split": 0.25}
 
 
 @program

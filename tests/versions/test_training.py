@@ -35,7 +35,8 @@ def test_ordinary_programs_are_faithful_and_exact(tmp_path, line):
     for folder, rank in ((calm, 1), (killed, 0), (killed, 1)):
         for name, found in notes(folder, f"results-{rank}").items():
             assert (found["weights"], found["history"]) == (results[name]["weights"], results[name]["history"]), name
-    assert len(twins := notes(calm, "plain")) == 3
+    twins = notes(calm, "plain")
+    assert len(twins) == 3
     for name, plain in twins.items():
         assert plain["difference"] < 1e-5, name
         assert_same_history(results[name]["history"], plain["history"], name)

@@ -89,6 +89,9 @@ class Callbacks:
         for method in self._hooks[hook]:
             method(*arguments)
 
+    def running(self) -> list[Callback]:
+        return list(self._named.values())
+
     def csv_loggers(self) -> dict[str, Callback]:
         return {name: it for name, it in self._named.items() if _is(it, "CSVLogger")}
 

@@ -13,11 +13,11 @@ from rerail.feeds.rows import Batch
 from rerail.loop import csv_logs
 from rerail.loop.callbacks import Callbacks
 from rerail.loop.caveats import caveats
-from rerail.loop.evaluate import Evaluation
 from rerail.loop.lockstep import Lockstep
 from rerail.loop.placement import Placement
 from rerail.loop.run import Run
 from rerail.loop.stage import Stage
+from rerail.loop.validation import Validation
 from rerail.private import adapters, functions, variables
 from rerail.protocol import Notice
 from rerail.rundir.records import Arguments
@@ -41,7 +41,7 @@ class EpochLoop:
         model: Model,
         feed: Feed,
         callbacks: Callbacks,
-        validation: Evaluation | None,
+        validation: Validation | None,
         seeds: keras.random.SeedGenerator,
         arguments: Arguments,
         placement: Placement,

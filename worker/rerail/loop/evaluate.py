@@ -1,4 +1,4 @@
-"""`rerail.evaluate`, and validation inside `fit`."""
+"""`rerail.evaluate`."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from rerail.errors import RerailError
 from rerail.exchange.group import Group
 from rerail.feeds import inputs, randomness
 from rerail.feeds.feed import Feed
+from rerail.loop import overrides
 from rerail.loop import run as runs
 from rerail.loop.arguments import opened_feed, prepared
 from rerail.loop.callbacks import Callbacks, GivenCallbacks
@@ -17,7 +18,7 @@ from rerail.loop.stage import Stage
 from rerail.private import adapters
 from rerail.step import logs as step_logs
 from rerail.step.kinds import step_for
-from rerail.step.step import new_seeds
+from rerail.step.step import Step, new_seeds
 
 
 def evaluate(
@@ -32,32 +33,40 @@ def evaluate(
     return_dict: bool = False,
 ) -> Any:
     """`model.evaluate`, split between the workers. Every rank must call it, and each gets the whole result."""
-    run = runs.current()
+    given, run = dict(locals()), runs.current()
+    if overrides.skips_own(model, "evaluate"):
+        return overrides.call_own(model, "evaluate", evaluate, given)
     with prepared(model, "evaluate"), run.collective_call() as stack:
         data = inputs.pack(x, y, sample_weight)
         feed = stack.enter_context(opened_feed(run, data, "evaluation data", batch_size=batch_size, steps=steps))
         hooks = Callbacks(callbacks, run.session, model, verbose=verbose, epochs=1, steps=feed.steps, fit=False)
         run.session.line.report(activity="evaluating")
         seeds = new_seeds(randomness.derive(run.seed, run.group.rank))
-        logs = Evaluation(model, feed, run.group, seeds).run(hooks)
+        logs = Evaluation(model, run.group, seeds).run(feed, hooks)
     return logs if return_dict else adapters.of(model).flatten_logs(model, logs)
 
 
 class Evaluation:
-    """Passes of a model's `test_step` over one feed."""
+    """Passes of a model's `test_step`."""
 
-    def __init__(self, model: Model, feed: Feed, group: Group, seeds: keras.random.SeedGenerator) -> None:
+    def __init__(self, model: Model, group: Group, seeds: keras.random.SeedGenerator) -> None:
+        self.model, self._group, self._seeds = model, group, seeds
+        self._steps: dict[tuple[bool, bool], Step] = {}
+
+    @staticmethod
+    def require_end(feed: Feed) -> None:
         if feed.source.endless and not feed.steps:
             raise RerailError(
                 "the data to evaluate on never ends: pass `validation_steps` to fit, or `steps` to evaluate"
             )
-        self.feed, self._model = feed, model
-        self._step = step_for(model, "test_step", feed, group, seeds)
 
-    def run(self, callbacks: Callbacks, stage: Stage | None = None) -> Logs:
+    def run(self, feed: Feed, callbacks: Callbacks, stage: Stage | None = None) -> Logs:
         """`stage` is the `fit` that this validates."""
-        model, feed = self._model, self.feed
-        self._step.prepare(feed)
+        self.require_end(feed)
+        model, kind = self.model, (feed.source.regular, feed.own_shapes)
+        step = self._steps.get(kind) or step_for(model, "test_step", feed, self._group, self._seeds)
+        self._steps[kind] = step
+        step.prepare(feed)
         model.stop_evaluating = False
         feed.source.begin_call()
         callbacks.call("on_test_begin", {})
@@ -66,7 +75,7 @@ class Evaluation:
         for batch in (lockstep := Lockstep(feed, stage, trains=False)):
             callbacks.call("on_test_batch_begin", feed.batch - 1, {})
             ballot = lockstep.ballot(stop=bool(model.stop_evaluating))
-            result = self._step(batch, feed.spec(batch), ballot, undo_if_no_rows=[])
+            result = step(batch, feed.spec(batch), ballot, undo_if_no_rows=[])
             lockstep.conclude(batch, result)
             callbacks.call("on_test_batch_end", feed.batch - 1, logs := result.logs)
         feed.end_epoch(stopped=bool(model.stop_evaluating))

@@ -1,7 +1,8 @@
 """`rerail.fit`: Keras's training loop, for a group of workers that can die at any step."""
 
-import inspect
 import os
+
+import keras
 
 from rerail.aliases import Callback, Input, Model, Nest
 from rerail.feeds import inputs, randomness
@@ -13,6 +14,7 @@ from rerail.loop.epochs import EpochLoop
 from rerail.loop.evaluate import Evaluation
 from rerail.loop.placement import Placement
 from rerail.loop.run import Run
+from rerail.loop.validation import Validation
 from rerail.private import adapters
 from rerail.rundir.records import Arguments
 from rerail.state.script_random import ScriptRandom
@@ -48,8 +50,8 @@ def fit(
     given, run = dict(locals()), runs.current()
     if directory is not None:
         run.use_directory(os.fspath(directory))
-    if overrides.skips_own_fit(model):
-        return overrides.call_own_fit(model, fit, _beyond_defaults(given))
+    if overrides.skips_own(model, "fit"):
+        return overrides.call_own(model, "fit", fit, given)
     script_random = ScriptRandom()
     with script_random, prepared(model, "fit"), run.attempt(model), run.collective_call(defer_join=True) as stack:
         stack.enter_context(adapters.of(model).as_compiled(model))
@@ -74,7 +76,9 @@ def fit(
         if held_out is not None:
             size = validation_batch_size or batch_size
             opening = opened_feed(run, held_out, "validation data", batch_size=size, steps=validation_steps)
-            validation = Evaluation(model, stack.enter_context(opening), run.group, seeds)
+            parts = keras.utils.unpack_x_y_sample_weight(held_out if validation_data is None else validation_data)
+            passed = dict(zip(("x", "y", "sample_weight"), parts, strict=True), batch_size=size, steps=validation_steps)
+            validation = Validation(run, Evaluation(model, run.group, seeds), stack.enter_context(opening), passed)
 
         hooks = Callbacks(callbacks, run.session, model, verbose=verbose, epochs=epochs, steps=feed.steps, fit=True)
         if placement.epochs:
@@ -90,13 +94,6 @@ def fit(
             _fit_no_epochs(run, hooks)
     run.last_model = model
     return hooks.history
-
-
-def _beyond_defaults(given: dict[str, object]) -> dict[str, object]:
-    """So that a model's own `fit` can have fewer parameters than Keras's, and other defaults."""
-    defaults = {name: it.default for name, it in inspect.signature(fit).parameters.items()}
-    same = {name for name, it in defaults.items() if type(given[name]) is type(it) and given[name] == it}
-    return {name: given[name] for name in defaults if name not in {*same, "model", "directory"}}
 
 
 def _fit_no_epochs(run: Run, callbacks: Callbacks) -> None:

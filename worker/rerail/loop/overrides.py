@@ -1,43 +1,68 @@
-"""A model's own `fit`, such as the one in which a KerasHub task preprocesses its data."""
+"""A model's own `fit` and `evaluate`, such as those in which a KerasHub task preprocesses its data."""
 
+import contextlib
 import inspect
 import sys
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
-from rerail.aliases import Callback, Model
+from rerail.aliases import Model
 from rerail.private import adapters
 from rerail.private.adapters.adapter import Adapter
 from rerail.private.patches.replacement import Replacement, replaced
 
+Name = Literal["fit", "evaluate"]
 
-def skips_own_fit(model: object) -> bool:
-    """Whether the model's class has a `fit` that this call has not come through."""
+
+def _own(model: object, name: Name) -> list[Any]:
     base = adapters.of(model).keras.Model
     classes = type(model).__mro__ if isinstance(model, base) else ()
-    own = [vars(it)["fit"] for it in classes if "fit" in vars(it) and it not in base.__mro__]
-    # A `fit` that calls rerail.fit itself has done its part already.
-    codes = {call_own_fit.__code__, *(getattr(inspect.unwrap(it), "__code__", None) for it in own)}
+    return [vars(it)[name] for it in classes if name in vars(it) and it not in base.__mro__]
+
+
+def has_own(model: object, name: Name) -> bool:
+    return bool(_own(model, name))
+
+
+def skips_own(model: object, name: Name) -> bool:
+    """Whether the model's class has such a method that this call has not come through."""
+    if not (own := _own(model, name)):
+        return False
+    # A method that calls rerail's function itself has done its part already.
+    codes = {call_own.__code__, *(getattr(inspect.unwrap(it), "__code__", None) for it in own)}
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code in codes)
-    return bool(own) and not any(value is model for frame in frames for value in frame.f_locals.values())
+    return not any(value is model for frame in frames for value in frame.f_locals.values())
 
 
-def call_own_fit(model: Model, fit: Callable[..., Callback], arguments: dict[str, object]) -> Callback:
-    """Calls the model's `fit`, whose `super().fit` is `fit`. Any other, as in a callback, stays Keras's."""
-    original = keras_method(adapters.of(model), "fit")
+def call_own(model: Model, name: Name, function: Callable[..., Any], given: dict[str, object]) -> Any:
+    """Calls the model's method, whose `super()` is rerail's `function`, with the arguments that were `given` to that.
 
-    def instead(self: Model, *positional: object, **named: object) -> Callback:
-        if self is not model:
-            return original.value(self, *positional, **named)  # type: ignore[operator]
-        with replaced([original]):
-            return with_keras_arguments(fit, original.value, self, positional, named)
-
+    Only those beyond the defaults, since the method may have fewer parameters than Keras's, and other defaults.
+    """
+    defaults = {key: it.default for key, it in inspect.signature(function).parameters.items()}
+    same = {key for key, it in defaults.items() if type(given[key]) is type(it) and given[key] == it}
+    arguments = {key: given[key] for key in defaults if key not in {*same, "model", "directory"}}
     # A subclass may have its own names for the data, but not another order.
     data = [arguments.pop("x")] if "x" in arguments else []
     data += [arguments.pop("y")] if data and "y" in arguments else []
-    with replaced([original._replace(value=instead)]):
-        return model.fit(*data, **arguments)
+    with in_place_of_keras(model, name, function):
+        return getattr(model, name)(*data, **arguments)
+
+
+def in_place_of_keras(
+    model: Model, name: Name, function: Callable[..., Any]
+) -> contextlib.AbstractContextManager[None]:
+    """For this model alone, and not for a call that is made within `function`, as by a callback."""
+    original = keras_method(adapters.of(model), name)
+
+    def instead(self: Model, *positional: object, **named: object) -> Any:
+        if self is not model:
+            return original.value(self, *positional, **named)  # type: ignore[operator]
+        with replaced([original]):
+            return with_keras_arguments(function, original.value, self, positional, named)
+
+    return replaced([original._replace(value=instead)])
 
 
 def keras_method(adapter: Adapter, name: str) -> Replacement:

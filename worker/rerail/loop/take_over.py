@@ -57,7 +57,7 @@ def install(adapter: Adapter) -> None:
 
 @contextlib.contextmanager
 def on_every_rank(in_turns: bool) -> Iterator[None]:
-    """Around a library's code that all ranks of a script that was taken over run, and must finish before any goes on."""
+    """Around a library's code that every rank of a script that was taken over must finish before any goes on."""
     run = runs.current()
     if run.open_calls or not run.takes_over():
         yield

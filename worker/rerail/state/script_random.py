@@ -4,7 +4,7 @@ import contextlib
 import functools
 import random
 from collections.abc import Iterator
-from typing import Self
+from typing import Any, Self
 
 from rerail.aliases import Json
 from rerail.feeds import randomness
@@ -17,7 +17,8 @@ class ScriptRandom:
     """Around a stage. A script that has skipped work has skipped its draws, which the next model's weights follow."""
 
     def __init__(self) -> None:
-        self._usual, self._others = randomness.capture(), [it and it.getstate() for it in _others()]
+        self._usual = randomness.capture()
+        self._others: list[Any] = [it and it.getstate() for it in _others()]
 
     @functools.cached_property
     def at_call(self) -> Json:
