@@ -61,6 +61,7 @@ HOLDERS = [
     (lambda: keras.layers.BatchNormalization, "_moments"),
     (lambda: (layer := keras.layers.BatchNormalization()).build((1, 1)) or layer, "_reduction_axes"),
     (lambda: tf.function(lambda: 1), "_autograph"),
+    (module("tensorflow.python.ops.gradients_util"), "_GradientsHelper"),
     (module("tempfile"), "_sanitize_params"),
     (lambda: tf.Graph(), "_functions"),
     (lambda: tf.Operation, "_update_input"),

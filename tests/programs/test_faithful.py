@@ -80,6 +80,17 @@ def test_models_that_fit_builds_get_the_first_weights_that_keras_gives_them(rest
     assert [first, second] == list(kernels(keras.Model.fit))
 
 
+def test_a_train_function_of_its_own_is_named(restart, capsys):
+    class Own(keras.Sequential):
+        def make_train_function(self, force=False):
+            return super().make_train_function(force)
+
+    model = Own([keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    library.fit(model, np.ones((1, 1)), np.ones(1), verbose=0)
+    assert "the model's own make_train_function is not called" in capsys.readouterr().err
+
+
 def test_a_subclass_whose_fit_calls_rerail_fit_preprocesses_once(restart):
     class Halving(keras.Sequential):
         def fit(self, x, y):

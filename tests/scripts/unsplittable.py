@@ -36,6 +36,16 @@ def clipping_by_hand():
 
 
 @program
+def clipping_the_gradients_of_a_graph():
+    def train_step(self, data):
+        weights = [it if isinstance(it, tf.Variable) else it.value for it in self.trainable_variables]
+        gradients = tf.gradients(self.compute_loss(y=data[1], y_pred=self(data[0])), weights)
+        return apply(self, tf.clip_by_global_norm(gradients, 0.1)[0])
+
+    return stepping(train_step), ARRAYS
+
+
+@program
 def sharpness_aware_minimization():
     def train_step(self, data):
         ascent = gradients_of(self, data)
@@ -109,6 +119,15 @@ def a_contrastive_loss():
         return -tf.reduce_mean(alike * tf.nn.log_softmax(outputs @ tf.transpose(outputs)), 1)
 
     return classifier(loss=loss, metrics=None), {**ARRAYS, "sample_weight": np.abs(X[:, 0])}
+
+
+@program
+def a_loss_that_masks_missing_labels():
+    def loss(labels, outputs):
+        return tf.reduce_mean(tf.boolean_mask(labels - outputs, labels != -9) ** 2)
+
+    labels = np.where(X[:, :3] > 0.3, -9, X[:, 1:]).astype("float32")
+    return classifier(loss=loss, metrics=None), {**ARRAYS, "x": X[:40], "y": labels[:40]}
 
 
 @program

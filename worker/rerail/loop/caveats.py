@@ -23,6 +23,10 @@ def caveats(step: Step, from_rows: list[AnyVariable]) -> Iterator[Notice]:
             "use keras.random with a SeedGenerator"
         )
         yield Notice(reason="Inexact", message=message)
+    for name in ("make_train_function", "make_test_function"):
+        if not adapters.is_built_in(getattr(model, name)):
+            message = f"the model's own {name} is not called, since rerail runs the step: move its work into the step"
+            yield Notice(reason="Unfaithful", message=message)
     if model.jit_compile:
         message = "the step runs without XLA (jit_compile), which cannot compile the exchange between workers"
         yield Notice(reason="NoXLA", message=message, warning=False)

@@ -1,8 +1,11 @@
-"""Changing a graph that is being traced."""
+"""Reading and changing traced graphs."""
 
 import tensorflow as tf
 
 from rerail.private import pipelines
+
+_COMPARING = ("Equal", "NotEqual", "Greater", "GreaterEqual", "Less", "LessEqual", "IsNan", "IsFinite", "IsInf")
+_REDUCING = ("Sum", "Mean", "Max", "Min", "Prod", "Any", "All")
 
 
 def replace_input(identity: tf.Tensor, value: tf.Tensor) -> None:
@@ -40,3 +43,21 @@ def follows_from(tensors: list[tf.Tensor], sources: list[tf.Tensor]) -> bool:
             seen.add(op)
             waiting += [it.op for it in op.inputs]
     return True
+
+
+def pools_chosen_rows(graph: tf.Graph) -> bool:
+    """Whether it compares its arguments' values with something, and selects by that or reduces it over the rows."""
+    data: set[tf.Operation] = set()
+    chosen: set[tf.Operation] = set()
+    for op in graph.get_operations():
+        sources = {it.op for it in op.inputs}
+        if op.type == "Placeholder" or (sources & data and op.type not in ("Shape", "Size", "Rank")):
+            data.add(op)
+            if op.type in _COMPARING or sources & chosen:
+                chosen.add(op)
+    return any(op.type == "Where" or (op.type in _REDUCING and _reduces_rows(op)) for op in chosen)
+
+
+def _reduces_rows(op: tf.Operation) -> bool:
+    axes, rank = tf.get_static_value(op.inputs[1]), op.inputs[0].shape.rank
+    return axes is None or not rank or any(it % rank == 0 for it in axes.flat)

@@ -22,6 +22,7 @@ from rerail.state import tensors
 from rerail.step.eager import EagerStep
 from rerail.step.step import Step
 
+_MODEL_METHODS = ("train_step", "compute_loss", "compute_metrics")
 _ROWS = 5
 _TOLERANCE, _HALF_PRECISION_TOLERANCE = 0.01, 0.1
 _COMPARED_SIZE = 1 << 16
@@ -150,7 +151,8 @@ def _difference(one: _Outcome, other: _Outcome, tolerance: float) -> str | None:
     size = np.sqrt(sum(np.square(it).sum() for it in one.updates))
     distance = np.sqrt(sum(np.square(a - b).sum() for a, b in zip(one.updates, other.updates, strict=True)))
     if distance > tolerance * size + _ROUNDING:
-        return f"the gradients are {distance / max(size, _ROUNDING):.0%} away from one process's"
+        how_far = f"{distance / size:.0%}" if distance < 10 * size else "far"
+        return f"the gradients are {how_far} away from one process's"
     for name, value in one.logs.items():
         if np.any(np.abs(value - other.logs.get(name, value)) > tolerance * np.abs(value) + _ROUNDING):
             shown = f" ({other.logs[name]:.4g}, not {value:.4g})" if np.ndim(value) == 0 else ""
@@ -161,6 +163,7 @@ def _difference(one: _Outcome, other: _Outcome, tolerance: float) -> str | None:
 def _own_code(step: Step) -> str:
     """The script's own methods that a step runs."""
     layers = adapters.of(step.model).layers(step.model)
-    methods = [(step.model, it) for it in ("train_step", "compute_loss")] + [(it, "call") for it in layers]
+    methods = [(step.model, it) for it in _MODEL_METHODS] + [(it, "call") for it in layers]
+    methods = [(it, name) for it, name in methods if not adapters.is_built_in(it)]
     own = [f"{type(it).__name__}.{name}" for it, name in methods if not adapters.is_built_in(getattr(it, name))]
     return ", ".join(list(dict.fromkeys(own))[:5]) or "the model's Lambda layers and added losses"

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from rerail.aliases import Nest
-from rerail.private import undoing, variables
+from rerail.private import graphs, undoing, variables
 from rerail.private.adapters.adapter import Adapter
 from rerail.private.patches.share import Share
 
@@ -72,6 +72,14 @@ def on_parts(function: Callable[[Nest], T], arguments: Nest, *, labels: int = 0)
     with contextlib.suppress(Exception), _outside_the_step():
         return on(slice(None)), on(slice(FIRST_ROWS)), on(slice(FIRST_ROWS, None))
     return None
+
+
+def pools_chosen_rows(function: Callable[[Nest], object], arguments: Nest) -> bool:
+    """Made-up rows lack the values that real ones are masked by, such as -1 or NaN, but the graph shows a mask."""
+    specs = tf.nest.map_structure(lambda it: tf.TensorSpec([None, *it.shape[1:]], it.dtype), arguments)
+    with contextlib.suppress(Exception), _outside_the_step():
+        return graphs.pools_chosen_rows(tf.function(function).get_concrete_function(specs).graph)
+    return False
 
 
 def mean_of(first: np.ndarray, second: np.ndarray) -> np.ndarray:

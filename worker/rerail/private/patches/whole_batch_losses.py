@@ -41,10 +41,15 @@ def _mixes_rows(loss: Loss, y_true: Nest, y_pred: Nest) -> bool:
     if adapters.is_built_in(function) and adapters.is_built_in(loss.call):
         return function.__name__ in _KERAS_LOSSES_THAT_MIX
 
-    def values(pair: Nest) -> np.ndarray:
+    def called(pair: Nest) -> tf.Tensor:
         pair = tf.nest.map_structure(lambda it: tf.cast(it, loss.dtype), pair) if hasattr(loss, "dtype") else pair
-        return np.asarray(tf.cast(loss.call(*pair), tf.float64))
+        return tf.cast(loss.call(*pair), tf.float64)
 
+    def values(pair: Nest) -> np.ndarray:
+        return np.asarray(called(pair))
+
+    if trials.pools_chosen_rows(called, (y_true, y_pred)):
+        return True
     if not (found := trials.on_parts(values, (y_true, y_pred), labels=len(tf.nest.flatten(y_true)))):
         return True
     all_rows, first, second = found
