@@ -50,7 +50,7 @@ with strategy.scope():
     model.compile(
         optimizer=tf.keras.optimizers.SGD(learning_rate=0.05, momentum=0.9),
         loss=tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True),
-        metrics=["accuracy"],
+        metrics=[tf.keras.metrics.SparseCategoricalAccuracy(name="accuracy")],
     )
 
 history = model.fit(

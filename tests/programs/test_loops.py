@@ -5,9 +5,9 @@ import pytest
 from tests.launching import SCRIPTS, rerail
 
 
-def run(folder, *arguments):
+def run(folder, *arguments, every="2steps"):
     folder.mkdir()
-    said = rerail("run", "--checkpoint-every=2steps", SCRIPTS / "loops.py", *arguments, cwd=folder).stderr
+    said = rerail("run", f"--checkpoint-every={every}", SCRIPTS / "loops.py", *arguments, cwd=folder).stderr
     results = {it.name: it.read_text() for it in folder.glob("result-*")}
     return results, len((folder / "steps").read_text().splitlines()), said
 
@@ -30,3 +30,9 @@ def test_it_ends_bit_identical_and_trains_nothing_twice(tmp_path, kind, kills, w
     assert steps < more_steps <= steps + 5 * len(kills)
     assert words in said
     assert ["SIGKILL" in it for it in said.splitlines() if "warning" in it] == [True] * len(kills)
+
+
+def test_a_new_model_is_safe_before_a_checkpoint_is_due(tmp_path):
+    calm, steps, _ = run(tmp_path / "calm", "a_cached_first_stage", every="1000steps")
+    killed, more_steps, _ = run(tmp_path / "killed", "a_cached_first_stage", 18, every="1000steps")
+    assert (killed, more_steps) == (calm, steps + 2)

@@ -1,5 +1,7 @@
 """Steps that several workers cannot make as one process would, in stages. The last is killed, and repeats the third."""
 
+import time
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -33,6 +35,15 @@ class RowByRow(keras.Sequential):
         return [keras.Sequential.train_step(self, (x[None], y[None])) for x, y in zip(*data, strict=True)][-1]
 
 
+class Slow(layers.Layer):
+    def call(self, rows):
+        until = time.thread_time() + 2 * tf.executing_eagerly()
+        while time.thread_time() < until:
+            pass
+        return rows
+
+
+rerail.fit(classifier(Slow()), X[:8], Y[:8], verbose=0)
 rerail.fit(classifier(kind=RowByRow, run_eagerly=True), X[:10], Y[:10], verbose=0)
 for model in (classifier(kind=Summing), classifier(kind=Logging), classifier(Centre(name="untrained"))):
     rerail.fit(model, **ARRAYS, verbose=0)

@@ -40,7 +40,7 @@ class Checkpointer:
         self._committing: Future[None] | None = None
         self._taken_step, self._taken_time, self._cost = step, 0.0, 0.0
         self._tally = Tally()
-        self._requested = self._failing = self._warned_of_grace = False
+        self._requested = self._urgent = self._failing = self._warned_of_grace = False
         self.blocked_seconds = 0.0
         # Rank 0's background thread sets these two, and tells `_pace` the cost, when it commits.
         self.failures = 0
@@ -64,6 +64,10 @@ class Checkpointer:
         if tally.all_written:
             with self.timing_stall():
                 self._collect_receipts()
+
+    def save_first_step(self) -> None:
+        """Training will wait for that commit. Every rank must call this."""
+        self._requested = self._urgent = True
 
     def pause_due(self, *, resizable: bool) -> bool:
         """`resizable` says whether another number of workers could go on from here."""
@@ -99,6 +103,11 @@ class Checkpointer:
             return 0
         self._start_writing()
         self._charge(excess_seconds)
+        if self._urgent:
+            self._urgent = False
+            self._session.line.report(activity="saving")
+            with self.timing_stall():
+                self._wait_for_commit()
         return excess_seconds
 
     def flush(self) -> None:

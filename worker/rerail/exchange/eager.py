@@ -34,7 +34,8 @@ class EagerSums(Sums):
             return values
         flat = tf.nest.flatten(values)
         self._agree(zlib.crc32(repr([it.shape.as_list() for it in flat]).encode()))
-        sums = self._group.total([np.asarray(tf.cast(it, tf.float64)) for it in flat])
+        carried = "float32" if all(it.dtype.is_floating and it.dtype.size <= 4 for it in flat) else "float64"
+        sums = self._group.total([np.asarray(tf.cast(it, carried)) for it in flat], carried)
         return tf.nest.pack_sequence_as(values, [tf.cast(it, own.dtype) for it, own in zip(sums, flat, strict=True)])
 
     @contextlib.contextmanager

@@ -86,9 +86,9 @@ class Group:
     def barrier(self) -> None:
         self.gather(None)
 
-    def total(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
-        """Sums over all ranks, in double precision."""
-        flat = np.concatenate([np.zeros(1), *(np.ravel(array).astype("float64") for array in arrays)])
+    def total(self, arrays: list[np.ndarray], dtype: str = "float64") -> list[np.ndarray]:
+        """Sums over all ranks."""
+        flat = np.concatenate([np.zeros(1), *map(np.ravel, arrays)], dtype=dtype, casting="unsafe")
         if self.workers > 1:
             flat = self._wait_for(_SUM, input=flat)
         parts = np.split(flat, np.cumsum([1, *(array.size for array in arrays)]))[1:-1]

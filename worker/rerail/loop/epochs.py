@@ -103,6 +103,9 @@ class EpochLoop:
         stage.enter()
         if not stage.saved:
             self._feed.source.begin_call()
+            # A script that skips finished stages after a restart would draw other first weights for this model.
+            if stage.checkpointer and run.cursor.stage and self._model is not run.last_model:
+                stage.checkpointer.save_first_step()
         for path in self._callbacks.model_files & run.model_files:
             message = f"two stages write {path}, so after a restart the code between them may read the later one's"
             stage.warn_if_new("Inexact", f"{message}: give each ModelCheckpoint a path of its own")

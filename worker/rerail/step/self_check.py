@@ -1,12 +1,14 @@
 """Whether a few rows give the same update when the workers share them as in one process."""
 
+import functools
+import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from rerail.aliases import Logs, Nest, NestSpec, Optimizer
+from rerail.aliases import Layer, Logs, Nest, NestSpec, Optimizer
 from rerail.exchange.ballot import Ballot
 from rerail.exchange.eager import EagerSums, OutOfStepError
 from rerail.exchange.group import Group
@@ -16,7 +18,7 @@ from rerail.feeds.rows import Batch
 from rerail.private import adapters, pipelines, variables
 from rerail.private.adapters.adapter import Apply, Gradients
 from rerail.private.patches import row_by_row
-from rerail.private.patches.replacement import Replacement
+from rerail.private.patches.replacement import Replacement, replaced
 from rerail.protocol import Notice
 from rerail.state import tensors
 from rerail.step.eager import EagerStep
@@ -27,6 +29,9 @@ _ROWS = 5
 _TOLERANCE, _HALF_PRECISION_TOLERANCE = 0.01, 0.1
 _COMPARED_SIZE = 1 << 16
 _ROUNDING = 1e-6
+_LEAST_SECONDS, _IMPORT_SECONDS = 0.5, 4
+_SHARE_OF_START = 1 / 20
+"""For one forward pass. Two of them and their backward passes then take about a fifth of a run's start."""
 _ACTS_OUTSIDE = (
     "PyFunc",
     "EagerPyFunc",
@@ -42,6 +47,10 @@ _ROW_BY_ROW = (
 )
 
 
+class _TooSlowError(Exception):
+    """Running eagerly, as a long recurrent layer does step by step, would hold the start up."""
+
+
 class _Outcome(NamedTuple):
     """Of one step."""
 
@@ -54,10 +63,11 @@ class _Trial(EagerStep):
     """A step with no randomness and no batch statistics, whose optimizers only note their gradients."""
 
     _gradients: list[tf.Tensor]
+    too_slow = False
 
     def outcome(self, whole: Nest, *, other_seeds: bool = False) -> _Outcome:
         weights, self._gradients = list(map(variables.local, self.model.trainable_variables)), []
-        with randomness.preserved(), self.trial(), row_by_row.in_place(self._adapter):
+        with randomness.preserved(), self.trial(), row_by_row.in_place(self._adapter), replaced([self._time_limit()]):
             before = tensors.read(weights)
             for seed in self._seeds() if other_seeds else ():
                 seed.assign(seed.numpy() + 1)
@@ -65,6 +75,20 @@ class _Trial(EagerStep):
             logs = self(rows.share(whole, self.group.rank, self.group.workers), None, Ballot(), undo_if_no_rows=[]).logs
             added = [_sample(new) - _sample(old) for new, old in zip(tensors.read(weights), before, strict=True)]
         return _Outcome([*map(_sample, self._gradients), *added], logs)
+
+    def _time_limit(self) -> Replacement:
+        """In this thread's CPU time, which a busy machine does not stretch."""
+        base, allowed = self._adapter.keras.layers.Layer, _SHARE_OF_START * (_IMPORT_SECONDS + time.process_time())
+        call, deadline = base.__call__, time.thread_time() + max(_LEAST_SECONDS, allowed)
+
+        @functools.wraps(call)
+        def call_in_time(layer: Layer, /, *positional: object, **named: object) -> Nest:
+            self.too_slow |= time.thread_time() > deadline
+            if self.too_slow:
+                raise _TooSlowError
+            return call(layer, *positional, **named)
+
+        return Replacement(base, "__call__", call_in_time)
 
     def _seeds(self) -> list[tf.Variable]:
         found = [use.variable for use in self.used]
@@ -103,8 +127,10 @@ def findings(step: Step, batch: Batch, *, same_on_all_ranks: bool) -> Iterator[N
     except Exception as error:
         if isinstance(error, OutOfStepError) and not step.nests_gradients:
             yield Notice(reason="Unfaithful", message=_ROW_BY_ROW.format(code=_own_code(step)))
-            return
-        yield _unchecked(f"it cannot be run eagerly on a few rows ({type(error).__name__})")
+        elif together.too_slow or alone.too_slow:
+            yield _unchecked("that would delay the start")
+        else:
+            yield _unchecked(f"it cannot be run eagerly on a few rows ({type(error).__name__})")
         return
     if is_random:
         yield _unchecked("it draws random numbers that cannot be held still")

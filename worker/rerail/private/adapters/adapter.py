@@ -102,6 +102,12 @@ class Adapter(abc.ABC):
     def batch_norms(self, model: Model) -> list[Layer]:
         return [it for it in self.layers(model) if isinstance(it, self.keras.layers.BatchNormalization)]
 
+    def _compiled_variables(self, model: Model, *holders: str) -> list[AnyVariable]:
+        """Those of the metrics that it was compiled with, which it does not list until its first step."""
+        found = [vars(it) for layer in self.layers(model) for it in map(vars(layer).get, holders) if it is not None]
+        held = tf.nest.flatten([list(it.values()) for it in found])
+        return [it for metric in held if isinstance(metric, self.keras.metrics.Metric) for it in metric.variables]
+
     # Its optimizers and metrics
 
     @property

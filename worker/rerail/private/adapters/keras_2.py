@@ -57,10 +57,7 @@ class Keras2(Adapter):
         generators = [getattr(getattr(it, "_random_generator", None), "_generator", None) for it in layers]
         holders = [*layers, *optimizers, *filter(None, generators)]
         found = [*model.variables, *self.metric_variables(model), *tf.train.TrackableView(model).descendants()]
-        # Until its first step, a model does not list the metrics that it was compiled with.
-        compiled = [it for each in layers for it in map(vars(each).get, ("compiled_loss", "compiled_metrics")) if it]
-        held = tf.nest.flatten([list(vars(it).values()) for it in compiled])
-        found += [it for metric in held if isinstance(metric, tf_keras.metrics.Metric) for it in metric.variables]
+        found += self._compiled_variables(model, "compiled_loss", "compiled_metrics")
         found += [it for each in optimizers for it in self.optimizer_variables(each)]
         for variable in (*found, *(it for holder in holders for it in vars(holder).values())):
             if isinstance(variable, AutoCastVariable):

@@ -49,7 +49,8 @@ class Keras3(Adapter):
         optimizers = self.optimizers(model)
         keys = [{optimizer._var_key(v): v for v in optimizer._trainable_variables} for optimizer in optimizers]
         with variables.creating_plain():
-            for variable in [*model.variables, *model.metrics_variables, *(v for o in optimizers for v in o.variables)]:
+            found = [*model.variables, *model.metrics_variables, *(v for o in optimizers for v in o.variables)]
+            for variable in [*found, *self._compiled_variables(model, "_compile_metrics")]:
                 if (own := variables.local(variable)) is not variable.value:
                     variable._value = tf.Variable(own.read_value(), trainable=own.trainable, name=variable.name)
         with variables.as_one_process():
