@@ -24,6 +24,9 @@ def test_it_matches_plain_keras(run, name):
     (found,) = [it for it in read_lines(run[0] / "files/plain.jsonl") if it["program"] == name]
     history, plain = found["histories"]
     assert found["difference"] < 1e-5
+    assert [it["history"] for it in read_lines(run[0] / "files/histories.jsonl") if it["program"] == name] == [
+        history
+    ] * 3
     assert history == {metric: pytest.approx(values, rel=1e-4) for metric, values in plain.items()}
 
 
@@ -38,10 +41,10 @@ def test_a_set_of_words_has_one_order_on_every_rank(run):
 
 def test_what_cannot_be_made_right_is_named_and_still_resumes_exactly(tmp_path):
     said = rerail("run", "--dir", tmp_path, "--checkpoint-every=2steps", SCRIPTS / "diverging.py").stderr
-    assert said.count("the step writes sequential/untrained/centre from each worker's own rows") == 1
+    assert re.findall(r"the step writes \w+/(\w+)/centre from each worker's own rows", said) == ["eager", "untrained"]
     assert re.findall(r"gradients are \d+% away .* look in (\S+) for a sum", said)[:2] == [
-        "Summing.compute_loss",
         "Centre.call",
+        "Summing.compute_loss",
     ]
     assert re.findall(r"the logged (\w+) is not one process's", said) == ["largest"]
     assert said.count("how often RowByRow.train_step takes gradients depends on a worker's rows") == 1
@@ -90,6 +93,21 @@ def test_a_train_function_of_its_own_is_named(restart, capsys):
     model.compile("sgd", "mse")
     library.fit(model, np.ones((1, 1)), np.ones(1), verbose=0)
     assert "the model's own make_train_function is not called" in capsys.readouterr().err
+
+
+def test_a_subclass_gets_just_the_arguments_that_were_given(restart):
+    class Own(keras.Sequential):
+        def fit(self, x, y, epochs=3, **options):
+            return super().fit(x, y, epochs=epochs, verbose=0, **options)
+
+        def evaluate(self, *data, **options):
+            return library.evaluate(self, *data, **options)
+
+    model, data = Own([keras.layers.Dense(1)]), (np.ones((2, 1)), np.ones(2))
+    model.compile("sgd", "mse")
+    assert len(library.fit(model, *data).history["loss"]) == 3
+    history = library.fit(model, *data, epochs=1, validation_data=data).history
+    assert history["val_loss"] == [model.evaluate(*data, verbose=0)]
 
 
 def test_a_subclass_whose_fit_calls_rerail_fit_preprocesses_once(restart):

@@ -43,6 +43,7 @@ class Slow(layers.Layer):
         return rows
 
 
+rerail.fit(classifier(Centre(name="eager"), run_eagerly=True), X[:8], Y[:8], verbose=0)
 rerail.fit(classifier(Slow()), X[:8], Y[:8], verbose=0)
 rerail.fit(classifier(kind=RowByRow, run_eagerly=True), X[:10], Y[:10], verbose=0)
 for model in (classifier(kind=Summing), classifier(kind=Logging), classifier(Centre(name="untrained"))):

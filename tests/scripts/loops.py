@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from kit import X, Y, classifier, keras, layers
+from kit import X, Y, classifier, keras, layers, rows
 
 RANK = json.loads(os.environ["TF_CONFIG"])["task"]["index"]
 
@@ -33,9 +33,9 @@ def note(name, model):
     Path(f"result-{name}-{RANK}").write_text(digest)
 
 
-def fit(name, model, rows=slice(None), callbacks=(), **options):
+def fit(name, model, chosen=slice(None), callbacks=(), **options):
     """Fifteen steps."""
-    model.fit(X[rows][:30], Y[rows][:30], 6, epochs=3, verbose=0, callbacks=[Watch(name), *callbacks], **options)
+    model.fit(X[chosen][:30], Y[chosen][:30], 6, epochs=3, verbose=0, callbacks=[Watch(name), *callbacks], **options)
 
 
 def folds_that_skip_finished_work():
@@ -46,6 +46,16 @@ def folds_that_skip_finished_work():
         fit(fold, model, np.arange(len(X)) % 4 != fold)
         note(fold, model)
         model.save(f"fold-{fold}.keras")
+
+
+def datasets_that_are_left():
+    done = len(list(Path().glob("fold-*.keras")))
+    for data in [rows().skip(fold).take(30).batch(6) for fold in range(3)][done:]:
+        model = classifier()
+        model.fit(data, epochs=3, verbose=0, shuffle=False, callbacks=[Watch("fold")])
+        note(done, model)
+        model.save(f"fold-{done}.keras")
+        done += 1
 
 
 def a_cached_first_stage():
@@ -78,7 +88,8 @@ def a_search(overwrite=False):
     tuner.search(X[:30], Y[:30], batch_size=6, epochs=3, validation_data=(X, Y), verbose=0, callbacks=[Watch("trial")])
     scores = [(it.hyperparameters.values, it.score) for it in tuner.oracle.get_best_trials(3)]
     Path(f"result-scores-{RANK}").write_text(json.dumps(scores))
-    note("best", tuner.get_best_models()[0])
+    for place, model in enumerate(tuner.get_best_models(3)):
+        note(f"best{place}", model)
 
 
 def a_search_that_starts_anew():

@@ -4,8 +4,11 @@ import numpy as np
 import tensorflow as tf
 from kit import ARRAYS, BATCH, ROWS, WEIGHTS, X, Y, classifier, keras, layers, registry, rows, sgd
 
+import rerail
+
 PROGRAMS, program = registry()
 WRITERS = ()
+STRATEGY = tf.distribute.MultiWorkerMirroredStrategy()
 
 
 @program(faithful=True)
@@ -59,6 +62,26 @@ def a_sequence_with_state_and_two_outputs():
         sgd(use_ema=True, ema_momentum=0.5), {"a": "mse", "b": keras.losses.MeanAbsoluteError(reduction="sum")}
     )
     return model, {"x": Fading(), "shuffle": False}
+
+
+@program(faithful=False)
+def an_eager_step_that_applies_now_and_then():
+    class Sometimes(keras.Sequential):
+        def train_step(self, data):
+            return super().train_step(data) if int(calls.assign_add(1)) % 2 == 0 else self.test_step(data)
+
+    calls = tf.Variable(0, trainable=False)
+    return classifier(kind=Sometimes, optimizer=keras.optimizers.Adam(), run_eagerly=True), ARRAYS
+
+
+@program(faithful=False)
+def compiled_in_a_scope_again_for_fine_tuning():
+    with STRATEGY.scope():
+        model = classifier(metrics=[keras.metrics.SparseCategoricalAccuracy()])
+    rerail.fit(model, **ARRAYS, verbose=0)
+    with STRATEGY.scope():
+        model.compile(keras.optimizers.Adam(), model.loss, metrics=[keras.metrics.SparseCategoricalAccuracy()])
+    return model, {"x": rows().repeat().batch(BATCH), "steps_per_epoch": 6 if keras.__name__ == "keras" else 41 / 8}
 
 
 @program(faithful=False)

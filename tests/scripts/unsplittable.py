@@ -233,10 +233,14 @@ def what_callbacks_see():
         def on_epoch_end(self, epoch, logs=None):
             logs |= self.seen
 
-    model, hits = (
-        keras.Sequential([keras.Input((4,)), layers.Dense(3, "sigmoid")]),
-        keras.metrics.TruePositives(name="hits"),
-    )
+    class Hits(keras.metrics.TruePositives):
+        def doubled(self):
+            return 2 * tf.reduce_sum(self.variables[0])
+
+        def result(self):
+            return self.doubled()
+
+    model, hits = keras.Sequential([keras.Input((4,)), layers.Dense(3, "sigmoid")]), Hits(name="hits")
     model.compile(sgd(), "binary_crossentropy", metrics=[hits, keras.metrics.AUC(name="area")])
     return model, {**TARGETS, "callbacks": [Watching()]}
 
@@ -266,6 +270,7 @@ def rest(arguments):
 
 for number, name in enumerate(PROGRAMS):
     weights, history = trained(name, rerail.fit)
+    witness.note("histories", program=name, history=history)
     if rerail.rank() == number % rerail.num_workers():
         wanted, plain = trained(name, lambda model, *data, **options: model.fit(*data, **options))
         witness.note(

@@ -31,7 +31,7 @@ def test_ordinary_programs_are_faithful_and_exact(tmp_path, line):
     for folder in (calm, killed):
         run(folder, line, 2, SCRIPTS / "programs.py", "portable", folder.name)
     results = notes(calm, "results-0")
-    assert len(results) == len(read_lines(killed / "files/faults.jsonl")) == 5
+    assert len(results) == len(read_lines(killed / "files/faults.jsonl")) == 7
     for folder, rank in ((calm, 1), (killed, 0), (killed, 1)):
         for name, found in notes(folder, f"results-{rank}").items():
             assert (found["weights"], found["history"]) == (results[name]["weights"], results[name]["history"]), name

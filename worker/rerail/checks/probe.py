@@ -59,7 +59,7 @@ class _Probe:
             "verbose": 0,
             "directory": None,
         }
-        fit(**(arguments | _SHORT | brief))
+        fit(**(inspect.signature(fit).bind(*positional, **named).arguments | _SHORT | brief))
         self._end()
 
     def batches(self, *positional: Any, **named: Any) -> Iterator[Nest]:

@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from rerail.aliases import Input, Model
-from rerail.feeds import digests
-from rerail.private import adapters
+from rerail.feeds import digests, sequences
+from rerail.private import adapters, pipelines
 from rerail.rundir.records import Call
 from rerail.session import call_site
 
@@ -27,7 +27,9 @@ def describe(model: Model | None, data: Input, epochs: range) -> Call:
     counter = getattr(getattr(model, "optimizer", None), "iterations", None)
     return Call(
         statements=site.statements,
-        rounds=digests.of([[it.checksum for each in rounds for it in each], told or (design, rows)]).checksum,
+        rounds=digests.of(
+            [[it.checksum for each in rounds for it in each], told or (design, rows, _sources(data))]
+        ).checksum,
         model=design,
         data=rows,
         initial_epoch=epochs.start,
@@ -42,6 +44,17 @@ def _sample(data: Input) -> int:
     sizes = [len(it) if _is_table(it) else 0 for it in tf.nest.flatten(data)]
     taken = [np.asarray(it[:: size // _SAMPLED_ROWS + 1]) for it, size in zip(leaves, sizes, strict=True) if size]
     return digests.of(taken).checksum
+
+
+def _sources(data: Input) -> int:
+    """Of what a Dataset or a PyDataset holds: its arrays and files' names, and a pipeline's counts."""
+    held: list[Input] = []
+    for each in tf.nest.flatten(data):
+        if isinstance(each, tf.data.Dataset):
+            held += pipelines.constants(each)
+        elif sequences.is_sequence(each):
+            held += filter(_is_table, vars(each).values())
+    return _sample([it if _is_table(it) else np.atleast_1d(it) for it in held])
 
 
 def _is_table(leaf: Input) -> bool:

@@ -53,7 +53,7 @@ class EpochLoop:
         self._step = step = step_for(model, "train_step", feed, run.group, seeds)
         with contextlib.nullcontext() if all(it.built for it in adapter.layers(model)) else script_random.building():
             step.prepare(feed)
-        alike, self._from_rows = discovery.own_writes(model, step.optimizers, step.traced, step.used)
+        alike, self._from_rows = discovery.own_writes(model, step.optimizers, step.traced, step.used, step.alike)
         found = [
             *discovery.of_model(model, step.optimizers, step.used, alike),
             discovery.Entry("seeds/tensorflow", seeds.state, "seed"),
@@ -76,6 +76,7 @@ class EpochLoop:
         if run.session.is_understudy and step.traced:
             functions.prepare(step.traced)
         self.stage = Stage(run, state, feed, {**arguments, **self._given_rates}, placement)
+        self._saved_optimizers = len(step.optimizers)
         self._unchecked = self.stage.resume_plan.action == "start" and run.group.workers > 1
 
     def run(self, validated: Container[int]) -> None:
@@ -103,8 +104,10 @@ class EpochLoop:
         stage.enter()
         if not stage.saved:
             self._feed.source.begin_call()
-            # A script that skips finished stages after a restart would draw other first weights for this model.
-            if stage.checkpointer and run.cursor.stage and self._model is not run.last_model:
+            # After a restart, a script that skips finished stages would draw other first weights for a new model, and
+            # one that resumes by itself from its own files would make another call.
+            may_differ = run.cursor.stage or run.takes_over() or self._callbacks.model_files
+            if stage.checkpointer and may_differ and self._model is not run.last_model:
                 stage.checkpointer.save_first_step()
         for path in self._callbacks.model_files & run.model_files:
             message = f"two stages write {path}, so after a restart the code between them may read the later one's"
@@ -192,6 +195,12 @@ class EpochLoop:
         result = self._step(
             batch, self._feed.spec(batch), lockstep.ballot(stop=stopping), undo_if_no_rows=self._row_dependent
         )
+        if len(self._step.optimizers) > self._saved_optimizers:
+            self._saved_optimizers = len(self._step.optimizers)
+            message = "the step uses an optimizer that its first call did not, and that no checkpoint holds"
+            self._run.session.announce(
+                "Inexact", f"{message}: make it an attribute of the model, and build it before fit"
+            )
         if result.tally.all_stop:
             tensors.assign(everything, before)
         else:

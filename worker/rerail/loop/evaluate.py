@@ -21,6 +21,7 @@ from rerail.step.kinds import step_for
 from rerail.step.step import Step, new_seeds
 
 
+@overrides.through_own("evaluate")
 def evaluate(
     model: Model,
     x: Input = None,
@@ -33,9 +34,7 @@ def evaluate(
     return_dict: bool = False,
 ) -> Any:
     """`model.evaluate`, split between the workers. Every rank must call it, and each gets the whole result."""
-    given, run = dict(locals()), runs.current()
-    if overrides.skips_own(model, "evaluate"):
-        return overrides.call_own(model, "evaluate", evaluate, given)
+    run, steps = runs.current(), adapters.of(model).steps(steps)
     with prepared(model, "evaluate"), run.collective_call() as stack:
         data = inputs.pack(x, y, sample_weight)
         feed = stack.enter_context(opened_feed(run, data, "evaluation data", batch_size=batch_size, steps=steps))

@@ -21,6 +21,7 @@ from rerail.state.script_random import ScriptRandom
 from rerail.step.step import new_seeds
 
 
+@overrides.through_own("fit")
 def fit(
     model: Model,
     x: Input = None,
@@ -47,14 +48,13 @@ def fit(
     `batch_size` is global. `x` may also be a function from a `tf.distribute.InputContext` to that worker's Dataset.
     `directory` is the run directory under plain `python`; `rerail run` and a TrainingJob name their own.
     """
-    given, run = dict(locals()), runs.current()
+    run, adapter = runs.current(), adapters.of(model)
     if directory is not None:
         run.use_directory(os.fspath(directory))
-    if overrides.skips_own(model, "fit"):
-        return overrides.call_own(model, "fit", fit, given)
+    steps_per_epoch, validation_steps = adapter.steps(steps_per_epoch), adapter.steps(validation_steps)
     script_random = ScriptRandom()
     with script_random, prepared(model, "fit"), run.attempt(model), run.collective_call(defer_join=True) as stack:
-        stack.enter_context(adapters.of(model).as_compiled(model))
+        stack.enter_context(adapter.as_compiled(model))
         versions.check(run, model)
         placement = Placement(run, model, (x, y), range(initial_epoch, epochs))
         stack.callback(placement.close)

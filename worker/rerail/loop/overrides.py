@@ -1,18 +1,23 @@
 """A model's own `fit` and `evaluate`, such as those in which a KerasHub task preprocesses its data."""
 
 import contextlib
+import functools
 import inspect
 import sys
 import traceback
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, ParamSpec, TypeVar
 
 from rerail.aliases import Model
 from rerail.private import adapters
 from rerail.private.adapters.adapter import Adapter
 from rerail.private.patches.replacement import Replacement, replaced
 
+P = ParamSpec("P")
+T = TypeVar("T")
 Name = Literal["fit", "evaluate"]
+FROM_FIT = "_use_cached_eval_dataset"
+"""While this argument stays in a call of `evaluate`, Keras reads the data that `fit` was given, whatever is passed."""
 
 
 def _own(model: object, name: Name) -> list[Any]:
@@ -25,25 +30,37 @@ def has_own(model: object, name: Name) -> bool:
     return bool(_own(model, name))
 
 
-def skips_own(model: object, name: Name) -> bool:
+def _skips_own(model: object, name: Name) -> bool:
     """Whether the model's class has such a method that this call has not come through."""
     if not (own := _own(model, name)):
         return False
     # A method that calls rerail's function itself has done its part already.
-    codes = {call_own.__code__, *(getattr(inspect.unwrap(it), "__code__", None) for it in own)}
+    codes = {_call_own.__code__, *(getattr(inspect.unwrap(it), "__code__", None) for it in own)}
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code in codes)
     return not any(value is model for frame in frames for value in frame.f_locals.values())
 
 
-def call_own(model: Model, name: Name, function: Callable[..., Any], given: dict[str, object]) -> Any:
-    """Calls the model's method, whose `super()` is rerail's `function`, with the arguments that were `given` to that.
+def through_own(name: Name) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Makes rerail's function call a model's own method first, with just the arguments that it was given."""
 
-    Only those beyond the defaults, since the method may have fewer parameters than Keras's, and other defaults.
-    """
-    defaults = {key: it.default for key, it in inspect.signature(function).parameters.items()}
-    same = {key for key, it in defaults.items() if type(given[key]) is type(it) and given[key] == it}
-    arguments = {key: given[key] for key in defaults if key not in {*same, "model", "directory"}}
-    # A subclass may have its own names for the data, but not another order.
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        @functools.wraps(function)
+        def call(*positional: P.args, **named: P.kwargs) -> Any:
+            if FROM_FIT in named:  # a model's own `evaluate` calls rerail's while `fit` validates
+                return keras_method(adapters.of(positional[0]), name).value(*positional, **named)  # type: ignore[operator]
+            arguments = inspect.signature(function).bind(*positional, **named).arguments
+            if not _skips_own(model := arguments.pop("model"), name):
+                return function(*positional, **named)
+            ours = {key: arguments.pop(key) for key in ("directory",) if key in arguments}
+            return _call_own(model, name, functools.partial(function, **ours), arguments)
+
+        return call
+
+    return decorate
+
+
+def _call_own(model: Model, name: Name, function: Callable[..., Any], arguments: dict[str, object]) -> Any:
+    """The method's `super()` is rerail's `function`. It may have its own names for the data, but not another order."""
     data = [arguments.pop("x")] if "x" in arguments else []
     data += [arguments.pop("y")] if data and "y" in arguments else []
     with in_place_of_keras(model, name, function):

@@ -1,6 +1,8 @@
 """Validation inside `fit`. Keras makes it a call of the model's `evaluate`, which a subclass may have its own of."""
 
 import contextlib
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 from rerail.aliases import Input, Logs, Model, Nest
@@ -14,9 +16,6 @@ from rerail.loop.run import Run
 from rerail.loop.stage import Stage
 from rerail.private import adapters
 
-_FROM_FIT = "_use_cached_eval_dataset"
-"""While this argument stays in the call, Keras reads the data that `fit` was given, whatever is passed instead."""
-
 
 class Validation:
     """That of one stage."""
@@ -28,14 +27,14 @@ class Validation:
 
     def run(self, callbacks: Callbacks, stage: Stage) -> Logs:
         model = self._evaluation.model
-        if not overrides.has_own(model, "evaluate"):
+        if not (overrides.has_own(model, "evaluate") and _takes_keras_arguments(model.evaluate)):
             return self._evaluation.run(self.feed, callbacks, stage)
         adapter, run = adapters.of(model), self._run
         handed_on = adapter.keras.callbacks.CallbackList(callbacks.running())
 
         def evaluate(model: Model, callbacks: GivenCallbacks = None, return_dict: bool = False, **given: Any) -> Any:
             with contextlib.ExitStack() as stack:
-                feed = self.feed if given.pop(_FROM_FIT, False) else stack.enter_context(self._opened(**given))
+                feed = self.feed if given.pop(overrides.FROM_FIT, False) else stack.enter_context(self._opened(**given))
                 hooks = of_fit
                 if callbacks is not handed_on:
                     hooks = Callbacks(callbacks, run.session, model, verbose=0, epochs=1, steps=feed.steps, fit=False)
@@ -44,7 +43,8 @@ class Validation:
 
         of_fit = callbacks
         with overrides.in_place_of_keras(model, "evaluate", evaluate):
-            return dict(model.evaluate(**self._arguments, callbacks=handed_on, return_dict=True, **{_FROM_FIT: True}))
+            arguments = {**self._arguments, overrides.FROM_FIT: True}
+            return dict(model.evaluate(**arguments, callbacks=handed_on, return_dict=True))
 
     def _opened(
         self,
@@ -58,3 +58,9 @@ class Validation:
         return opened_feed(
             self._run, inputs.pack(x, y, sample_weight), self.feed.name, batch_size=batch_size, steps=steps
         )
+
+
+def _takes_keras_arguments(method: Callable[..., object]) -> bool:
+    """One that does not was never meant for validation, in which Keras would fail to call it."""
+    parameters = inspect.signature(method).parameters
+    return overrides.FROM_FIT in parameters or any(it.kind is it.VAR_KEYWORD for it in parameters.values())

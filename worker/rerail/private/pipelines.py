@@ -22,6 +22,13 @@ def transformations(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
         yield from transformations(source)
 
 
+def constants(dataset: tf.data.Dataset) -> list[tf.Tensor]:
+    """The tensors that its transformations were made with, but for their seeds."""
+    held = [it for each in transformations(dataset) for name, it in vars(each).items() if "seed" not in name]
+    found = [it for each in held for it in (each if isinstance(each, list) else [each]) if isinstance(it, tf.Tensor)]
+    return [it for it in found if it.dtype not in (tf.variant, tf.resource)]
+
+
 def functions(dataset: tf.data.Dataset) -> list[Traced]:
     return [wrapper.function for each in transformations(dataset) for wrapper in each._functions()]
 

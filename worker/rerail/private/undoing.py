@@ -8,12 +8,17 @@ from collections.abc import Callable, Iterator
 
 import tensorflow as tf
 from tensorflow.python.eager import record
-from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, _UnreadVariable
+from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, ResourceVariable, _UnreadVariable
 
 from rerail.private.patches.replacement import Replacement, replaced
 from rerail.private.variables import Use
 
-_WRITING = [it for it in vars(BaseResourceVariable) if it.startswith(("assign", "scatter", "batch_scatter"))]
+_WRITING = [
+    (owner, name)
+    for owner in (BaseResourceVariable, ResourceVariable)
+    for name in vars(owner)
+    if name.startswith(("assign", "scatter", "batch_scatter"))
+]
 
 
 @contextlib.contextmanager
@@ -42,15 +47,16 @@ def undone() -> Iterator[list[Use]]:
 
         return note_and_write
 
-    patches = [Replacement(BaseResourceVariable, it, watched(getattr(BaseResourceVariable, it))) for it in _WRITING]
+    patches = [Replacement(owner, name, watched(getattr(owner, name))) for owner, name in _WRITING]
     uses: list[Use] = []
     try:
         with replaced([Replacement(BaseResourceVariable, "handle", property(watched_handle)), *patches]):
             yield uses
     finally:
         for variable, value in before.values():
+            result = tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
             tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
-            uses.append(Use(variable, id(variable) in written))
+            uses.append(Use(variable, id(variable) in written, result))
 
 
 @contextlib.contextmanager

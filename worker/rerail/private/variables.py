@@ -28,6 +28,10 @@ def as_one_process() -> Iterator[None]:
         distribute_lib._pop_per_thread_mode()
 
 
+def distributes(strategy: tf.distribute.Strategy | None) -> bool:
+    return strategy not in (None, distribute_lib._get_default_strategy())
+
+
 def creating_plain(made: list[tf.Variable] | None = None) -> contextlib.AbstractContextManager[None]:
     """A scope whose new variables are ordinary ones, made at once even while a step is being traced.
 
@@ -128,10 +132,12 @@ def is_generator_state(variable: AnyVariable) -> bool:
 
 
 class Use(NamedTuple):
-    """A variable that a traced function uses."""
+    """A variable that a traced function or a trial uses."""
 
     variable: tf.Variable
     written: bool
+    result: tf.Tensor | None = None
+    """What a trial, which has no graph to tell by, had left in it."""
 
 
 def captured(function: Traced) -> list[Use]:

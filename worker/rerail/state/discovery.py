@@ -34,15 +34,17 @@ class OwnWrites(NamedTuple):
     """Those of the model's that it fills from a rank's own rows."""
 
 
-def own_writes(model: Model, optimizers: list[Optimizer], step: Traced | None, used: list[Use]) -> OwnWrites:
-    """Of a step that has no graph, all count as filled from the rows."""
+def own_writes(
+    model: Model, optimizers: list[Optimizer], step: Traced | None, used: list[Use], alike: set[int]
+) -> OwnWrites:
+    """Of a step that has no graph, all that are not known to be `alike` count as filled from the rows."""
     adapter = adapters.of(model)
     usual = [*model.trainable_variables, *adapter.metric_variables(model)]
     usual += [variable for each in optimizers for variable in adapters.of(each).optimizer_variables(each)]
     usual += [variable for layer in adapter.batch_norms(model) for variable in layer.variables]
     seeds = [use.variable for use in used if _is_random(use.variable)]
     written = {id(use.variable) for use in used if use.written} - {id(variables.local(it)) for it in (*usual, *seeds)}
-    differing = written & dataflow.written_from_rows(step, seeds) if written and step else written
+    differing = written & dataflow.written_from_rows(step, seeds) if written and step else written - alike
     return OwnWrites(
         written - differing, [it for it in adapter.variables(model) if id(variables.local(it)) in differing]
     )
@@ -77,7 +79,7 @@ def keras_seed() -> Entry:
 
 def of_step(used: list[Use]) -> Iterator[Entry]:
     """Those that the traced step touches, which finds variables that the model does not know of."""
-    for variable, written in used:
+    for variable, written, _ in used:
         # One that the step only reads may be set by a callback, as a loss's weight or a target network is.
         role: Role = "own" if written or variable.shape.num_elements() <= _SMALL else "shared"
         name = f"step/{variable.name.removesuffix(':0')}"

@@ -119,7 +119,9 @@ def findings(step: Step, batch: Batch, *, same_on_all_ranks: bool) -> Iterator[N
     tolerance = _TOLERANCE if _is_precise(step) else _HALF_PRECISION_TOLERANCE
     try:
         shared = together.outcome(whole)
-        if group.rank or not (difference := _difference(one := alone.outcome(whole), shared, tolerance)):
+        # An eager step may count its calls where that cannot be undone, so all ranks make as many.
+        one = alone.outcome(whole) if group.rank == 0 or isinstance(step, EagerStep) else shared
+        if group.rank or not (difference := _difference(one, shared, tolerance)):
             return
         is_random = _difference(one, alone.outcome(whole, other_seeds=True), tolerance / 10)
     except PeerLost:

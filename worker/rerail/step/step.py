@@ -70,6 +70,8 @@ class Step(abc.ABC):
         self.traced: Traced | None = None
         self.optimizers: list[Optimizer] = []
         self.used: list[Use] = []
+        self.alike: set[int] = set()
+        """Without a graph: the ids of the variables that a trial has left equal on all ranks."""
         self.totals: dict[int, tf.Variable] = {}
         """The variables of the metrics that it updates, by id."""
         self.densified = False

@@ -54,7 +54,8 @@ def configure(launch: Launch) -> None:
 
     patch(adapters.KERAS_3)
     wrapt.register_post_import_hook(lambda _: patch(adapters.for_keras_2()), "tf_keras")
-    wrapt.register_post_import_hook(lambda _: tuner.patch(take_over.on_every_rank, files.writing), "keras_tuner")
+    patch_tuner = functools.partial(tuner.patch, take_over.on_every_rank, files.writing, runs.run_id)
+    wrapt.register_post_import_hook(lambda _: patch_tuner(), "keras_tuner")
     legacy_keras.follow_environment()
 
 

@@ -1,6 +1,7 @@
 """What rerail needs of a Keras, beyond the public names that all of them share."""
 
 import abc
+import collections
 import contextlib
 import random
 import threading
@@ -11,6 +12,7 @@ from typing import Any, Literal, TypeAlias
 import tensorflow as tf
 
 from rerail.aliases import AnyVariable, Callback, Layer, Logs, Metric, Model, Nest, Optimizer
+from rerail.private import variables
 from rerail.private.patches.replacement import Replacement
 
 Gradients: TypeAlias = list[tf.Tensor | None]
@@ -47,9 +49,13 @@ class Adapter(abc.ABC):
     @abc.abstractmethod
     def is_compiled(self, model: Model) -> bool: ...
 
-    @abc.abstractmethod
     def is_mirrored(self, model: Model) -> bool:
-        """Whether it was built in a strategy's scope."""
+        """Whether it was built or compiled in a strategy's scope, and has not been made plain since."""
+        strategies = [getattr(it, "_distribution_strategy", None) for it in self.optimizers(model)]
+        return any(map(variables.distributes, [self._strategy_of(model), *strategies]))
+
+    @abc.abstractmethod
+    def _strategy_of(self, model: Model) -> tf.distribute.Strategy | None: ...
 
     @abc.abstractmethod
     def unmirror(self, model: Model) -> None:
@@ -88,6 +94,10 @@ class Adapter(abc.ABC):
     def script_seed(self) -> int | None:
         """What `keras.utils.set_random_seed` was last given."""
 
+    def steps(self, given: Any) -> int | None:
+        """What a number of steps in a call of `fit` or `evaluate` means."""
+        return given  # type: ignore[no-any-return]
+
     def initializer_seeds(self) -> random.Random | None:
         """What unseeded layers take their seeds from, if that is not Python's global generator."""
         return None
@@ -122,6 +132,9 @@ class Adapter(abc.ABC):
     def learning_rate_variable(self, optimizer: Optimizer) -> AnyVariable | None:
         """None under a schedule."""
 
+    def is_built(self, optimizer: Optimizer) -> bool:
+        return bool(getattr(optimizer, "built", None) or getattr(optimizer, "_built", None))
+
     @abc.abstractmethod
     def build_optimizer(self, model: Model) -> None:
         """Unless it is built."""
@@ -137,14 +150,14 @@ class Adapter(abc.ABC):
     def optimizers(self, model: Model) -> list[Optimizer]:
         """Those that the model holds as attributes, and those inside them."""
         found: list[Optimizer] = []
-        holders = list(vars(model).values())
+        holders = collections.deque(vars(model).values())
         while holders:
-            holder = holders.pop(0)
+            holder = holders.popleft()
             if isinstance(holder, (list, tuple, dict)):
-                holders += holder.values() if isinstance(holder, dict) else holder
+                holders.extend(holder.values() if isinstance(holder, dict) else holder)
             elif isinstance(holder, self.optimizer_classes) and not any(holder is known for known in found):
                 found.append(holder)
-                holders += vars(holder).values()
+                holders.extend(vars(holder).values())
         return found
 
     # The places in Keras that a step is changed at

@@ -1,10 +1,12 @@
 """Keras 2, which is the package `tf_keras`, and `tf.keras` under `TF_USE_LEGACY_KERAS`."""
 
 import contextlib
+import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 import tf_keras
 from tensorflow.python.autograph.core import ag_ctx
@@ -48,8 +50,8 @@ class Keras2(Adapter):
     def is_compiled(self, model: Model) -> bool:
         return bool(model._is_compiled)
 
-    def is_mirrored(self, model: Model) -> bool:
-        return model._distribution_strategy is not None
+    def _strategy_of(self, model: Model) -> tf.distribute.Strategy | None:
+        return model._distribution_strategy
 
     def unmirror(self, model: Model) -> None:
         """Layers hold TensorFlow's variables themselves, so each is turned into a plain one in place."""
@@ -108,6 +110,12 @@ class Keras2(Adapter):
 
     def script_seed(self) -> int | None:
         return variables.tensorflow_seed()
+
+    def steps(self, given: Any) -> int | None:
+        """Scripts pass `len(x) / batch_size`, and -1 for no limit."""
+        if isinstance(given, (float, np.floating)) and math.isfinite(given):
+            given = math.ceil(given)
+        return None if given == -1 else given
 
     def initializer_seeds(self) -> random.Random | None:
         return getattr(backend._SEED_GENERATOR, "generator", None)
@@ -233,6 +241,8 @@ def _legacy(*names: str) -> list[Place]:
 
 
 def _make_plain(mirrored: tf.Variable) -> None:
+    # Or the script could not compile the model in its scope again, as for fine-tuning.
+    mirrored.distribute_strategy.extended.variable_created_in_scope = lambda _: True
     own = variables.local(mirrored)
     with variables.creating_plain():
         plain = tf.Variable(

@@ -42,8 +42,8 @@ class Keras3(Adapter):
     def is_compiled(self, model: Model) -> bool:
         return bool(model.compiled)
 
-    def is_mirrored(self, model: Model) -> bool:
-        return model._distribute_strategy is not None
+    def _strategy_of(self, model: Model) -> tf.distribute.Strategy | None:
+        return model._distribute_strategy
 
     def unmirror(self, model: Model) -> None:
         optimizers = self.optimizers(model)

@@ -37,6 +37,7 @@ class WholeMetrics:
         self._apart: dict[int, tuple[tf.Variable, tf.Tensor]] = {}
         """The variables that hold a rank's part of a sum, each with its value before the step's rows."""
         self._gathered: set[int] = set()
+        self._reading = 0
         self._batch_weights = [share.fraction]
         self.variables: dict[int, tf.Variable] = {}
         """Those of all the metrics that were updated, by id."""
@@ -58,7 +59,7 @@ class WholeMetrics:
             found = look_up(metric, name)
             if name in hooks:
                 return _Hooked(hooks[name], metric, found, lambda: base.__getattribute__ is intercepted)
-            if inspect.ismethod(found) and _may_update(found) and not self._is_gathered(metric):
+            if inspect.ismethod(found) and _may_update(found) and not (self._reading or self._is_gathered(metric)):
                 self._set_apart(self._adapter.own_variables(metric))
             return found
 
@@ -101,7 +102,11 @@ class WholeMetrics:
         if not self._share.can_exchange():
             return result()
         self.add_up()
-        found = tf.nest.map_structure(tf.convert_to_tensor, result())
+        self._reading += 1  # the methods that it calls update nothing
+        try:
+            found = tf.nest.map_structure(tf.convert_to_tensor, result())
+        finally:
+            self._reading -= 1
         self.results += tf.nest.flatten(found)
         return found
 

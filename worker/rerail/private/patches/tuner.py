@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import os
 import sys
 from collections.abc import Callable
@@ -9,26 +10,43 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+import tensorflow as tf
+
 from rerail.private.adapters.adapter import existing
 
 InTurns = Callable[[bool], AbstractContextManager[None]]
 """Around a block that every rank finishes before any goes on. Given True, they run it one after the other."""
 
+_made = itertools.count()
 
-def patch(together: InTurns, writing: Callable[[Path], AbstractContextManager[Path]]) -> None:
+
+def patch(
+    together: InTurns, writing: Callable[[Path], AbstractContextManager[Path]], run_id: Callable[[], str]
+) -> None:
     """No rank begins a trial while another still reads or empties the folder, and no record is ever half written."""
     for owner, name in existing([(sys.modules.get("keras_tuner.src.engine.base_tuner"), "BaseTuner")]):
         tuner = getattr(owner, name)
-        tuner.__init__ = _made_together(tuner.__init__, together)
+        tuner.__init__ = _made_together(tuner.__init__, together, run_id)
     for owner, name in existing([(sys.modules.get("keras_tuner.src.utils"), "save_json")]):
         setattr(owner, name, _whole(getattr(owner, name), writing))
 
 
-def _made_together(make: Callable[..., None], together: InTurns) -> Callable[..., None]:
+def _made_together(make: Callable[..., None], together: InTurns, run_id: Callable[[], str]) -> Callable[..., None]:
+    """`overwrite` acts once in a run. Finished trials are not trained again, so their weights must stay."""
+
     @functools.wraps(make)
     def make_together(*positional: Any, **named: Any) -> None:
-        with together(bool(inspect.signature(make).bind(*positional, **named).arguments.get("overwrite"))):
-            make(*positional, **named)
+        call = inspect.signature(make).bind(*positional, **named)
+        given = call.arguments
+        folder = os.path.join(given.get("directory") or ".", given.get("project_name") or "untitled_project")
+        mark, overwrite = os.path.join(folder, f".rerail-{run_id()}-{next(_made)}"), bool(given.get("overwrite"))
+        with together(overwrite):
+            given["overwrite"] = overwrite and not tf.io.gfile.exists(mark)
+            make(*call.args, **call.kwargs)
+        if overwrite:
+            tf.io.gfile.makedirs(folder)
+            with tf.io.gfile.GFile(mark, "w") as file:
+                file.write("")
 
     return make_together
 
