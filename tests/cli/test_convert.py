@@ -40,6 +40,18 @@ def test_a_tfjob_becomes_a_training_job_and_what_is_lost_is_named(tmp_path, text
         assert words in result.stderr
 
 
+@pytest.mark.parametrize("read_only", [False, True])
+def test_a_claim_that_the_template_mounts_too_is_one_volume(read_only):
+    volume = {"name": "own", "persistentVolumeClaim": {"claimName": "models", "readOnly": read_only}}
+    trainer = {"name": "trainer", "volumeMounts": [{"name": "own", "mountPath": "/train"}]}
+    template = {"spec": {"containers": [trainer], "volumes": [volume]}}
+    job = {"workers": 1, "image": "i", "script": "a.py", "checkpoint": {"claimName": "models"}, "template": template}
+    pod = manifests.pod(manifests.Owner("a", "b", "uid", JobSpec.model_validate(job)), "pod")["spec"]
+    assert [it["persistentVolumeClaim"] for it in pod["volumes"] if "emptyDir" not in it] == [{"claimName": "models"}]
+    mounts = [it for it in manifests.trainer_of(pod)["volumeMounts"] if it["name"] == "own"]
+    assert {it["mountPath"]: it.get("readOnly", False) for it in mounts} == {"/train": read_only, "/checkpoints": False}
+
+
 def test_a_module_behind_a_shell_and_a_chief_of_its_own(tmp_path):
     job = list(yaml.safe_load_all(TFJOB))[1]
     container = {"name": "main", "image": "worker", "command": ["bash", "-c", "python3 -m app.train --name 'a b'"]}

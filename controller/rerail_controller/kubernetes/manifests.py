@@ -173,11 +173,26 @@ def _mount(owner: Owner, spec: Object, container: Object, code_keys: Sequence[st
         wanted.append((CODE_VOLUME, CODE, {"configMap": {"name": owner.code_name, "items": items}}))
     mounts = container.setdefault("volumeMounts", [])
     for name, where, source in wanted:
-        spec.setdefault("volumes", []).append({"name": name, **source})
+        if where == CHECKPOINTS and (own := _volume_of_claim(spec, claim or "")):
+            name = own
+        else:
+            spec.setdefault("volumes", []).append({"name": name, **source})
         if not any(it.get("mountPath") == where for it in mounts):
             mounts.append({"name": name, "mountPath": where})
         elif where in (CHECKPOINTS, CODE):
             raise RerailError(f"the template mounts a volume at {where}, which rerail needs: choose another path")
+
+
+def _volume_of_claim(spec: Object, claim: str) -> str | None:
+    """The name of the template's, made writable. A pod with two volumes of one claim never starts."""
+    for volume in spec.get("volumes", []):
+        if (source := volume.get("persistentVolumeClaim") or {}).get("claimName") == claim:
+            containers = [*spec.get("containers", []), *spec.get("initContainers", [])]
+            mounts = [it for each in containers for it in each.get("volumeMounts", []) if it["name"] == volume["name"]]
+            for mount in mounts if source.pop("readOnly", False) else ():
+                mount["readOnly"] = True
+            return str(volume["name"])
+    return None
 
 
 def _restrict(spec: Object, container: Object) -> None:
