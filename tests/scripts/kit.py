@@ -13,6 +13,7 @@ _random = np.random.default_rng(0)
 X = _random.normal(size=(ROWS, 4)).astype("float32")
 Y = _random.integers(3, size=ROWS)
 WEIGHTS = _random.uniform(0.2, 2, size=ROWS).astype("float32")
+TOKENS = np.array([[(1 + (row + at) % 5) * (at <= row % 6) for at in range(6)] for row in range(ROWS)])
 ARRAYS = {"x": X, "y": Y, "batch_size": BATCH, "shuffle": False}
 
 
@@ -40,6 +41,17 @@ def classifier(*middle, shape=(4,), dtype=None, optimizer=None, loss=None, kind=
     loss = loss or keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(optimizer or sgd(), loss, **{"metrics": ["accuracy"], **options})
     return model
+
+
+class Tagger(keras.Model):
+    """For TOKENS, whose zeros are padding. Only its first call builds it."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.tag = layers.Embedding(6, 4, mask_zero=True), layers.Dense(6, activation="softmax")
+
+    def call(self, tokens):
+        return self.tag(self.embed(tokens))
 
 
 def rows():

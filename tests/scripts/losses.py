@@ -1,9 +1,8 @@
 """Models and losses whose mathematics a split between workers could change."""
 
 import keras
-import numpy as np
 import tensorflow as tf
-from kit import ARRAYS, BATCH, ROWS, WEIGHTS, X, Y, classifier, layers, registry, sgd
+from kit import ARRAYS, BATCH, TOKENS, WEIGHTS, Tagger, X, Y, classifier, layers, registry, sgd
 
 PROGRAMS, program = registry()
 WRITERS = ()
@@ -30,18 +29,9 @@ def three_outputs_with_three_reductions():
 
 @program(faithful=True)
 def masked_embeddings_in_an_unbuilt_subclass():
-    class Tagger(keras.Model):
-        def __init__(self):
-            super().__init__()
-            self.embed, self.tag = layers.Embedding(6, 4, mask_zero=True), layers.Dense(6, activation="softmax")
-
-        def call(self, tokens):
-            return self.tag(self.embed(tokens))
-
-    tokens = np.array([[(1 + (row + at) % 5) * (at <= row % 6) for at in range(6)] for row in range(ROWS)])
     model = Tagger()
     model.compile(sgd(), "sparse_categorical_crossentropy", metrics=["accuracy"])
-    return model, {**ARRAYS, "x": tokens, "y": tokens[:, ::-1]}
+    return model, {**ARRAYS, "x": TOKENS, "y": TOKENS[:, ::-1]}
 
 
 @program(faithful=True)

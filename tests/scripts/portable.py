@@ -1,8 +1,7 @@
 """Programs for either Keras, each with several kinds of state."""
 
-import numpy as np
 import tensorflow as tf
-from kit import ARRAYS, BATCH, ROWS, WEIGHTS, X, Y, classifier, keras, layers, registry, rows, sgd
+from kit import ARRAYS, BATCH, TOKENS, WEIGHTS, Tagger, X, Y, classifier, keras, layers, registry, rows, sgd
 
 import rerail
 
@@ -27,18 +26,9 @@ def weights_regularizers_batch_norm_and_callbacks():
 
 @program(faithful=True)
 def a_masked_subclass_with_a_schedule_on_a_dataset():
-    class Tagger(keras.Model):
-        def __init__(self):
-            super().__init__()
-            self.embed, self.tag = layers.Embedding(6, 4, mask_zero=True), layers.Dense(6, activation="softmax")
-
-        def call(self, tokens):
-            return self.tag(self.embed(tokens))
-
-    tokens = np.array([[(1 + (row + at) % 5) * (at <= row % 6) for at in range(6)] for row in range(ROWS)])
     model, rate = Tagger(), keras.optimizers.schedules.CosineDecay(0.5, 18)
     model.compile(keras.optimizers.SGD(rate), "sparse_categorical_crossentropy", metrics=["accuracy"])
-    return model, {"x": tf.data.Dataset.from_tensor_slices((tokens, tokens[:, ::-1])).batch(BATCH)}
+    return model, {"x": tf.data.Dataset.from_tensor_slices((TOKENS, TOKENS[:, ::-1])).batch(BATCH)}
 
 
 @program(faithful=True)

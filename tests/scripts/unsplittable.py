@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 import witness
-from kit import ARRAYS, ROWS, X, Y, classifier, keras, layers, sgd
+from kit import ARRAYS, TOKENS, X, Y, classifier, keras, layers, sgd
 
 import rerail
 
@@ -141,10 +141,9 @@ def a_loss_that_is_summed_by_hand():
 
 @program
 def synchronized_batch_norm_under_a_mask():
-    tokens = np.array([[(1 + (row + at) % 5) * (at <= row % 6) for at in range(6)] for row in range(ROWS)])
     middle = layers.Embedding(6, 4, mask_zero=True), layers.BatchNormalization(synchronized=True)
     model = classifier(*middle, layers.GlobalAveragePooling1D(), shape=(6,), dtype="int32")
-    return model, {**ARRAYS, "x": tokens}
+    return model, {**ARRAYS, "x": TOKENS}
 
 
 @program

@@ -1,5 +1,7 @@
 """On each line of Keras in this environment, three workers match plain Keras, and killed runs end bit-identical."""
 
+from collections import Counter
+
 import pytest
 
 from tests.launching import EXAMPLES, SCRIPTS, read_lines, rerail
@@ -35,6 +37,8 @@ def test_ordinary_programs_are_faithful_and_exact(tmp_path, line):
     for folder, rank in ((calm, 1), (killed, 0), (killed, 1)):
         for name, found in notes(folder, f"results-{rank}").items():
             assert (found["weights"], found["history"]) == (results[name]["weights"], results[name]["history"]), name
+    made = [Counter(it["program"] for it in read_lines(folder / "files/steps.jsonl")) for folder in (calm, killed)]
+    assert all(0 < made[1][name] - made[0][name] <= 8 for name in results), made  # from its start it would be 11
     twins = notes(calm, "plain")
     assert len(twins) == 3
     for name, plain in twins.items():
