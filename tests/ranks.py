@@ -11,7 +11,7 @@ from rerail.exchange.group import Group
 def groups_of(workers):
     held = [Ports() for _ in range(workers)]
     peers = [f"127.0.0.1:{it.offered}" for it in held]
-    groups = [Group(rank, peers) for rank in range(workers)]
+    groups = [Group(rank, peers, secret="shared") for rank in range(workers)]
     try:
         yield groups
     finally:

@@ -28,7 +28,8 @@ else:
     from rerail.exchange.group import Group
     from rerail.exchange.traced import TracedSums
 
-    group, gradients = Group(rank, peers), [tf.fill((1000, 1000), float(it)) for it in range(25)]
+    group = Group(rank, peers, secret="benchmark")
+    gradients = [tf.fill((1000, 1000), float(it)) for it in range(25)]
     step, barrier = tf.function(lambda it: TracedSums(group).total_gradients(it, lambda own: own)), group.barrier
 
     def exchange():

@@ -47,7 +47,7 @@ def test_a_collective_that_one_survivor_has_completed_counts_for_all(workers):
     for it in ports:
         it.address = f"127.0.0.1:{it.offered}"
     old, new = ([it.address for it in ports[start::2]] for start in (0, 1))
-    *survivors, lost = (Group(rank, old) for rank in range(workers))
+    *survivors, lost = (Group(rank, old, secret="shared") for rank in range(workers))
 
     def survive(group):
         Mender(group, new, survivor=True)
@@ -59,7 +59,7 @@ def test_a_collective_that_one_survivor_has_completed_counts_for_all(workers):
         lost.channel.links.swap(collectives._Purpose.GATHER, {1: part}, others)
         lost.channel.links.swap(collectives._Purpose.GATHER, {}, {1: None})  # rank 1 has begun the third
         lost.close()
-        group = Group(lost.rank, new)
+        group = Group(lost.rank, new, secret="shared")
         meeting.meet(group.channel.links, memory := Mender(group, new, survivor=False).memory)
         group.channel.transcript, group.channel.steady = memory.since, False
         return rounds(group, "new")
@@ -74,7 +74,7 @@ def test_a_collective_that_one_survivor_has_completed_counts_for_all(workers):
 
 def test_without_healing_a_loss_is_raised_even_aside():
     ports = [Ports(), Ports()]
-    group = Group(0, [f"127.0.0.1:{it.offered}" for it in ports])
+    group = Group(0, [f"127.0.0.1:{it.offered}" for it in ports], secret="shared")
     group.close()
     with pytest.raises(PeerLost), group.aside():
         group.barrier()

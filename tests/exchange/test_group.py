@@ -128,7 +128,7 @@ def test_a_late_rank_is_waited_for_and_a_stranger_is_not_taken_for_one():
 
     def gather(rank):
         time.sleep(0.1 * (1 - rank))
-        group = Group(rank, peers)
+        group = Group(rank, peers, secret="shared")
         if rank == 0:
             with socket.create_connection(("127.0.0.1", held[0].offered + 1)) as stranger:
                 stranger.sendall(b"GET /metrics HTTP/1.1\r\n\r\n")

@@ -79,7 +79,7 @@ HOLDERS = [
     (lambda: tf.function(lambda: 1).get_concrete_function(), "_inference_function"),
     (
         lambda: module("tensorflow.python.distribute.cross_device_utils")().CollectiveReplicaLauncher,
-        "_next_instance_key _all_gather",
+        "_next_instance_key",
     ),
     (lambda: tf.distribute.MultiWorkerMirroredStrategy, "_collective_key_base"),
     (
@@ -88,6 +88,12 @@ HOLDERS = [
         "_get_replica_id_in_sync_group",
     ),
     (lambda: tf.distribute.MultiWorkerMirroredStrategy().extended, "_task_id _id_in_cluster _is_chief"),
+    (
+        lambda: tf.distribute.MultiWorkerMirroredStrategy().extended,
+        "_initialize_multi_worker _initialize_local _cluster_spec _task_type _num_workers _worker_device "
+        "_communication_options _cross_device_ops _host_cross_device_ops",
+    ),
+    (lambda: tf.distribute.MultiWorkerMirroredStrategy().extended._cross_device_ops, "_launchers"),
     (module("tensorflow.python.data.ops.dataset_ops"), "_VariantDataset"),
     (
         module("tensorflow.python.distribute.distribute_lib"),

@@ -21,6 +21,8 @@ class Launch(Message):
     type: Literal["launch"] = "launch"
     settings: Settings
     assignment: Assignment
+    secret: str = Field(repr=False)
+    """What all trainers of the job hold, and prove to each other."""
     scratch: str
     """A folder of the agent's. It removes the part named after a session when that is over, even after a kill."""
     temporary: str

@@ -106,7 +106,7 @@ class Assignment(Message):
     session: str = Field(pattern=f"^{SESSION_PATTERN}$")
     rank: int = Field(ge=0)
     peers: tuple[str, ...]
-    """Each rank's TensorFlow address."""
+    """Each rank's address, as `TF_CONFIG` has it."""
     agents: tuple[str, ...] = ()
     """Each rank's agent's address."""
     acknowledged: str | None = Field(None, pattern=f"^{CHECKPOINT_PATTERN}$")
@@ -210,7 +210,7 @@ class AgentState(Message):
     """Grows with every change that the controller must see at once. Of progress, only milestones do."""
     warm: bool = False
     port: int = 0
-    """The TensorFlow port that is held for the next session."""
+    """The first of the two ports that are held for the next session."""
     understudy_port: int = 0
     """Only of an agent whose understudies need one on every rank, which no controller asks for any more."""
     keeps_understudy: bool = False

@@ -18,7 +18,7 @@ from rerail.protocol import AGENT_PORT, SETTINGS_VARIABLE, TOKEN_VARIABLE, Setti
 
 
 async def serve(settings: Settings, token: str, listener: int | None, scratch: Path) -> None:
-    supervisor = Supervisor(settings, scratch)
+    supervisor = Supervisor(settings, token, scratch)
     loop = asyncio.get_running_loop()
     leaving: list[asyncio.Task[None]] = []
     loop.add_signal_handler(signal.SIGTERM, lambda: leaving.append(loop.create_task(shutdown.leave(supervisor))))

@@ -1,4 +1,4 @@
-"""A trainer's two ports: one for TensorFlow's server, and the next for its links to the other ranks.
+"""A trainer's two ports: one for `TF_CONFIG`, which only NCCL listens on, and the next for its links to other ranks.
 
 Each group has its own, so that a peer left over from an old one reaches nobody.
 """

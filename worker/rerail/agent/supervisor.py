@@ -3,22 +3,21 @@
 import asyncio
 import shutil
 import signal
-import tempfile
 import time
 from pathlib import Path
 
 from rerail.agent import peers
 from rerail.agent.changes import Changes
 from rerail.agent.housekeeper import Housekeeper
+from rerail.agent.launches import Launches
 from rerail.agent.logs import Log
 from rerail.agent.ports import Ports
 from rerail.agent.standby import Standby, StandbyKeeper
-from rerail.agent.temporary import TemporaryFolders
 from rerail.agent.totals import Totals
 from rerail.agent.trainer import Trainer
 from rerail.agent.understudy import Understudy
 from rerail.errors import RerailError
-from rerail.messages import Launch, Reaped, Request
+from rerail.messages import Reaped, Request
 from rerail.protocol import AgentState, Assignment, Settings, session_number
 from rerail.rundir import outages
 
@@ -30,15 +29,15 @@ class StaleSessionError(Exception):
 class Supervisor:
     """Keeps one trainer running for the newest session that it has been assigned."""
 
-    def __init__(self, settings: Settings, scratch: Path) -> None:
+    def __init__(self, settings: Settings, token: str, scratch: Path) -> None:
         self.settings, self.changes, self.totals = settings, Changes(), Totals()
         self.assignment: Assignment | None = None
         self.trainer: Trainer | None = None
         self.done = asyncio.Event()
-        self._scratch, self._temporary, self._ports = scratch, TemporaryFolders(), Ports()
+        self._launches, self._ports = Launches(settings, token, scratch), Ports()
         self._standby = StandbyKeeper(settings, self.changes)
         self._housekeeper = Housekeeper(settings, self.changes)
-        self._understudy = Understudy(settings, scratch, self._temporary, self.changes.note)
+        self._understudy = Understudy(settings, self._launches, self.changes.note)
         self._assigning = asyncio.Lock()
         self._facts = AgentState()
         """The fields of the state that no other part owns."""
@@ -95,7 +94,7 @@ class Supervisor:
             if last := self.trainer:
                 last.stop()
                 last.clean_up()
-            self._temporary.remove(finished=last.launch.temporary if last and last.reached_its_end else None)
+            self._launches.temporary.remove(finished=last.launch.temporary if last and last.reached_its_end else None)
 
     async def assign(self, new: Assignment) -> None:
         async with self._assigning:
@@ -164,9 +163,7 @@ class Supervisor:
             self.trainer = understudy
             understudy.promote(assignment, log)
         else:
-            scratch = old.launch.scratch if old else tempfile.mkdtemp(dir=self._scratch)
-            temporary = self._temporary.make()
-            launch = Launch(settings=self.settings, assignment=assignment, scratch=scratch, temporary=temporary)
+            launch = self._launches.new(assignment, after=old.launch if old else None)
             self.trainer = Trainer(launch, self.changes.note, log)
             await self.trainer.start(standby)
 

@@ -3,9 +3,9 @@
 import contextlib
 import os
 import shutil
-import tempfile
 from pathlib import Path
 
+from rerail.rundir import scratch
 from rerail.rundir.names import UNFINISHED_SAVE
 
 
@@ -13,15 +13,16 @@ class TemporaryFolders:
     """One for each trainer. They stay until the agent ends, since a restored callback may know a path in one."""
 
     def __init__(self) -> None:
-        self._made: list[str] = []
+        self._named: list[str] = []
 
-    def make(self) -> str:
-        self._made.append(tempfile.mkdtemp(prefix="rerail-tmp-"))
-        return self._made[-1]
+    def name_another(self) -> str:
+        """Its trainer makes it when it is needed."""
+        self._named.append(str(scratch.name_in(prefix="rerail-tmp-")))
+        return self._named[-1]
 
     def remove(self, *, finished: str | None) -> None:
         """`finished` is the folder of a script that reached its end. What that has left there is its output."""
-        for folder in self._made:
+        for folder in self._named:
             if folder != finished:
                 shutil.rmtree(folder, ignore_errors=True)
             with contextlib.suppress(OSError):

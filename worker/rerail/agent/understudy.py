@@ -2,18 +2,15 @@
 
 import asyncio
 import shutil
-import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import psutil
 
+from rerail.agent.launches import Launches
 from rerail.agent.logs import Log
 from rerail.agent.standby import Standby
-from rerail.agent.temporary import TemporaryFolders
 from rerail.agent.trainer import Trainer
-from rerail.messages import Launch
 from rerail.protocol import Assignment, Settings, UnderstudyState, group_id
 from rerail.rundir.stores import Store
 
@@ -23,10 +20,8 @@ _END_SECONDS = 5
 class Understudy:
     """An agent's one place for an understudy, which listens on the ports that are offered for the next session."""
 
-    def __init__(
-        self, settings: Settings, scratch: Path, temporary: TemporaryFolders, changed: Callable[[], None]
-    ) -> None:
-        self._settings, self._scratch, self._temporary, self._changed = settings, scratch, temporary, changed
+    def __init__(self, settings: Settings, launches: Launches, changed: Callable[[], None]) -> None:
+        self._settings, self._launches, self._changed = settings, launches, changed
         self.trainer: Trainer | None = None
         self._dismissed: int | None = None
 
@@ -50,9 +45,7 @@ class Understudy:
         if not self._settings.understudy or self._is_for(assignment):
             return
         await self._free_ports()
-        scratch, temporary = tempfile.mkdtemp(dir=self._scratch), self._temporary.make()
-        launch = Launch(settings=self._settings, assignment=assignment, scratch=scratch, temporary=temporary)
-        self.trainer = Trainer(launch, self._note_change, Log(store, assignment))
+        self.trainer = Trainer(self._launches.new(assignment), self._note_change, Log(store, assignment))
         await self.trainer.start(standby)
 
     def _note_change(self) -> None:

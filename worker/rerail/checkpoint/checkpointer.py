@@ -228,9 +228,10 @@ class Checkpointer:
         self.error = error
         if error:
             self.failures += 1
-            self._session.announce(
-                "CheckpointFailed", f"checkpoints to {self._directory} are failing; training goes on"
-            )
+            scratch = next(filter(None, (it.scratch for it in receipts)), None)
+            where = f"are failing in {scratch}, where they are written first" if scratch else None
+            message = f"checkpoints {where or f'to {self._directory} are failing'}; training goes on"
+            self._session.announce("CheckpointFailed", message)
             with contextlib.suppress(OSError), outages.once():  # a later prune removes what this leaves
                 self._directory.remove(manifest.name)
             return

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Self
@@ -13,7 +12,7 @@ from pydantic import TypeAdapter
 
 from rerail.checkpoint.bundle import Bundle
 from rerail.errors import DamagedError
-from rerail.rundir import stores
+from rerail.rundir import scratch, stores
 from rerail.rundir.directory import RunDirectory
 from rerail.rundir.names import CheckpointName, shard_name
 from rerail.state import values
@@ -28,11 +27,10 @@ class StoredCheckpoint:
     TensorFlow takes a checkpoint's path as a glob pattern, so it must never see the run directory's own name.
     """
 
-    def __init__(self, directory: RunDirectory, name: CheckpointName, scratch: Path | None = None) -> None:
+    def __init__(self, directory: RunDirectory, name: CheckpointName, home: Path | None = None) -> None:
         self.name, self.manifest = name, directory.manifest(name)
-        self._directory, self._scratch = directory, scratch
+        self._directory, self._home = directory, home
         self._folder: Path | None = None
-        self._linked: set[str] = set()
 
     def __enter__(self) -> Self:
         return self
@@ -44,13 +42,13 @@ class StoredCheckpoint:
         """Frees the scratch folder. A later read makes another."""
         if self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)
-        self._folder, self._linked = None, set()
+        self._folder = None
 
     def prefix(self, part: str) -> Path:
         """The local path, without a suffix, of the files of `model` or of a `worker-N`."""
-        folder = self._folder = self._folder or Path(tempfile.mkdtemp(prefix="rerail-", dir=self._scratch))
-        if part not in self._linked:
-            files = [file for file in self.manifest.files if file.startswith(f"{part}.")]
+        folder = self._folder = scratch.made(self._folder or scratch.name_in(self._home, "rerail-"))
+        files = [file for file in self.manifest.files if file.startswith(f"{part}.")]
+        if not all((folder / file).exists() for file in files):
             try:
                 source = stores.fetch(self._directory.store, str(self.name), files, folder / "downloads")
             except FileNotFoundError:
@@ -58,7 +56,6 @@ class StoredCheckpoint:
             _link(folder, source, zip(files, files, strict=True))
             if part == "model":
                 self._match_shards_to_index(folder, source)
-            self._linked.add(part)
         return folder / part
 
     def _match_shards_to_index(self, folder: Path, source: Path) -> None:

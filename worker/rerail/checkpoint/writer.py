@@ -2,6 +2,7 @@
 
 import base64
 import json
+import tempfile
 import time
 from pathlib import Path
 
@@ -34,11 +35,13 @@ class Receipt(BaseModel):
     store_seconds: float = 0
     met_outage: bool = False
     error: str | None = None
+    scratch: str | None = None
+    """The folder for temporary files, if the error came from there and not from the run directory."""
 
 
 def write(directory: RunDirectory, session: Session, manifest: Manifest, snapshot: Snapshot) -> Receipt:
     """TensorFlow writes to local scratch first: it renames files, never syncs them, and knows few kinds of storage."""
-    started = time.thread_time()
+    started, uploading = time.thread_time(), None
     try:
         with session.folders.temporary() as scratch:
             finite = _write_locally(snapshot, session.rank, scratch)
@@ -50,7 +53,8 @@ def write(directory: RunDirectory, session: Session, manifest: Manifest, snapsho
             store_seconds = time.monotonic() - uploading
             index = base64.b64encode((scratch / "part.index").read_bytes()).decode()
     except WRITE_ERRORS as error:
-        return Receipt(error=plain(f"rank {session.rank}: {error}"))
+        local = uploading is None or str(session.folders.scratch()) in str(error)
+        return Receipt(error=plain(f"rank {session.rank}: {error}"), scratch=tempfile.gettempdir() if local else None)
     return Receipt(
         files=files,
         index=index,

@@ -18,19 +18,14 @@ from rerail.exchange.channel import Channel
 from rerail.exchange.links import Links
 from rerail.exchange.peer_loss import peer_loss_behind
 from rerail.exchange.transcript import Results
-from rerail.private import collective_server, host_calls
+from rerail.private import host_calls
 from rerail.private.patches import collective_keys
 from rerail.private.patches.replacement import replaced
 
 Record = TypeVar("Record", bound=BaseModel)
 
 _STRATEGY_KEYS = 1000
-"""So that the collectives of a strategy that the script makes itself cannot be taken for this group's."""
-
-
-def listen(peers: Sequence[str], rank: int) -> None:
-    """Makes this process reachable for a strategy's collectives, from the script's first op on."""
-    collective_server.configure(peers, rank)
+"""So that under NCCL the collectives of a strategy that the script makes cannot be taken for this group's."""
 
 
 class Group:
@@ -43,15 +38,18 @@ class Group:
         peers: Sequence[str] = (),
         waiting: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
         *,
+        secret: str = "",
         nccl: bool = False,
     ) -> None:
-        """`peers` are the addresses of the ranks' TensorFlow servers. The group's own links use the next port.
+        """`peers` are the ranks' addresses as `TF_CONFIG` has them. The group's links use the next port of each.
 
-        `waiting` is entered around each wait for the other ranks. With `nccl`, that sums a traced step's gradients.
+        `waiting` is entered around each wait for the other ranks, which must prove that they hold `secret` too.
+        With `nccl`, that sums a traced step's gradients.
         """
         self._rank, self.workers, self._waiting, self.nccl = rank, len(peers) or 1, waiting, nccl
+        self._secret = secret
         if self.workers > 1:
-            self.channel = Channel(_links(peers, rank))
+            self.channel = Channel(_links(peers, rank, secret))
         self._step_error: Exception | None = None
         self._optional = False
 
@@ -62,7 +60,7 @@ class Group:
     def relink(self, peers: Sequence[str]) -> None:
         """To a group of the same size."""
         self.channel.links.discard()
-        self.channel.links = _links(peers, self.rank)
+        self.channel.links = _links(peers, self.rank, self._secret)
 
     @property
     def steady(self) -> bool:
@@ -101,7 +99,7 @@ class Group:
 
     @contextlib.contextmanager
     def running_step(self) -> Iterator[None]:
-        """Around a traced step, or the script's code where that runs collectives of the strategy's."""
+        """Around a traced step, or a step that the script makes itself."""
         try:
             with self._waiting():
                 yield
@@ -179,6 +177,6 @@ class Group:
             self.channel.links.close()
 
 
-def _links(peers: Sequence[str], rank: int) -> Links:
+def _links(peers: Sequence[str], rank: int, secret: str) -> Links:
     addresses = [it.rpartition(":") for it in peers]
-    return Links([(host.strip("[]"), int(port) + 1) for host, _, port in addresses], rank)
+    return Links([(host.strip("[]"), int(port) + 1) for host, _, port in addresses], rank, secret)

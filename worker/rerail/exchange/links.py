@@ -5,7 +5,6 @@ import resource
 import socket
 import struct
 import time
-import zlib
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Self
@@ -13,10 +12,9 @@ from typing import Self
 import numpy as np
 
 from rerail.errors import RerailError
+from rerail.exchange.greeting import Greeting
 from rerail.exchange.peer_loss import PeerLost
 
-_GREETING = struct.Struct("!4sII")
-"""A constant, the group and the sender's rank."""
 _HEADER = struct.Struct("!IQ")
 """What a message is for, and its length."""
 _GREETING_SECONDS, _RETRY_SECONDS = 5.0, 0.005
@@ -39,9 +37,9 @@ class OutOfStepError(RerailError):
 class Links:
     """It listens from the start, and connects in its first `swap`. One thread at a time may use it."""
 
-    def __init__(self, addresses: Sequence[Address], rank: int) -> None:
+    def __init__(self, addresses: Sequence[Address], rank: int, secret: str) -> None:
         self.rank, self.workers, self._addresses = rank, len(addresses), addresses
-        self._group = zlib.crc32(repr(list(addresses)).encode())
+        self._greeting = Greeting(secret, repr(list(addresses)), rank)
         self._sockets: dict[int, socket.socket] = {}
         self._greeted: socket.socket | None = None
         self._closed = False
@@ -100,7 +98,7 @@ class Links:
         for peer in range(self.rank):
             while peer not in self._sockets:
                 try:
-                    self._greet(socket.create_connection(self._addresses[peer], _GREETING_SECONDS), calling=True)
+                    self._greet(socket.create_connection(self._addresses[peer], _GREETING_SECONDS), called=peer)
                 except OSError:
                     if self._closed:
                         raise
@@ -109,26 +107,22 @@ class Links:
         while len(self._sockets) < self.workers - 1:
             link, _ = listener.accept()
             with contextlib.suppress(OSError):
-                self._greet(link, calling=False)
+                self._greet(link, called=None)
         listener.close()
         self._listener = None
 
-    def _greet(self, link: socket.socket, *, calling: bool) -> None:
-        """Keeps the link if a member of this group is at its other end, and not only a proxy or a port scanner."""
+    def _greet(self, link: socket.socket, *, called: int | None) -> None:
+        """Keeps the link if a member of this group is at its other end. `called` is None if that end has called."""
         with contextlib.ExitStack() as unwanted:
             self._greeted = unwanted.enter_context(link)
             if self._closed:
                 raise ConnectionError("the links are closed")
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            link.settimeout(None if calling else _GREETING_SECONDS)
-            own = _GREETING.pack(b"rrl1", self._group, self.rank)
-            if calling:
-                link.sendall(own, socket.MSG_NOSIGNAL)
-            word, group, peer = _GREETING.unpack(_fill(link, np.empty(_GREETING.size, "uint8")).data)
-            if (word, group) != (b"rrl1", self._group) or peer >= self.workers or peer in (self.rank, *self._sockets):
-                raise ConnectionError("not a member of this group")
-            if not calling:
-                link.sendall(own, socket.MSG_NOSIGNAL)
+            if (peer := called) is None:
+                missing = set(range(self.rank + 1, self.workers)) - self._sockets.keys()
+                peer = self._greeting.answer(link, missing, _GREETING_SECONDS)
+            else:
+                self._greeting.call(link, peer)
             link.settimeout(None)
             self._sockets[peer] = link
             unwanted.pop_all()

@@ -18,7 +18,8 @@ class PeerLost(Exception):
 def peer_loss_behind(error: BaseException | None) -> PeerLost | None:
     """The loss that an error of the script's code only witnesses, itself or through the errors that led to it.
 
-    Such code can get the same codes from storage or from an input's threads, and only the text names the source.
+    Under NCCL a loss is an error of TensorFlow's. The script can get the same codes from storage or from an input's
+    threads, and only the text names the source.
     """
     for _ in range(_LONGEST_CHAIN):
         if error is None or isinstance(error, PeerLost):

@@ -4,9 +4,6 @@ import threading
 from collections.abc import Callable
 from typing import NoReturn
 
-import numpy as np
-import tensorflow as tf
-
 from rerail.exchange.group import Group
 from rerail.exchange.links import OutOfStepError
 from rerail.exchange.peer_loss import PeerLost
@@ -15,7 +12,6 @@ from rerail.healing import meeting
 from rerail.healing.backup import Backup
 from rerail.healing.meeting import Memory, Opening
 from rerail.messages import Ended, Healed, Stranded
-from rerail.private.patches import strategy_collectives
 from rerail.protocol import Activity, Exit
 from rerail.session.identity import Session
 
@@ -37,16 +33,13 @@ class Healer:
         self._lasting_obstacle: str | None = None
         self._why_no_backup = _NO_BACKUP
         self._relinking = threading.Lock()
-        self._has_healed = False
         self._activity: Activity | None = None
         """What a survivor was doing."""
         self._replayed_from: int | None = None
         self._channel.mender = self
         session.line.orders.on_healing = self._interrupt
-        strategy_collectives.watch(self._note_strategy_collective)
         if session.is_newcomer:
             self._channel.alone, self._channel.steady = True, False
-            self._leave_first_group()
         if session.settings.exchange == "nccl":
             self.rule_out("NCCL cannot take in a new rank")
 
@@ -68,12 +61,6 @@ class Healer:
             self.give_up(reason)
         self._lasting_obstacle = self._lasting_obstacle or reason
         self.forget()
-
-    def _note_strategy_collective(self) -> None:
-        reason = "the script runs collectives of a tf.distribute strategy, which cannot take in a new rank"
-        if self._has_healed:
-            self.give_up(reason)
-        self.rule_out(reason)
 
     def open_call(self, site: int) -> None:
         """The script calls `fit`, `evaluate` or `batches`. A newcomer goes through what the survivors did in it."""
@@ -142,7 +129,6 @@ class Healer:
             except PeerLost as again:
                 lost = again
             else:
-                self._leave_first_group()
                 self._on_meeting()
                 return
         self.report()
@@ -153,17 +139,6 @@ class Healer:
             meeting.meet(self._channel.links, self.memory)
         except (meeting.ApartError, OutOfStepError):
             self.give_up("the survivors stand too far apart")
-
-    def _leave_first_group(self) -> None:
-        if not self._has_healed:
-            self._has_healed = True
-            strategy_collectives.share_first_values(self._from_rank_zero)
-
-    def _from_rank_zero(self, value: tf.Tensor) -> tf.Tensor:
-        """A newcomer keeps its own for now, and then takes the stage's variables from the backup."""
-        with self._group.aside():
-            return tf.constant(self._group.broadcast(np.asarray(value)))
-        return value
 
     def begin_replay(self) -> None:
         """The backup is restored. From here the survivors' transcript leads to the collective in which they wait."""

@@ -17,7 +17,7 @@ class RanklessGroup(Group):
 
     def __init__(self, session: Session) -> None:
         assert session.assignment
-        super().__init__(0, session.assignment.peers, session.line.waiting_for_peers)
+        super().__init__(0, session.assignment.peers, session.line.waiting_for_peers, secret=session.secret)
         self._session = session
         session.when_begun(lambda: self.relink(session.real_assignment().peers))
 

@@ -40,7 +40,7 @@ def batches(
             raise RerailError(f"tracked {name!r} is not built, so it cannot be restored: call its `build` first")
     with ScriptRandom() as script_random, randomness.preserved(), run.collective_call() as stack:
         if run.healer:
-            run.healer.rule_out("the script has a hand-written loop, whose strategy cannot take in a new rank")
+            run.healer.rule_out("the script has a hand-written loop")
         placement = Placement(run, None, data, range(epochs))
         stack.callback(placement.close)
         data = data if inputs.is_stream(data) else arrays.indexable(data)

@@ -6,7 +6,7 @@ import sys
 import traceback
 import uuid
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, NoReturn, TypeVar
 
 import tensorflow as tf
 
@@ -127,7 +127,14 @@ class Run:
         try:
             yield
         except PeerLost as lost:
-            self.session.line.end(Exit(kind="peer", message=str(lost)))
+            self.end_for_loss(lost)
+
+    def end_for_loss(self, lost: PeerLost) -> NoReturn:
+        self.session.line.end(Exit(kind="peer", message=str(lost)))
+
+    def note_strategy_collective(self) -> None:
+        if self.healer:
+            self.healer.rule_out("the script sums or gathers through a tf.distribute strategy")
 
     @contextlib.contextmanager
     def attempt(self, model: Model) -> Iterator[None]:
@@ -230,7 +237,8 @@ def _group_of(session: Session) -> Group:
     if session.is_understudy and session.workers > 1:
         return RanklessGroup(session)
     peers = session.assignment.peers if session.assignment else ()
-    return Group(session.rank, peers, session.line.waiting_for_peers, nccl=session.settings.exchange == "nccl")
+    nccl = session.settings.exchange == "nccl"
+    return Group(session.rank, peers, session.line.waiting_for_peers, secret=session.secret, nccl=nccl)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Starting TensorFlow's collective server so that a script can ignore it."""
+"""Starting TensorFlow's server, which NCCL needs, so that a script can ignore it."""
 
 from collections.abc import Sequence
 

@@ -1,5 +1,6 @@
 """The ops by which a traced step calls the exchange."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -13,6 +14,30 @@ def in_graph(function: Callable[..., list[np.ndarray]], tensors: list[tf.Tensor]
     """Such ops run in the order in which they were made, beside whatever else is ready. Neither way copies a tensor."""
     with record.stop_recording(), tf.device("CPU:0"), tf.xla.experimental.jit_scope(False):
         return list(tf.numpy_function(function, tensors, [it.dtype for it in tensors], name=_NAME))
+
+
+def in_program_order(function: Callable[..., list[np.ndarray]], tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+    """Like `in_graph`, but the order holds across branches, loops and nested functions too.
+
+    Between those TensorFlow orders only the writes of one variable, so the call stands between two such writes.
+    """
+
+    def write() -> tf.Operation:
+        with tf.device("CPU:0"):
+            return tf.raw_ops.AssignVariableOp(resource=_turn(), value=0.0)
+
+    with tf.control_dependencies([write()]):
+        results = in_graph(function, tensors)
+    with tf.control_dependencies(results):
+        write()
+    return results
+
+
+@functools.cache
+def _turn() -> tf.Tensor:
+    """A variable's bare handle, which no search for a step's variables finds, so that no checkpoint holds it."""
+    with tf.init_scope(), tf.device("CPU:0"):
+        return tf.raw_ops.VarHandleOp(dtype=tf.float32, shape=[], shared_name=_NAME)
 
 
 def is_exchange(op: tf.Operation) -> bool:

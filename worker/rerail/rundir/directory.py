@@ -53,6 +53,8 @@ class RunDirectory:
             cause = error.strerror or error
             if outages.is_outage(error):
                 raise RerailError(f"cannot reach run directory {self} ({cause})") from None
+            if outages.is_full(error):
+                raise RerailError(f"there is no room in run directory {self} ({cause}): free some") from None
             if not self.store.local:
                 raise RerailError(f"cannot write to {self} ({cause}): check the bucket and the credentials") from None
             raise RerailError(f"run directory {self} is not writable by uid {os.getuid()} ({cause}): {mend}") from None

@@ -5,7 +5,7 @@ import json
 import threading
 from pathlib import Path
 
-from rerail.rundir import stores
+from rerail.rundir import scratch, stores
 from rerail.rundir.names import UNFINISHED_SAVE
 
 _ARRIVING = ["", ""]
@@ -18,13 +18,29 @@ class Mirror:
     def __init__(self, store: stores.Store, home: Path) -> None:
         self._store, self._notes = store, home / "synced.json"
         self.folder = home / "files"
-        self.folder.mkdir(parents=True, exist_ok=True)
-        self._lock = threading.Lock()
+        self._oldest = home / "oldest"
+        """A file that is older than any in the folder, so that a cleaner of temporary files takes it with them."""
+        self._lock = threading.RLock()
         self._synced: dict[str, list[str]] = {}
         """Each file's local and remote version."""
         with contextlib.suppress(FileNotFoundError, ValueError):
             self._synced = json.loads(self._notes.read_bytes())
         self._drop_unfinished()
+        self._forget_cleaned()
+
+    def _forget_cleaned(self) -> bool:
+        """Files that a cleaner has removed must not be taken for ones that the script has. Returns whether one came."""
+        if cleaned := not (self._oldest.exists() and self.folder.is_dir()):
+            scratch.made(self.folder)
+            self._synced = {name: versions for name, versions in self._synced.items() if (self.folder / name).exists()}
+            self._note()
+            self._oldest.touch()
+        return cleaned
+
+    def mend_if_cleaned(self) -> None:
+        with self._lock:
+            if self._forget_cleaned():
+                self.pull()
 
     def _note(self) -> None:
         stores.FolderStore(str(self._notes.parent)).replace(self._notes.name, json.dumps(self._synced).encode())
@@ -44,12 +60,13 @@ class Mirror:
 
     def push(self) -> None:
         with self._lock:
+            self.mend_if_cleaned()
             local = self._local()
             changed = [name for name, version in local.items() if version != self._synced.get(name, [None])[0]]
             for name in changed:
                 with contextlib.suppress(FileNotFoundError):  # the script has removed it since
                     stores.upload(self._store, self.folder / name, f"files/{name}")
-            for name in self._synced.keys() - local.keys():
+            for name in self._synced.keys() - local.keys() if self._oldest.exists() else ():
                 self._store.remove(f"files/{name}")
                 del self._synced[name]
             remote = self._store.versions("files") if changed else {}
@@ -59,6 +76,7 @@ class Mirror:
     def pull(self, *, outdated: bool = False) -> None:
         """Leaves alone what has changed here since the last sync. For an `outdated` copy, a change there wins."""
         with self._lock:
+            self._forget_cleaned()
             local, remote = self._local(), self._store.versions("files")
             wanted = []
             for name in filter(stores.stays_inside, remote.keys() | self._synced.keys()):

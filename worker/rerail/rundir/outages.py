@@ -1,4 +1,4 @@
-"""Waiting for storage that does not answer.
+"""Waiting for storage that does not answer, or is full.
 
 A command tries for some seconds. A worker waits for an hour, and says what for, except in work that can be left out.
 """
@@ -23,6 +23,7 @@ DENIED_SECONDS = 120.0
 """A new identity's rights can take that long to arrive. After that, they are taken to be wrong."""
 
 _AWAY = (errno.EIO, errno.ESTALE, errno.EHOSTDOWN, errno.EHOSTUNREACH)
+_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 class _Located(Protocol):
@@ -107,6 +108,14 @@ def is_outage(error: BaseException | None) -> bool:
     return isinstance(error, (ConnectionError, TimeoutError)) or (isinstance(error, OSError) and error.errno in _AWAY)
 
 
+def is_full(error: BaseException | None) -> bool:
+    return isinstance(error, OSError) and error.errno in _FULL
+
+
+def _may_pass(error: BaseException) -> bool:
+    return is_outage(error) or is_full(error) or isinstance(error, DeniedError)
+
+
 def waited_out(operation: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T]:
     """For an operation on a store that can be made again from its start. Of nested ones, the outermost is."""
 
@@ -115,7 +124,7 @@ def waited_out(operation: Callable[Concatenate[S, P], T]) -> Callable[Concatenat
         if _thread.once:
             return operation(store, *args, **kwargs)
         attempts = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(lambda error: is_outage(error) or isinstance(error, DeniedError)),
+            retry=tenacity.retry_if_exception(_may_pass),
             stop=_Limit(store.location),
             wait=tenacity.wait_random_exponential(0.1, max=5),
             sleep=_wait,
@@ -146,7 +155,7 @@ class _Limit:
         if _over.is_set() or seconds > LONG_SECONDS or seconds - self._answered > DENIED_SECONDS:
             return True
         if not (_patient.is_set() and _thread.needed()):
-            return denied or (seconds > BRIEF_SECONDS and attempts.attempt_number > 1)
+            return denied or is_full(error) or (seconds > BRIEF_SECONDS and attempts.attempt_number > 1)
         if seconds > BRIEF_SECONDS and threading.get_ident() not in _waits:
             cause = getattr(error, "strerror", None) or error
             wait = _waits[threading.get_ident()] = plain(f"{self._location} ({cause})")

@@ -17,7 +17,7 @@ import tenacity
 
 from rerail.errors import RerailError
 from rerail.rundir import nfs, object_errors
-from rerail.rundir.outages import DeniedError, waited_out
+from rerail.rundir.outages import DeniedError, is_full, waited_out
 from rerail.rundir.records import FileRecord
 
 T = TypeVar("T")
@@ -84,8 +84,10 @@ class FolderStore:
         try:
             partial.write_bytes(data)
             partial.replace(target)
-        except OSError:  # mounts of object stores have no rename
+        except OSError as error:  # mounts of object stores have no rename
             partial.unlink(missing_ok=True)
+            if is_full(error):
+                raise
             target.write_bytes(data)
 
     def open(self, path: str) -> IO[bytes]:

@@ -53,11 +53,11 @@ class AgentLine:
     @contextlib.contextmanager
     def waiting_for_peers(self) -> Iterator[None]:
         """Lets the controller tell a rank that hangs from those that wait for it."""
-        self._waiting = True
+        before, self._waiting = self._waiting, True
         try:
             yield
         finally:
-            self._waiting = False
+            self._waiting = before
 
     def hold_pauses(self, held: bool) -> None:
         """While there are steps to save, the loop pauses by itself after a checkpoint. Otherwise a pause is at once."""

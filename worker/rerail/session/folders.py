@@ -4,11 +4,9 @@ import atexit
 import contextlib
 import os
 import shutil
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
-from rerail.rundir import nfs, stores
+from rerail.rundir import nfs, scratch, stores
 from rerail.rundir.mirror import Mirror
 
 
@@ -21,21 +19,18 @@ class Folders:
         self._mirror: Mirror | None = None
         self._shared: Path | None = None
 
-    def _made_home(self) -> Path:
+    def _chosen_home(self) -> Path:
         if not self._home:
-            self._home = Path(tempfile.mkdtemp(prefix="rerail-"))
+            self._home = scratch.name_in(prefix="rerail-")
             atexit.register(_remove_unless_forked, self._home, os.getpid())
         return self._home
 
     def scratch(self) -> Path:
-        """Removed when the session is over, even if the trainer is killed."""
-        (folder := self._made_home() / self._session).mkdir(exist_ok=True)
-        return folder
+        """Whoever uses it must make it. It is removed when the session is over, even if the trainer is killed."""
+        return self._chosen_home() / self._session
 
-    @contextlib.contextmanager
-    def temporary(self) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(dir=self.scratch()) as folder:
-            yield Path(folder)
+    def temporary(self) -> contextlib.AbstractContextManager[Path]:
+        return scratch.temporary(self.scratch())
 
     def script_files(self, run_directory: str) -> Path:
         if not stores.is_url(run_directory):
@@ -45,9 +40,10 @@ class Folders:
                 self.pull_files()
             return files
         if not self._mirror:
-            mirror = Mirror(stores.open_store(run_directory), self._made_home())
+            mirror = Mirror(stores.open_store(run_directory), self._chosen_home())
             mirror.pull()
             self._mirror = mirror
+        self._mirror.mend_if_cleaned()
         return self._mirror.folder
 
     def files_are_stored(self) -> bool:

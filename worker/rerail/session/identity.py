@@ -23,6 +23,7 @@ class Session:
         self.settings = launch.settings if launch else Settings(directory="")
         """Its `directory` is empty until there is a run directory."""
         self.id = launch.assignment.session if launch else ""
+        self.secret = launch.secret if launch else ""
         self.line = line or AgentLine()
         self.line.catching_up = bool(
             launch and (launch.assignment.survivors or (self.is_understudy and self.workers > 1))

@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from rerail.protocol import session_number
+from rerail.rundir import scratch
 
 _POLL_SECONDS = 0.02
 
@@ -22,7 +23,7 @@ def wait_for_earlier(folder: Path, session: str, seconds: float = 120, *, shared
 
     Unless the folder is `shared` with other ranks, a file of this very session is a dismissed understudy's.
     """
-    folder.mkdir(exist_ok=True)
+    scratch.made(folder)
     deadline, own = time.monotonic() + seconds, session_number(session)
     for file in folder.iterdir():
         number, group = map(int, file.name.split("-"))

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rerail.protocol import session_number
+from rerail.rundir import scratch
 from rerail.rundir.directory import RunDirectory
 from rerail.rundir.names import UNFINISHED_SAVE, suffix
 from rerail.session.identity import Session
@@ -33,13 +34,13 @@ class ModelFiles:
         home.mkdir(parents=True, exist_ok=True)
         self._remove_earlier_sessions(home)
         with tempfile.TemporaryDirectory(prefix=f"{self._prefix}{self._session.id}-", dir=home) as folder:
-            (link := self._temporary / Path(folder).name).symlink_to(folder)
+            (link := scratch.made(self._temporary) / Path(folder).name).symlink_to(folder)
             try:
                 yield Path(folder, target.name)
                 with self._locked(fcntl.LOCK_EX):
                     _move_contents(Path(folder), target.parent)
             finally:
-                link.unlink()
+                link.unlink(missing_ok=True)
 
     def _remove_earlier_sessions(self, home: Path) -> None:
         """An agent removes its killed trainer's unfinished save, but a pod that is lost has no agent left to do so."""

@@ -9,7 +9,7 @@ import tensorflow as tf
 import wrapt
 
 from rerail.errors import RerailError
-from rerail.exchange import group
+from rerail.exchange import strategies
 from rerail.loop import run as runs
 from rerail.loop import take_over
 from rerail.messages import Launch
@@ -41,15 +41,17 @@ def configure(launch: Launch) -> None:
     if settings.deterministic:
         tf.config.experimental.enable_op_determinism()
         xla.allow_with_determinism()
-    group.listen(assignment.peers, assignment.rank)
-    session, temporary = identity.current(), Path(launch.temporary)
+    session, run, temporary = identity.current(), runs.current(), Path(launch.temporary)
+    strategies.connect(
+        run.group, assignment.peers, assignment.rank, on_use=run.note_strategy_collective, on_loss=run.end_for_loss
+    )
     if session.is_understudy and session.workers > 1:
         rankless.prepare(session)
     tempfiles.redirect(self_deleting=session.folders.scratch(), other=temporary)
     files = ModelFiles(session, directory, temporary)
     saving = Saving(files.writing, files.reading, _say_not_overwritten)
     saving.patch_tensorflow()
-    runs.current().takes_over = functools.cache(lambda: meaning.takes_over(session, head))
+    run.takes_over = functools.cache(lambda: meaning.takes_over(session, head))
 
     def patch(adapter: Adapter) -> None:
         saving.patch_keras(adapter)

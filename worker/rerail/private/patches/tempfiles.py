@@ -5,6 +5,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from rerail.rundir import scratch
+
 
 def redirect(*, self_deleting: Path, other: Path) -> None:
     """`self_deleting` gets those that would be gone when the process exits, and `other` the rest, as of `mkdtemp`.
@@ -20,6 +22,6 @@ def redirect(*, self_deleting: Path, other: Path) -> None:
         maker = sys._getframe(1)
         in_temporary_directory = maker.f_back and maker.f_back.f_globals is vars(tempfile)
         deleted = in_temporary_directory or maker.f_locals.get("delete") or prefix == "__autograph_generated_file"
-        return *names, str(self_deleting if deleted else other), kind
+        return *names, str(scratch.made(self_deleting if deleted else other)), kind
 
     tempfile._sanitize_params = choose_folder  # type: ignore[attr-defined]

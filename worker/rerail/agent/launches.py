@@ -1,0 +1,29 @@
+"""What an agent gives each new trainer."""
+
+import hmac
+from pathlib import Path
+
+from rerail.agent.temporary import TemporaryFolders
+from rerail.messages import Launch
+from rerail.protocol import Assignment, Settings
+from rerail.rundir import scratch
+
+
+class Launches:
+    """It only names a trainer's folders, so that neither a full disk nor a cleaner can fail an assignment."""
+
+    def __init__(self, settings: Settings, token: str, home: Path) -> None:
+        self.temporary = TemporaryFolders()
+        self._settings, self._home = settings, home
+        self._secret = hmac.new(token.encode(), b"links", "sha256").hexdigest()
+        """It follows from the job's token, and does not give that away."""
+
+    def new(self, assignment: Assignment, *, after: Launch | None = None) -> Launch:
+        """A trainer that comes `after` another takes over its scratch folder."""
+        return Launch(
+            settings=self._settings,
+            assignment=assignment,
+            secret=self._secret,
+            scratch=after.scratch if after else str(scratch.name_in(self._home)),
+            temporary=self.temporary.name_another(),
+        )

@@ -1,0 +1,93 @@
+"""The collectives of every `MultiWorkerMirroredStrategy` in a trainer, the script's own included.
+
+They travel over the group's links. TensorFlow's own need its server, which lets anyone who reaches it run code.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+import numpy as np
+import tensorflow as tf
+
+from rerail.exchange import collectives, parcels, sparse
+from rerail.exchange.group import Group
+from rerail.exchange.links import Links
+from rerail.exchange.peer_loss import PeerLost
+from rerail.exchange.sums import Collective, Sums
+from rerail.private import collective_server, host_calls, linked_strategies
+
+OnLoss = Callable[[PeerLost], NoReturn]
+
+
+def connect(group: Group, peers: Sequence[str], rank: int, *, on_use: Callable[[], None], on_loss: OnLoss) -> None:
+    """Before the script's first line. `on_use` is called before a strategy runs or traces a sum or a gather.
+
+    NCCL finds its peers only through TensorFlow's server, so a group that sums by NCCL leaves all to TensorFlow.
+    """
+    if group.nccl and group.workers > 1:
+        collective_server.configure(peers, rank)
+    else:
+        launcher = Launcher(group, on_use, on_loss)
+        linked_strategies.patch(peers, rank, launcher, launcher.from_rank_zero)
+
+
+class Launcher(Sums):
+    """What a strategy calls to sum and to gather, eagerly or in a trace. Its options choose nothing here."""
+
+    def __init__(self, group: Group, on_use: Callable[[], None], on_loss: OnLoss) -> None:
+        super().__init__(group)
+        self._on_use, self._on_loss = on_use, on_loss
+
+    def batch_all_reduce(self, packs: list[list[tf.Tensor]], _: object = None) -> list[tf.Tensor]:
+        return [summed for pack in packs for summed in self.total(pack)]
+
+    def all_reduce_indexed_slices(self, own: tf.IndexedSlices, _: object = None) -> tf.IndexedSlices:
+        values, indices = self.run(functools.partial(sparse.all_rows, [True]), [own.values, own.indices])
+        values.set_shape(_any_length(own.values.shape, 0))
+        indices.set_shape([None])
+        return tf.IndexedSlices(values, indices, own.dense_shape)
+
+    def all_gather(self, own: tf.Tensor, axis: int | tf.Tensor, _: object = None) -> tf.Tensor:
+        own, axis = tf.convert_to_tensor(own), tf.convert_to_tensor(axis)
+        gathered, _ = self.run(_concatenated, [own, axis])
+        gathered.set_shape(_any_length(own.shape, tf.get_static_value(axis)))
+        return gathered
+
+    def from_rank_zero(self, own: tf.Tensor) -> tf.Tensor:
+        """A healing's newcomer keeps its own value for now, and later takes the stage's variables from the backup."""
+
+        def share(array: np.ndarray) -> list[np.ndarray]:
+            with self._group.aside():
+                return [self._group.broadcast(array)]
+            return [array]
+
+        (shared,) = self._call(share, [own])
+        shared.set_shape(own.shape)
+        return shared
+
+    def run(self, collective: Collective, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+        self._on_use()
+        return self._call(lambda *own: self._group.make("strategy", lambda links: collective(links, *own)), tensors)
+
+    def _call(self, function: Callable[..., list[np.ndarray]], tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+        def call(*own: tf.Tensor | np.ndarray) -> list[np.ndarray]:
+            try:
+                return function(*map(np.asarray, own))
+            except PeerLost as lost:
+                self._on_loss(lost)
+
+        if tf.executing_eagerly():
+            return list(map(tf.constant, call(*tensors)))
+        return host_calls.in_program_order(call, tensors)
+
+
+def _concatenated(links: Links, own: np.ndarray, axis: np.ndarray) -> list[np.ndarray]:
+    parts = map(parcels.unpack, collectives.gather(links, parcels.pack(own)))
+    return [np.concatenate(list(parts), int(axis)), axis]
+
+
+def _any_length(shape: tf.TensorShape, axis: int | None) -> tf.TensorShape:
+    if shape.rank is None or axis is None:
+        return tf.TensorShape(None)
+    return tf.TensorShape([None if number == axis % shape.rank else size for number, size in enumerate(shape)])
