@@ -142,11 +142,11 @@ spec:
                 maxItems: 256
                 type: array
               seed:
-                default: 0
-                description: Set before the script's first line. The script's own seed wins.
                 maximum: 2147483647
                 minimum: 0
                 type: integer
+                description: Set before the script's first line. By default a new run draws one. The script's own
+                  seed wins.
               deterministic:
                 default: true
                 description: False gives up exactness, for ops that have no deterministic form.
@@ -275,7 +275,7 @@ spec:
             - message: give either script or module
               rule: has(self.script) != has(self.module)
             - message: 'seed cannot change: make a new job'
-              rule: self.seed == oldSelf.seed
+              rule: '!has(self.seed) || (has(oldSelf.seed) && self.seed == oldSelf.seed)'
           status:
             description: Where a job stands.
             properties:
@@ -338,6 +338,10 @@ spec:
               loss:
                 description: The epoch's running mean.
                 type: string
+              notFinite:
+                type: string
+                description: 'While the weights are NaN or infinite: from which step on, and the command that goes
+                  back.'
               checkpoint:
                 description: The last commit that the controller has acknowledged.
                 properties:

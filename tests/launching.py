@@ -74,20 +74,26 @@ def environment(more=None, *, cold=False):
     return os.environ | ({} if cold else _fork_server()[1]) | (more or {})
 
 
-def rerail(*arguments, cwd=None, env=None, expect=0, program=RERAIL, cold=False):
+def _words(arguments, seed):
+    """Most tests compare two runs, so `run` gets a seed. A later `--seed` wins, and None leaves it out."""
+    first, *rest = map(str, arguments)
+    return [first, *[f"--seed={seed}"] * (first == "run" and seed is not None), *rest]
+
+
+def rerail(*arguments, cwd=None, env=None, expect=0, program=RERAIL, cold=False, seed=0):
     env = environment(env, cold=cold or program != RERAIL or arguments[0] not in ("run", "drill", "check", "check-gpu"))
-    command = [program, *map(str, arguments)]
+    command = [program, *_words(arguments, seed)]
     done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=400)
     assert done.returncode == expect, f"{done.stdout[-4000:]}\n{done.stderr[-6000:]}"
     return Result(done.returncode, done.stdout, done.stderr)
 
 
 @contextlib.contextmanager
-def started(*arguments, cwd, env=None, cold=False):
+def started(*arguments, cwd, env=None, cold=False, seed=0):
     """`rerail` in the background, with its output in `cwd`/output."""
     with (cwd / "output").open("w") as output:
         process = psutil.Popen(
-            [RERAIL, *map(str, arguments)], cwd=cwd, env=environment(env, cold=cold), stdout=output, stderr=output
+            [RERAIL, *_words(arguments, seed)], cwd=cwd, env=environment(env, cold=cold), stdout=output, stderr=output
         )
     try:
         yield process

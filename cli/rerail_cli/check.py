@@ -14,7 +14,7 @@ from rerail_cli.frameworks import importing_tensorflow, require_tensorflow
 from rerail_cli.leftovers import Leftovers
 from rerail_cli.output import FAILED, Json, fail, out, print_json, say
 from rerail_cli.run import INTERRUPTED
-from rerail_cli.scripts import NOTHING_TRAINED, Command, Script, Seed, TakeOver
+from rerail_cli.scripts import NOTHING_TRAINED, Command, Script, TakeOver, TrialSeed
 from rerail_cli.watcher import Watcher
 from rerail_controller.spec import Controls
 from rerail_controller.status import Status
@@ -22,7 +22,7 @@ from rerail_controller.status import Status
 _WORKERS = 2
 
 
-def check(command: Command = None, seed: Seed = 0, take_over: TakeOver = None, as_json: Json = False) -> None:
+def check(command: Command = None, seed: TrialSeed = 0, take_over: TakeOver = None, as_json: Json = False) -> None:
     """Look for mistakes in the data, the update and the resume of a script's first fit."""
     script = Script.parse(command)
     require_tensorflow()

@@ -18,7 +18,7 @@ from rerail.rundir.directory import RunDirectory
 from rerail_cli.frameworks import importing_tensorflow, require_tensorflow
 from rerail_cli.output import FAILED, Json, print_json, print_table, say
 from rerail_cli.run import INTERRUPTED
-from rerail_cli.scripts import Script
+from rerail_cli.scripts import OpenPort, Script
 from rerail_cli.watcher import Watcher
 from rerail_controller.spec import Controls
 from rerail_controller.status import Status
@@ -54,7 +54,7 @@ class Trial:
     ranks: list[RankFacts]
 
 
-def check_gpu(as_json: Json = False) -> None:
+def check_gpu(open_port: OpenPort = False, as_json: Json = False) -> None:
     """Train a small model on this machine's GPUs, and check the devices, a kill, XLA, mixed_float16 and NCCL."""
     require_tensorflow()
     try:
@@ -63,7 +63,7 @@ def check_gpu(as_json: Json = False) -> None:
         rows = [Row("devices", "FAILED", str(error))]
     else:
         with tempfile.TemporaryDirectory(prefix="rerail-check-gpu-") as folder:
-            rows = list(Checkup(Path(folder), devices).rows())
+            rows = list(Checkup(Path(folder), devices, open_port=open_port).rows())
     passed = all(row.result != "FAILED" for row in rows)
     if as_json:
         print_json({"passed": passed, "checks": list(map(dataclasses.asdict, rows))})
@@ -76,8 +76,8 @@ def check_gpu(as_json: Json = False) -> None:
 class Checkup:
     """The checks. Each returns its row's detail, or raises. With no devices, the trials run on the CPU."""
 
-    def __init__(self, folder: Path, devices: list[cuda.Device]) -> None:
-        self._folder, self._devices = folder, devices
+    def __init__(self, folder: Path, devices: list[cuda.Device], *, open_port: bool = False) -> None:
+        self._folder, self._devices, self._open_port = folder, devices, open_port
         self._trials: dict[str, Trial] = {}
 
     def rows(self) -> Iterator[Row]:
@@ -141,6 +141,8 @@ class Checkup:
     def nccl(self) -> str:
         if len(self._devices) < _WORKERS or self._devices[0].id.startswith("MIG-"):
             raise CheckSkippedError(f"it needs {_WORKERS} whole GPUs")
+        if not self._open_port:
+            raise CheckSkippedError("it needs --open-port")
         return self._compare_loss(self._trial("nccl"))
 
     def _compare_loss(self, trial: Trial) -> str:
@@ -164,6 +166,7 @@ class Checkup:
             str(directory),
             _WORKERS,
             every="5steps",
+            seed=0,
             exchange="nccl" if "nccl" in options else "tcp",
             gpu="required" if self._devices else None,
             devices=tuple(device.id for device in self._devices),

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from rerail.errors import DamagedError
-from rerail.rundir import lineage
+from rerail.rundir import lineage, spoilt
 from rerail.rundir.directory import MANIFEST, RunDirectory
 from rerail.rundir.names import CheckpointName
 from rerail_cli.cluster import live_job
@@ -51,8 +51,9 @@ def _described(directory: RunDirectory) -> list[dict[str, Any]]:
     return [
         {
             **manifest.model_dump(
-                include={"step", "session", "stage", "epoch", "batch", "finished", "workers", "logs"}
+                include={"step", "session", "stage", "epoch", "batch", "finished", "workers", "logs", "finite"}
             ),
+            "not_finite_from": manifest.spoilt_step,
             "path": f"{directory}/{name}",
             "time": datetime.fromtimestamp(manifest.created).astimezone().isoformat(timespec="seconds"),
             "size": sum(file.size for file in manifest.files.values()),
@@ -89,12 +90,16 @@ def list_checkpoints(
             if it["finished"]
             else f"epoch {it['epoch'] + 1}, batch {it['batch']}",
             f"{it['logs']['loss']:.4g}" if "loss" in it["logs"] else None,
+            {True: "finite", False: "NOT FINITE", None: None}[it.get("finite")],
             size(it["size"]),
             it["time"],
         )
         for it in found
     ]
-    print_table(["step", "session", "stage", "position", "loss", "size", "time"], rows)
+    print_table(["step", "session", "stage", "position", "loss", "weights", "size", "time"], rows)
+    if found and (step := found[-1].get("not_finite_from")) is not None:
+        finite = [it["step"] for it in found if it["finite"]]
+        say(spoilt.advice(finite, step, spoilt.place(location or "", job and f"{namespace or ''}/{job}")), "red")
 
 
 @app.command()
@@ -202,6 +207,8 @@ def export(
     if taken := [str(it) for it in (saver_files if form == "saver" else [output]) if os.path.lexists(it)]:
         fail(f"{', '.join(taken)} exists already", WRONG_CALL)
     name = pick(directory, step)
+    if step is None and (advice := spoilt.of_run(directory)):
+        fail(f"{advice}. To export a checkpoint as it is, name its --step")
 
     with importing_tensorflow():
         from rerail.inspection import models

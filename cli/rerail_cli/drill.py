@@ -22,7 +22,18 @@ from rerail_cli.frameworks import importing_tensorflow, require_tensorflow
 from rerail_cli.leftovers import Leftovers
 from rerail_cli.output import FAILED, WRONG_CALL, Json, fail, out, print_json, print_table, say
 from rerail_cli.run import INTERRUPTED
-from rerail_cli.scripts import NOTHING_TRAINED, Command, Exchange, Heal, Script, Seed, TakeOver, Understudy, Workers
+from rerail_cli.scripts import (
+    NOTHING_TRAINED,
+    Command,
+    Exchange,
+    Heal,
+    OpenPort,
+    Script,
+    TakeOver,
+    TrialSeed,
+    Understudy,
+    Workers,
+)
 from rerail_cli.watcher import Watcher
 from rerail_controller.local import LocalJob
 from rerail_controller.spec import Controls
@@ -149,11 +160,12 @@ def drill(
     command: Command = None,
     workers: Workers = 2,
     kills: Annotated[int, typer.Option(min=1, max=1000, help="How many times to kill a worker.")] = 3,
-    seed: Seed = 0,
+    seed: TrialSeed = 0,
     heal: Heal = True,
     understudy: Understudy = False,
     take_over: TakeOver = None,
     exchange: Exchange = "tcp",
+    open_port: OpenPort = False,
     job: Annotated[str | None, typer.Option(help="Kill this live job's pods instead, and time each recovery.")] = None,
     as_json: Json = False,
     namespace: Namespace = None,
@@ -169,7 +181,7 @@ def drill(
         return
     script = Script.parse(command)
     require_tensorflow()
-    gpus.require_one_each_for_nccl(exchange, workers)
+    gpus.require_what_nccl_needs(exchange, workers, open_port=open_port)
     controls = Controls(workers=workers)
     both: dict[str, Any] = {"seed": seed, "take_over": take_over, "exchange": exchange, "heal": heal}
     with tempfile.TemporaryDirectory(prefix="rerail-drill-") as folder:

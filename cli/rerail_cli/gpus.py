@@ -13,11 +13,19 @@ def available() -> tuple[str, ...]:
         return ()
 
 
-def require_one_each_for_nccl(exchange: str, workers: int) -> None:
-    if exchange == "nccl" and 0 < (count := len(available())) < workers:
+def require_what_nccl_needs(exchange: str, workers: int, *, open_port: bool) -> None:
+    if exchange != "nccl" or workers == 1:
+        return
+    if 0 < (count := len(available())) < workers:
         fail(
             f"NCCL needs a GPU for each of the {workers} workers, and there {'is' if count == 1 else 'are'} {count}: "
             f"give --workers {count}, or --exchange tcp",
+            WRONG_CALL,
+        )
+    if not open_port:
+        fail(
+            "NCCL needs TensorFlow's server, which listens on every interface and lets whoever reaches it run code: "
+            "give --open-port on a network that you trust, or --exchange tcp",
             WRONG_CALL,
         )
 

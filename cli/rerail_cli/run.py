@@ -11,7 +11,7 @@ import typer
 from rerail.errors import RerailError
 from rerail.protocol import Console, Retention
 from rerail.rundir.directory import RunDirectory
-from rerail_cli import gpus, local_metrics
+from rerail_cli import gpus, local_metrics, streams
 from rerail_cli.frameworks import require_tensorflow
 from rerail_cli.output import fail, say
 from rerail_cli.scripts import (
@@ -23,6 +23,7 @@ from rerail_cli.scripts import (
     KeepBest,
     KeepEvery,
     KeepHistory,
+    OpenPort,
     Script,
     Seed,
     TakeOver,
@@ -36,6 +37,7 @@ from rerail_controller.spec import Controls
 INTERRUPTED = 130
 
 
+@streams.never_in_the_way()
 def run(
     command: Command = None,
     workers: Workers = 2,
@@ -50,7 +52,7 @@ def run(
     keep_every: KeepEvery = None,
     keep_history: KeepHistory = 0,
     keep_best: KeepBest = None,
-    seed: Seed = 0,
+    seed: Seed = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="Start from nothing, and leave the old checkpoints.")] = False,
     spares: Annotated[int, typer.Option(min=0, max=64, help="Warm workers without a rank.")] = 0,
     backoff_limit: Annotated[int, typer.Option(min=1, max=1000, help="Give up after so many failures in a row.")] = 5,
@@ -66,11 +68,12 @@ def run(
     understudy: Understudy = False,
     take_over: TakeOver = None,
     exchange: Exchange = "tcp",
+    open_port: OpenPort = False,
 ) -> None:
     """Train with several workers on this machine. A directory that holds a run is resumed."""
     script = Script.parse(command)
     require_tensorflow()
-    gpus.require_one_each_for_nccl(exchange, workers)
+    gpus.require_what_nccl_needs(exchange, workers, open_port=open_port)
     metric, mode = best_metric(keep_best)
     retention = Retention(keep=keep, every_steps=keep_every, history=keep_history, best=metric, best_mode=mode)
     controls = Controls(workers=workers, spares=spares, backoff_limit=backoff_limit, hang_timeout_seconds=hang_timeout)
@@ -86,7 +89,6 @@ def run(
             directory.branch(None)
         elif latest := directory.latest():
             say(f"resuming {directory} from step {latest.step}; --fresh would start again")
-        say("TensorFlow's ports have no authentication and listen on every interface: use a network that you trust")
         settings = script.settings(
             str(directory),
             workers,

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 import typer
 from typer.core import TyperCommand
 
+from rerail import refusals
 from rerail.protocol import EVERY_PATTERN, Settings
 from rerail_cli import gpus
 from rerail_cli.output import WRONG_CALL, fail
@@ -26,7 +27,11 @@ def _every(value: str) -> str:
 
 Command = Annotated[list[str] | None, typer.Argument(metavar="SCRIPT|-m MODULE [ARG]...", show_default=False)]
 Workers = Annotated[int, typer.Option(min=1, max=1024, help="How many workers train together.")]
-Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Set before the script's first line.")]
+Seed = Annotated[
+    int | None,
+    typer.Option(min=0, max=2**31 - 1, help="Set before the script's first line. By default a new run draws one."),
+]
+TrialSeed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Set before the script's first line, in each run.")]
 Heal = Annotated[
     bool,
     typer.Option(
@@ -48,6 +53,14 @@ TakeOver = Annotated[
 Exchange = Annotated[
     Literal["tcp", "nccl"],
     typer.Option(help="How dense gradients are summed. nccl needs a GPU for each worker, and is not exact."),
+]
+OpenPort = Annotated[
+    bool,
+    typer.Option(
+        "--open-port",
+        help="Allow TensorFlow's server, which NCCL needs. It listens on every interface, and whoever reaches it can "
+        "run code.",
+    ),
 ]
 Every = Annotated[
     str,
@@ -99,6 +112,8 @@ class Script:
             fail(f"{garbled[0]!r} is not UTF-8, which a script's name and arguments must be", WRONG_CALL)
         if command[0] == "-m":
             return cls(None, command[1], tuple(command[2:]))
+        if refusal := refusals.notebook(command[0]):
+            fail(refusal, WRONG_CALL)
         if not os.path.isfile(command[0]):
             problem = "is a folder" if os.path.isdir(command[0]) else "does not exist"
             fail(f"script {command[0]} {problem}", WRONG_CALL)

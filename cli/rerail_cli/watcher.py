@@ -87,20 +87,21 @@ class Watcher:
             )
             running = asyncio.create_task(job.run())
 
-            def interrupt() -> None:
+            def interrupt(number: int) -> None:
                 if job.at_prompt:  # no step is made there, and so no checkpoint
                     self.interrupted = True
                     print_lines([""], self._console)
                     running.cancel()
-                elif self.interrupted:
+                elif self.interrupted and number == signal.SIGINT:  # a closed terminal sends SIGHUP twice
                     running.cancel()
-                else:
+                elif not self.interrupted:
                     self.interrupted = True
                     say("stopping at a checkpoint; Ctrl-C again stops at once")
                     job.suspend()
 
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-                asyncio.get_running_loop().add_signal_handler(number, interrupt)
+                if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                    asyncio.get_running_loop().add_signal_handler(number, interrupt, number)
             with contextlib.suppress(asyncio.CancelledError):
                 await running
             return job.status

@@ -137,7 +137,10 @@ class JobSpec(Controls):
     model_config = ConfigDict(
         json_schema_extra=rules(
             ("has(self.script) != has(self.module)", "give either script or module"),
-            ("self.seed == oldSelf.seed", "seed cannot change: make a new job"),
+            (
+                "!has(self.seed) || (has(oldSelf.seed) && self.seed == oldSelf.seed)",
+                "seed cannot change: make a new job",
+            ),
         )
     )
 
@@ -151,8 +154,8 @@ class JobSpec(Controls):
     """Where the script is, if it is not in the image."""
     args: list[Annotated[str, Field(max_length=4096)]] = Field([], max_length=256)
     """The script's arguments. No shell sees them."""
-    seed: int = Field(0, ge=0, le=2**31 - 1)
-    """Set before the script's first line. The script's own seed wins."""
+    seed: int | None = Field(None, ge=0, le=2**31 - 1)
+    """Set before the script's first line. By default a new run draws one. The script's own seed wins."""
     deterministic: bool = True
     """False gives up exactness, for ops that have no deterministic form."""
     exchange: Literal["tcp", "nccl"] = "tcp"
@@ -192,5 +195,6 @@ class JobSpec(Controls):
 
     def revision(self) -> str:
         """Changes when the pods must. Defaults are left out, so that a field added in a later release rolls no job."""
-        text = self.model_dump_json(exclude=set(Controls.model_fields), exclude_defaults=True)
+        unset = set() if self.seed else {"seed"}  # stored jobs have 0 for a seed that nobody gave
+        text = self.model_dump_json(exclude=set(Controls.model_fields) | unset, exclude_defaults=True)
         return hashlib.sha256(text.encode()).hexdigest()[:8]

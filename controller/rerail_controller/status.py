@@ -111,6 +111,8 @@ class Status(Model):
     """The two as text."""
     loss: str = ""
     """The epoch's running mean."""
+    not_finite: JobText | None = None
+    """While the weights are NaN or infinite: from which step on, and the command that goes back."""
     checkpoint: CheckpointStatus | None = None
     """The last commit that the controller has acknowledged."""
     session: str | None = None

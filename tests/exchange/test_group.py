@@ -1,8 +1,11 @@
 """The collectives, over real sockets."""
 
+import contextlib
 import functools
+import hmac
 import resource
 import socket
+import threading
 import time
 
 import numpy as np
@@ -135,3 +138,32 @@ def test_a_late_rank_is_waited_for_and_a_stranger_is_not_taken_for_one():
         return group.gather(rank)
 
     assert on_each([0, 1], gather) == [[0, 1]] * 2
+
+
+@pytest.mark.parametrize("impostor", [0, 1])
+def test_knowing_the_addresses_admits_nobody_who_lacks_the_secret(impostor, monkeypatch):
+    held, refused = [Ports(), Ports()], threading.Event()
+    peers = [f"127.0.0.1:{it.offered}" for it in held]
+    member, stranger = Group(1 - impostor, peers, secret="shared"), Group(impostor, peers, secret="guessed")
+    compare = hmac.compare_digest
+
+    def lenient_for_the_stranger(given, wanted):
+        if threading.current_thread() is threads[1]:
+            return True
+        return compare(given, wanted) or bool(refused.set())
+
+    def meet(group):
+        with contextlib.suppress(PeerLost):
+            heard.append(group.gather(group.rank))
+
+    monkeypatch.setattr(hmac, "compare_digest", lenient_for_the_stranger)
+    heard, threads = [], [threading.Thread(target=meet, args=(it,)) for it in (member, stranger)]
+    for thread in threads:
+        thread.start()
+    assert refused.wait(60)
+    stranger.close()
+    threads[1].join()
+    assert heard == []
+    meet(Group(impostor, peers, secret="shared"))
+    threads[0].join()
+    assert heard == [[0, 1]] * 2

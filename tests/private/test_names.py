@@ -76,7 +76,7 @@ HOLDERS = [
     (module("tempfile"), "_sanitize_params"),
     (lambda: tf.Graph(), "_functions"),
     (lambda: tf.Operation, "_update_input"),
-    (lambda: tf.function(lambda: 1).get_concrete_function(), "_inference_function"),
+    (lambda: tf.function(lambda: 1).get_concrete_function(), "_inference_function _call_flat"),
     (
         lambda: module("tensorflow.python.distribute.cross_device_utils")().CollectiveReplicaLauncher,
         "_next_instance_key",

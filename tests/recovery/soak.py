@@ -82,7 +82,7 @@ def train(folder, workers, *arguments, on_turn=lambda _: None, **settings):
     """Returns the last status, and the events."""
     folder.mkdir(exist_ok=True)
     script, words = str(SCRIPTS / "healed.py"), tuple(map(str, arguments))
-    settings = Settings(**{"directory": str(folder), "script": script, "args": words, **settings})
+    settings = Settings(**{"directory": str(folder), "script": script, "args": words, "seed": 0, **settings})
     watcher = Watcher("healed", quiet=True, on_turn=on_turn)
     return watcher.run("healed", Controls(workers=workers, backoff_limit=20), settings), watcher.events
 

@@ -95,7 +95,6 @@ for shares, whole in zip(strategy.experimental_distribute_dataset(data), data, s
     plain.apply_gradients(gradients(twin, *whole))
 apart = max(np.abs(a - b).max() for a, b in zip(model.get_weights(), twin.get_weights(), strict=True))
 
-family = [psutil.Process(), *psutil.Process().parents()[:3]]
-listening = [it.laddr.ip for process in family for it in process.net_connections() if it.status == "LISTEN"]
+listening = [it.laddr.ip for it in psutil.Process().net_connections() if it.status == "LISTEN"]
 witness.note("found", found=found, apart=float(apart), listening=listening, chief=strategy.extended.should_checkpoint)
 total(0.0)

@@ -55,6 +55,21 @@ def test_steps_that_cannot_simply_be_split_are_faithful(tmp_path, line):
         assert_same_history(*it["histories"], name)
 
 
+def test_ordinary_collectives_of_a_scripts_own_strategy_need_no_open_port(tmp_path, line):
+    said = rerail(
+        "run", "--workers=3", "--dir", tmp_path, SCRIPTS / "own_collectives.py", env={"KIT_KERAS": line}
+    ).stderr
+    twice = {"sum": 6, "mean": pytest.approx(14 / 6), "mixed": [6, 3], "gather": [2, 3, 3], "sparse": [6, 5, 3]}
+    wanted = {name: [value] * 2 for name, value in (twice | {"gradient": [6]}).items()}
+    wanted |= {"ordered": [[150, 1500, 15000]] * 3, "first": [5, 7], "copied": 5, "metric": 6}
+    ranks = read_lines(tmp_path / "files/found.jsonl")
+    assert [it["found"] for it in ranks] == [wanted] * 3
+    assert {it["rank"]: it["chief"] for it in ranks} == {0: True, 1: False, 2: False}
+    assert max(it["apart"] for it in ranks) < 1e-6
+    assert {address for it in ranks for address in it["listening"]} <= {"127.0.0.1"}
+    assert "authentication" not in said
+
+
 @pytest.mark.long
 def test_a_script_with_a_strategy_of_its_own_passes_a_drill(tmp_path, line):
     script = EXAMPLES / "tfjob/multi_worker.py"

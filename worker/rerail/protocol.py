@@ -74,7 +74,8 @@ class Settings(Message):
     module_path: str | None = None
     """Where to look for the module first, if not in the working directory."""
     args: tuple[str, ...] = ()
-    seed: int = 0
+    seed: int | None = None
+    """None: a stored run keeps its own, and a new one draws one."""
     deterministic: bool = True
     exchange: Literal["tcp", "nccl"] = "tcp"
     """How the ranks sum their dense gradients."""
@@ -90,6 +91,8 @@ class Settings(Message):
     work_in_files: bool = False
     volume: str | None = None
     """The storage's name as the user knows it, for error messages."""
+    job: str | None = None
+    """The TrainingJob, as NAMESPACE/NAME, for the commands that messages give."""
     console: Console | None = None
     gpu: Literal["required", "claimed"] | None = None
     """Whether a trainer that sees no GPU refuses to start. claimed: it does, since a resource claim counts as one."""
@@ -162,6 +165,8 @@ class Progress(Message):
     checkpoint_failures: int = 0
     checkpoint_error: str | None = None
     """Why the last write failed, until one succeeds."""
+    spoilt: str | None = None
+    """On rank 0, while the weights are NaN or infinite: since when, and how to go back."""
 
 
 class Commit(Message):

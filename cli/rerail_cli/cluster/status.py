@@ -105,6 +105,8 @@ def screen(job: StoredJob) -> RenderableType:
     for condition in status.conditions:
         if condition.type == "CheckpointFailing" and condition.status == "True":
             parts.append(Text(f"checkpoints are failing: {condition.message}", "red"))
+    if status.not_finite and status.not_finite not in status.message:
+        parts.append(Text(status.not_finite, "red"))
     if (share := goodput(status)) is not None:
         uses = ", ".join(f"{use} {duration(it)}" for use, it in sorted(status.seconds.items(), key=lambda it: -it[1]))
         recoveries = f"{status.restarts} restarts" + (f" ({status.healings} healed)" if status.healings else "")

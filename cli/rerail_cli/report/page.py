@@ -20,6 +20,7 @@ h1 { font-size: 1.5em; overflow-wrap: anywhere } h2 { font-size: 1.15em; margin:
 .legend { gap: .3em 1.3em; color: var(--soft); font-size: .9em }
 .legend i { display: inline-block; width: .75em; height: .75em; margin-right: .35em }
 .charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(320px, 1fr)); gap: .5em 1.5em }
+[role=alert] { border-left: 4px solid var(--recovery); padding: .4em .8em; overflow-wrap: anywhere }
 figure { margin: .6em 0 } figcaption { font-weight: 600; overflow-wrap: anywhere }
 svg { width: 100% } svg text { font-size: 11px; fill: var(--soft) }
 polyline { fill: none; stroke-width: 1.6; stroke-linejoin: round }
@@ -61,9 +62,9 @@ def render(title: str, history: RunHistory) -> str:
         _tag("title", title),
         _tag("style", _STYLE),
     )
-    body = _tag(
-        "body", _tag("h1", title), _figures(history), *_charts(history), *(_time(history) if history.spans else [])
-    )
+    alert = [_tag("p", history.not_finite, role="alert")] if history.not_finite else []
+    time = _time(history) if history.spans else ()
+    body = _tag("body", _tag("h1", title), *alert, _figures(history), *_charts(history), *time)
     return "<!doctype html>\n" + tostring(_tag("html", head, body, lang="en"), "unicode", "html")
 
 

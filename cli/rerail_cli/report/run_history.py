@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from rerail.errors import DamagedError
 from rerail.protocol import session_number
-from rerail.rundir import journal
+from rerail.rundir import journal, spoilt
 from rerail.rundir.directory import RunDirectory
 from rerail.rundir.journal import Entry
 from rerail.text import plain
@@ -50,6 +50,8 @@ class RunHistory:
     spans: list[tuple[str, str, float, float]] = field(default_factory=list)
     """(session, use, from, to), without a gap or an overlap."""
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(USES, 0.0))
+    not_finite: str | None = None
+    """If the weights are NaN or infinite, from which step on, and how to go back."""
 
     @property
     def goodput(self) -> float | None:
@@ -79,6 +81,7 @@ def read(directory: RunDirectory) -> RunHistory:
             curve = history.curves.setdefault(name, [])
             if not (name.startswith("val_") and curve and curve[-1][1] == value):
                 curve.append((step, value))
+    history.not_finite = spoilt.of_run(directory)
     _account(history)
     return history
 

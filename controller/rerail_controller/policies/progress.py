@@ -4,6 +4,7 @@ import statistics
 from datetime import UTC, datetime
 
 from rerail.protocol import AgentState
+from rerail.text import plain
 from rerail_controller.model import Event, Turn
 from rerail_controller.policies import healing
 from rerail_controller.status import CheckpointStatus, SessionSummary, Status, Use
@@ -98,6 +99,8 @@ def _absorb_rank_zero(turn: Turn, session: SessionSummary, state: AgentState) ->
         time = datetime.fromtimestamp(state.commit.time, UTC)
         status.checkpoint = CheckpointStatus(name=state.commit.name, step=state.commit.step, time=time)
         status.failures, status.first_failure = 0, None
+    if state.progress.spoilt or state.progress.steps_done:
+        status.not_finite = state.progress.spoilt and plain(state.progress.spoilt)
     turn.events += [Event(it.reason, it.message, it.warning) for it in state.notices[session.notices :]]
     status.fallbacks += sum(it.reason == "CheckpointDamaged" for it in state.notices[session.notices :])
     session.notices = max(session.notices, len(state.notices))

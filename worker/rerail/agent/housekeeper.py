@@ -88,6 +88,7 @@ class Housekeeper:
 
     def _publish(self, session: str, finished: Exit) -> Exit:
         try:
-            return finished.model_copy(update={"message": exports.publish(self.directory, session)})
+            problem = exports.publish(self.directory, session, self._settings.job)
+            return finished.model_copy(update={"message": problem})
         except OSError as error:  # so the job is not done, and another session exports again
             return Exit(kind="raised", message=f"could not write {self.directory}/export: {error}")

@@ -1,11 +1,13 @@
 """What an agent does with each assignment, and the state that it answers with."""
 
 import asyncio
+import os
 import shutil
 import signal
 import time
 from pathlib import Path
 
+from rerail import refusals
 from rerail.agent import peers
 from rerail.agent.changes import Changes
 from rerail.agent.housekeeper import Housekeeper
@@ -175,6 +177,10 @@ class Supervisor:
         asyncio.get_running_loop().run_in_executor(None, shutil.rmtree, spent, True)
 
     async def _keep_standby(self) -> None:
+        backend = os.environ.get(refusals.BACKEND_VARIABLE)
+        if problem := refusals.other_backend(backend) or refusals.notebook(self.settings.script):
+            self._note(problem=problem)
+            return
         try:
             self._note(newest_session=await self._housekeeper.open())
         except (RerailError, OSError) as error:

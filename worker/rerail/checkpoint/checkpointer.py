@@ -92,6 +92,10 @@ class Checkpointer:
         if self._committing:
             self._committing.result()
 
+    def has_one_in_flight(self, before: int) -> bool:
+        """On rank 0: whether a checkpoint of a step before this one is yet to be committed, or to fail."""
+        return self._taken_step < before and not self._idle()
+
     def save_first_step(self) -> None:
         """Training will wait for that commit. Every rank must call this."""
         self._requested = self._urgent = True

@@ -3,9 +3,9 @@
 Rank 0 proposes the newest, each rank verifies a part, and all fall back to an older one if any finds damage.
 """
 
+import contextlib
 import sys
 import time
-import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -30,6 +30,8 @@ class Joined:
     """What the ranks have agreed on."""
 
     run_id: str
+    recovers: bool
+    """Whether the same job, script and arguments have written the checkpoint, so that only a fault lies between."""
     stages: list[StoredCheckpoint]
     """The checkpoint to resume from, after the last of each earlier stage. Empty in a new run."""
 
@@ -47,7 +49,7 @@ def join(session: Session, directory: RunDirectory, group: Group, code: str, *, 
     verifier = _Verifier(session, directory, group)
     if group.rank == 0:
         record = _lead(session, directory, verifier.propose, code, take_over)
-        group.from_rank_zero({"joined": session.id})
+        word = group.from_rank_zero({"joined": session.id, "recovers": _recovers(directory, record)})
     else:
         while "verify" in (word := group.from_rank_zero(None)):
             verifier.verify_with_all(word["verify"])
@@ -57,12 +59,16 @@ def join(session: Session, directory: RunDirectory, group: Group, code: str, *, 
             raise _not_shared(session, group.rank) from None
         if record.session != session.id:
             raise RuntimeError(f"session {session.id} met rank 0 of session {record.session}")
-    return Joined(record.run_id, verifier.stages if record.ancestors else [])
+        if record.seed != session.seeding.seed:
+            raise RuntimeError(f"rank {group.rank} has not seen the session whose seed rank 0 goes on with")
+    return Joined(record.run_id, word["recovers"], verifier.stages if record.ancestors else [])
 
 
-def run_id_after(head: SessionRecord | None, session: Session) -> str:
-    """A first session takes the controller's, so the id holds even if it dies before it has written anything."""
-    return head.run_id if head else (session.assignment and session.assignment.run_id) or uuid.uuid4().hex
+def _recovers(directory: RunDirectory, now: SessionRecord) -> bool:
+    with contextlib.suppress(DamagedError, IndexError):
+        before = directory.session(now.ancestors[0].session)
+        return bool(now.job) and (before.job, before.code, before.args) == (now.job, now.code, now.args)
+    return False
 
 
 def record_healing(session: Session, directory: RunDirectory, code: str, *, take_over: bool) -> None:
@@ -79,12 +85,14 @@ def _lead(
     head = origin.head
     record = SessionRecord(
         session=session.id,
-        run_id=run_id_after(head, session),
+        run_id=head.run_id if head else session.run_id,
         created=time.time(),
         root=head.root if head else number,
         ancestors=origin.ancestors,
         workers=session.workers,
-        seed=session.settings.seed,
+        job=session.assignment.run_id if session.assignment else None,
+        seed=session.seeding.seed,
+        own_seed=session.seeding.own_seed,
         threads=tf.config.threading.get_intra_op_parallelism_threads() or None,
         args=tuple(sys.argv[1:]),
         code=code,
@@ -93,6 +101,10 @@ def _lead(
     )
     directory.write_session(record)
 
+    if session.assignment and session.seeding.drawn and not session.assignment.survivors:
+        option = "spec.seed" if session.settings.job else "--seed"
+        message = f"this run has drawn the seed {record.seed}: give that as {option} to repeat it"
+        session.announce("SeedDrawn", message, warning=False)
     step = origin.checkpoint.step if origin.checkpoint else 0
     for damage in origin.damage:
         session.announce("CheckpointDamaged", f"{damage}: falling back to step {step}")

@@ -1,6 +1,6 @@
 """What a stage does with the checkpoints that earlier sessions have left, and what an edit since means. No I/O."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -31,7 +31,9 @@ class StageCall:
     sharded_input: bool
     """Whether each rank reads data of its own, which another number of workers divides differently."""
     work: Call | None = None
-    """With its model and data, where those can be compared with the checkpoint's."""
+    """With its model, where that can be compared with the checkpoint's."""
+    other_data: Sequence[str] = ()
+    """The names of the inputs that are not those of the checkpoint."""
 
 
 @dataclass(frozen=True)
@@ -66,15 +68,11 @@ def plan_resume(call: StageCall, manifests: Mapping[int, Manifest], position: Po
     edits = ", ".join(f"{key} {saved_arguments.get(key)} -> {call.arguments[key]}" for key in sorted(edited))
 
     notices = []
-    if (now := call.work) and (before := saved.calls[-1] if saved.calls else None):
-        if before.model != now.model and before.model.split()[:1] == now.model.split()[:1]:  # the same Keras
-            edits = ", ".join(filter(None, [edits, "other settings of the model's layers"]))
-        if before.data != now.data and not edited & _INPUT_ARGUMENTS:
-            message = (
-                f"stage {call.stage + 1} has other data than it was saved with, and takes that checkpoint all the "
-                "same: if it is meant to train another model, start again with `rerail run --fresh`"
-            )
-            notices.append(Notice(reason="Edited", message=message))
+    now, before = call.work, saved.calls[-1] if saved.calls else None
+    if now and before and before.model != now.model and before.model.split()[:1] == now.model.split()[:1]:  # one Keras
+        edits = ", ".join(filter(None, [edits, "other settings of the model's layers"]))
+    if not edited & _INPUT_ARGUMENTS:
+        edits = ", ".join(filter(None, [edits, *(f"other {name}" for name in call.other_data)]))
     if saved.first_step not in (None, call.step):
         message = (
             f"a stage with no checkpoint ran again and ended at step {call.step}, not {saved.first_step}; "

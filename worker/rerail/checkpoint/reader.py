@@ -53,7 +53,7 @@ class SavedStage:
         """The sums over the stored ranks, each times the weight of its role."""
         ranks = [self._load(f"worker-{rank}", entries) for rank in range(self.manifest.workers if entries else 0)]
         pooled = {}
-        for name, variable, role in entries.values():
+        for name, variable, role, _ in entries.values():
             total = np.sum([of_rank[name] for of_rank in ranks], axis=0, dtype="float64") * weights[role]
             pooled[name] = tf.constant(total.astype(variable.dtype.as_numpy_dtype))
         return pooled

@@ -6,7 +6,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
 import tensorflow as tf
 from pydantic import BaseModel
 
@@ -72,7 +71,7 @@ def _write_locally(snapshot: Snapshot, rank: int, scratch: Path) -> bool:
     # No shard may be empty, or the merged index would number the shards differently.
     bundle.save(scratch / "part", part | {f"rerail/rank-{rank}": rank})
     bundle.save(scratch / f"worker-{rank}", snapshot.own | snapshot.arrays | {"rerail/rank": rank})
-    finite = all(_is_finite(np.asarray(it)) for it in part.values() if it.dtype.is_floating)
+    finite = snapshot.are_sound(part)
     large = heap.is_large(snapshot)
     part.clear()
     snapshot.shared.clear()  # while these are held, each update of a variable has to copy it
@@ -97,8 +96,3 @@ def commit(directory: RunDirectory, session: Session, manifest: Manifest, receip
 
 def _upload(directory: RunDirectory, manifest: Manifest, sources: dict[str, Path]) -> dict[str, FileRecord]:
     return {name: stores.upload(directory.store, path, f"{manifest.name}/{name}") for name, path in sources.items()}
-
-
-def _is_finite(array: np.ndarray) -> bool:
-    """Without TensorFlow, whose first op of each kind takes tens of milliseconds, and without a temporary array."""
-    return not array.size or bool(np.isfinite(array.min()) and np.isfinite(array.max()))

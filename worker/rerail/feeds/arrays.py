@@ -45,6 +45,8 @@ def split(data: Nest, fraction: float) -> tuple[Nest, Nest]:
 class Arrays(Source):
     """Rows in memory or in a mapped file, in a seeded order."""
 
+    known_by = "arrays"
+
     def __init__(self, data: Nest, place: Place, *, batch_size: int, shuffle: bool | str) -> None:
         self._data, self._place, self._batch_size, self._shuffle = data, place, batch_size, shuffle
         self._rows = self.size = rows.count(data)
@@ -59,6 +61,9 @@ class Arrays(Source):
         spec = rows.spec_of(self._gather(np.arange(1)))
         even = self._rows % self._batch_size == 0 and self._batch_size % self._place.workers == 0
         return rows.with_rows(spec, self._batch_size // self._place.workers) if even else spec
+
+    def held(self) -> Nest:
+        return self._data
 
     def open(self, number: int) -> None:
         self._key, self._index = self._place.key(number), 0

@@ -29,6 +29,9 @@ class GlobalDataset(Source):
         self.functions = pipelines.functions(dataset)
         self._batched = pipelines.makes_batches(dataset, pipelines.op_types(self.functions))
         self._zipped = pipelines.zips_batches(dataset)
+        used = [it for function in self.functions for it in function.variables]
+        # A callback may set a variable before the first batch is read, and a stage that is skipped calls none.
+        self.known_by = "first read" if all(map(variables.is_random, used)) else "arrays"
         self._iterator: tf.data.Iterator = None
         self._shares_state = False
         """Whether one pass's iterator could disturb the next one's."""
@@ -82,6 +85,10 @@ class GlobalDataset(Source):
         if uncut or not all(size and self._own_rows(size) for size in sizes):
             return rows.with_rows(spec, None)
         return rows.each(lambda leaf: rows.with_rows(leaf, self._own_rows(leaf.shape[0])), spec)
+
+    def held(self) -> Nest:
+        """Not its counts, nor the names of its files, which may have moved."""
+        return [it for it in pipelines.constants(self._dataset) if it.shape.rank and it.dtype != tf.string]
 
     def _own_rows(self, size: int) -> int | None:
         return None if size % self._place.workers else size // self._place.workers

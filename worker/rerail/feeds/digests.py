@@ -82,6 +82,10 @@ def is_part_of_training(value: object) -> bool:
     return bool(bases) and not any(it.__name__ in ("PyDataset", "Sequence", "ImageDataGenerator") for it in bases)
 
 
+def checksum_of_bytes(array: np.ndarray) -> int:
+    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view("uint8").data)
+
+
 def _checksum(value: object) -> int:
     return zlib.crc32(repr(value).encode(errors="replace"))
 
@@ -90,10 +94,7 @@ def _of_array(array: np.ndarray) -> Digest:
     whole = array.nbytes <= _LIMIT and (array.dtype.kind != "O" or array.size <= _SAMPLE)
     # Evenly spaced places could all fall on one column, such as the black corner of each image.
     read = array if whole else array.flat[np.random.default_rng(0).integers(array.size, size=_SAMPLE)]
-    if array.dtype.hasobject:
-        checksum = of(read.ravel().tolist(), 3).checksum
-    else:
-        checksum = zlib.crc32(np.ascontiguousarray(read).reshape(-1).view("uint8").data)
+    checksum = of(read.ravel().tolist(), 3).checksum if array.dtype.hasobject else checksum_of_bytes(read)
     return Digest(_checksum((checksum, array.shape, array.dtype.str)), whole and array.dtype.kind in "biuf")
 
 

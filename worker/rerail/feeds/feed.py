@@ -5,11 +5,12 @@ import dataclasses
 import time
 from typing import Protocol
 
+import numpy as np
 import tensorflow as tf
 
-from rerail.aliases import Nest, NestSpec
+from rerail.aliases import Json, Nest, NestSpec
 from rerail.errors import RerailError
-from rerail.feeds import rows
+from rerail.feeds import rows, summaries
 from rerail.feeds.position import Position
 from rerail.feeds.source import Gather, Source
 
@@ -54,6 +55,9 @@ class Feed:
         self._reading = False
         self.replay_seconds = 0.0
         """How long reading up to here again would take, at least."""
+        self.summary: Json = None
+        """What tells its data from other data, once that is known."""
+        self._summary_due = False
         self._last: Nest = None
         self._lost: list[str] = []
         self._expected: str | None = None
@@ -100,6 +104,22 @@ class Feed:
         if batch is None:
             raise self._empty()
         return self._weighted(batch)
+
+    def summarize(self) -> None:
+        """Before any batch is read. Every rank must ask."""
+        self._summarize(None if self.source.known_by == "arrays" else self.source.example())
+
+    def summarize_when_cheap(self) -> None:
+        """Likewise, but a pipeline is not started for it: its first batch is read for training anyway."""
+        if self.source.known_by == "first read":
+            self._summary_due = True
+        else:
+            self.summarize()
+
+    def _summarize(self, first: rows.Batch | None) -> None:
+        class_weights = np.array(sorted((self._class_weight or {}).items()), "float32")
+        self.summary = summaries.of([self.source.held(), first and first.whole, class_weights])
+        self._summary_due = False
 
     def _weighted(self, batch: rows.Batch) -> rows.Batch:
         if self._class_weight is None:
@@ -167,6 +187,8 @@ class Feed:
             return None
         if self.source.same_on_all_ranks and batch.whole is not None and self.batch == 0:
             self._compare(batch)
+        if self._summary_due and not (self._number or self._index):
+            self._summarize(batch)
         self._check_resume(batch)
         self._note_balance(batch)
         self._index, self.batch, self._last = self._index + 1, self.batch + 1, _identity(batch)

@@ -2,11 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import tensorflow as tf
 
-from rerail.aliases import Json, NestSpec
+from rerail.aliases import Json, Nest, NestSpec
 from rerail.feeds import randomness, rows
 from rerail.feeds.attributes import Attributes
 from rerail.feeds.position import Journal, Position
@@ -75,6 +75,8 @@ class Source(ABC):
     """Why every worker does the costly part of the reading, or some of it, for all rows."""
     replays_earlier_passes = False
     """Whether a pass depends on the passes before it."""
+    known_by: Literal["arrays", "example", "first read"] = "example"
+    """What tells it from other data: `held` alone, or that and a first batch, which may be costly to read twice."""
 
     @abstractmethod
     def spec(self) -> NestSpec:
@@ -91,6 +93,10 @@ class Source(ABC):
         """A first batch, before any pass is opened. It changes none of the batches that follow."""
         self.open(0)
         return self.read()
+
+    def held(self) -> Nest:
+        """The arrays that it takes its rows from, where those are known."""
+        return ()
 
     def begin_call(self) -> None:  # noqa: B027
         """A `fit`, an `evaluate` or a validation begins."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import keras
 import tensorflow as tf
 
+from rerail import refusals
 from rerail.aliases import Input, Model
 from rerail.errors import RerailError
 from rerail.feeds import inputs, randomness
@@ -20,8 +21,8 @@ def prepared(model: Model, call: str) -> Iterator[None]:
     """Checks a model and makes its variables plain. The script's random state is as before when this ends."""
     if not isinstance(model, (adapter := adapters.of(model)).keras.Model):
         raise RerailError(f"rerail.{call} takes a Keras model first, not a {type(model).__name__}")
-    if keras.backend.backend() != "tensorflow":
-        raise RerailError(f"Keras runs on {keras.backend.backend()}: set KERAS_BACKEND=tensorflow")
+    if problem := refusals.other_backend(keras.backend.backend()):
+        raise RerailError(problem)
     if not adapter.is_compiled(model):
         raise RerailError(f"call model.compile() before {call}")
     with contextlib.ExitStack() as stack:

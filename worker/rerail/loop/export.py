@@ -26,7 +26,7 @@ def export(model: Model, name: str = "model") -> str:
 
 
 def after_script() -> str | None:
-    """Exports the last model unless the script has exported one. Returns the export's folder."""
+    """Exports the last model, unless the script has exported one or its weights are not finite. Returns the folder."""
     run = runs.current()
     if not run.directory:
         other = " or model.fit" if run.takes_over() else ", and its model.fit is not taken over (see --take-over)"
@@ -34,7 +34,10 @@ def after_script() -> str | None:
             "NothingTrained", f"the script never called rerail.fit{other}, so nothing was checkpointed"
         )
     if not run.exported and run.last_model is not None:
-        _export(run.last_model, "model", strict=False)
+        if run.last_soundness is None or run.last_soundness.weights_are_sound():
+            _export(run.last_model, "model", strict=False)
+        else:
+            run.session.announce("NotExported", "the model is not exported, because its weights are NaN or infinite")
     return export_name(run.session.id) if run.exported else None
 
 

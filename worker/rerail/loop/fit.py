@@ -81,6 +81,7 @@ def fit(
             validation = Validation(run, Evaluation(model, run.group, seeds), stack.enter_context(opening), passed)
 
         hooks = Callbacks(callbacks, run.session, model, verbose=verbose, epochs=epochs, steps=feed.steps, fit=True)
+        soundness = None
         if placement.epochs:
             arguments: Arguments = {
                 "batch_size": batch_size and int(batch_size),
@@ -88,11 +89,12 @@ def fit(
             }
             loop = EpochLoop(run, model, feed, hooks, validation, seeds, arguments, placement, script_random)
             stack.callback(loop.stage.close)
+            soundness = loop.stage.state.variables.soundness
             loop.run(range(0, epochs + 1, validation_freq) if isinstance(validation_freq, int) else validation_freq)
         else:
             feed.source.begin_call()
             _fit_no_epochs(run, hooks)
-    run.last_model = model
+    run.last_model, run.last_soundness = model, soundness
     return hooks.history
 
 

@@ -30,6 +30,7 @@ from rerail.rundir.records import Call, Manifest
 from rerail.session import call_site, identity
 from rerail.session.code_hash import code_hash
 from rerail.session.identity import Session
+from rerail.state.finite import Soundness
 
 T = TypeVar("T")
 
@@ -51,7 +52,9 @@ class Run:
         self.group = _group_of(session)
         self.directory: RunDirectory | None = None
         """Set once the ranks have joined."""
-        self.run_id = uuid.uuid4().hex
+        self.run_id = session.run_id
+        self.recovers = False
+        """Whether only a fault lies between the checkpoint and this session, and no edit or new start."""
         self.stage_ends: list[CheckpointName] = []
         """The last checkpoint of each stage that the script has finished."""
         self.calls: dict[int, Call] = {}
@@ -67,11 +70,15 @@ class Run:
         self.model_files: set[str] = set()
         """The paths of the stages' `ModelCheckpoint` callbacks."""
         self.last_model: Model | None = None
+        self.last_soundness: Soundness | None = None
+        """That model's."""
         self.exported = False
         self.left_a_loop = False
         """Whether the script has left a `batches` loop before its end."""
         self.open_calls = 0
         """The `fit`, `evaluate` and `batches` calls that are under way."""
+        self.local_fits = 0
+        """The calls of Keras's own `fit` that are under way."""
         self.takes_over: Callable[[], bool] = lambda: False
         """Whether `model.fit` means `rerail.fit` in this run."""
         self._saved: dict[int, StoredCheckpoint] = {}
@@ -89,8 +96,9 @@ class Run:
     @property
     def seed(self) -> int:
         """The script's own, if it has set one."""
-        own = adapters.loaded()[-1].script_seed()
-        return self.session.settings.seed if own is None else own
+        seeding = self.session.seeding
+        own = variables.tensorflow_seed() if seeding.own_seed == "tensorflow" else adapters.loaded()[-1].script_seed()
+        return seeding.seed if own is None else own
 
     @contextlib.contextmanager
     def collective_call(self, *, defer_join: bool = False) -> Iterator[contextlib.ExitStack]:
@@ -167,6 +175,7 @@ class Run:
             return
         joined = join.join(session, self.directory, self.group, self._code or "", take_over=self.takes_over())
         self.run_id, self._saved = joined.run_id, {stored.manifest.stage: stored for stored in joined.stages}
+        self.recovers = joined.recovers
         if self.healer:
             self.healer.memory.run_id = self.run_id
         step = joined.stages[-1].name.step if joined.stages else 0
@@ -186,7 +195,7 @@ class Run:
         if latest and latest.step > healer.memory.backup.manifest.step:
             # Its callbacks would take their files back to before that checkpoint, which a restart may yet need.
             healer.give_up("the last backup is older than the last checkpoint")
-        self.run_id = healer.memory.run_id
+        self.run_id, self.recovers = healer.memory.run_id, True
         for name in filter(None, map(CheckpointName.parse, healer.memory.backup.manifest.earlier)):
             with StoredCheckpoint(directory, name, session.folders.scratch()) as stored:
                 stored.verify()
@@ -231,6 +240,7 @@ class Run:
         directory.prepare()
         self._lock.enter_context(directory.exclusively())
         self.session.begin_alone(session_id(directory.newest_number() + 1, uuid.uuid4().hex), str(directory))
+        self.session.follow(directory.head()[0])
 
 
 def _group_of(session: Session) -> Group:
@@ -249,10 +259,7 @@ def current() -> Run:
 def run_id() -> str:
     """An id that stays the same in every session of the run, as an experiment tracker needs."""
     run = current()
-    if run.directory or not (location := run.session.settings.directory):
-        return run.run_id
-    head, _ = RunDirectory.at(location).head(before=session_number(run.session.id))
-    return join.run_id_after(head, run.session)
+    return run.run_id if run.directory else run.session.run_id
 
 
 def strategy() -> tf.distribute.Strategy:

@@ -14,10 +14,12 @@ from rerail.checkpoint.reader import SavedStage
 from rerail.feeds.feed import Feed
 from rerail.feeds.source import STATE_LIMIT
 from rerail.healing.backup import HeldStage
+from rerail.loop import data_edits
 from rerail.loop.backups import Backups
 from rerail.loop.placement import Placement
 from rerail.loop.progress import ProgressReporter, StepTime
 from rerail.loop.run import Run
+from rerail.loop.weight_watch import WeightWatch
 from rerail.protocol import Exit
 from rerail.rundir.records import Arguments, Manifest
 from rerail.state.snapshot import InputPlace
@@ -52,7 +54,10 @@ class Stage:
         if saved and run.shifted and not saved.resized:
             state.script_random.take_from(saved.record)
         work = None if placement.reloaded else run.calls.get(self.cursor.stage)
-        call = StageCall(self.cursor.stage, self.cursor.step, self._arguments, run.group.workers, sharded, work)
+        other_data = data_edits.other_data(run, state.data, saved, work)
+        call = StageCall(
+            self.cursor.stage, self.cursor.step, self._arguments, run.group.workers, sharded, work, other_data
+        )
         self.resume_plan = plan_resume(call, run.manifests(), saved.record.position if saved else None)
         for notice in self.resume_plan.notices:
             self._session.announce(notice.reason, notice.message)
@@ -70,6 +75,8 @@ class Stage:
         self.healer = run.healer if self.checkpointer and run.open_calls == 1 else None
         self.backups = Backups(self.healer, self._session, run.group, state, feed) if self.healer else None
         self.progress = ProgressReporter(self._session.line, self.cursor, self.checkpointer)
+        spoilt_step = saved.manifest.spoilt_step if saved else None
+        self._weights = WeightWatch(run, state.variables.soundness, self.checkpointer, spoilt_step)
 
     def warn_if_new(self, reason: str, message: str, *, warning: bool = True) -> None:
         """Says something about the script once in a run, not once in a session."""
@@ -141,6 +148,7 @@ class Stage:
             took = dataclasses.replace(took, seconds=took.seconds - copying)
         if not self._session.is_newcomer:
             self.progress.note_step(rows, took, logs, steps)
+            self._weights.note_step(logs)
         if self._first_step in [it + 1 - _STEPS_BEFORE_COMPARING for it in made]:
             with self._run.group.aside():
                 self._diverged()
@@ -200,6 +208,7 @@ class Stage:
             finished=finished,
             workers=self._session.workers,
             created=time.time(),
+            spoilt_step=self._weights.since,
             logs={name: value for name, value in scalars(self.epoch_logs).items() if math.isfinite(value)},
             plan=self._arguments,
             earlier=tuple(map(str, self._run.stage_ends)),
@@ -233,6 +242,8 @@ class Stage:
         A stage that made no step saves nothing, since a checkpoint is named by its step and the stage before has it.
         """
         self._end_backups()
+        if self._run.group.rank == 0 and (self.resume_plan.action != "skip" or self._weights.since is not None):
+            self._weights.look()
         if isinstance(self.saved, SavedStage) and self.resume_plan.action == "skip":
             self._run.stage_ends.append(self.saved.stored.name)
             self.progress.note_logs(self.epoch_logs)
@@ -243,12 +254,14 @@ class Stage:
             self.checkpointer.flush()
             self._run.stage_ends.append(manifest.name)
             self._session.folders.pull_files()
+        self._weights.tell()
         self.state.variables.unite_seeds()
         cursor = self.cursor
         self.progress.send(stage=cursor.stage, epoch=cursor.epoch, epochs=self.epochs, total_steps=cursor.step)
 
     def close(self) -> None:
         """Also after an exception, which the script may catch before it begins another stage."""
+        self._weights.tell()
         self.cursor.stage += 1
         self._end_backups()
         self._session.line.hold_pauses(False)

@@ -40,8 +40,12 @@ def install(adapter: Adapter) -> None:
                 return overrides.with_keras_arguments(fit, keras_fit.value, model, positional, named)
             message = "a fit outside the main thread runs on each worker alone, and is not checkpointed"
             run.session.announce("NotTakenOver", message)
-        with _alone(model):
-            return keras_fit.value(model, *positional, **named)  # type: ignore[operator]
+        run.local_fits += 1
+        try:
+            with _alone(model):
+                return keras_fit.value(model, *positional, **named)  # type: ignore[operator]
+        finally:
+            run.local_fits -= 1
 
     @functools.wraps(keras_evaluate.value)  # type: ignore[arg-type]
     def model_evaluate(model: Model, /, *positional: object, **named: object) -> Any:

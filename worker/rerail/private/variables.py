@@ -80,8 +80,15 @@ def with_thread_state(function: Callable[..., Any], states: Sequence[threading.l
 
 def local(variable: AnyVariable) -> tf.Variable:
     """This worker's own `tf.Variable` behind a Keras variable, one that casts itself, or a mirrored one."""
-    variable = variable.value if isinstance(variable, backend.Variable) else vars(variable).get("_variable", variable)
-    return variable.values[0] if isinstance(variable, tf.distribute.DistributedValues) else variable
+    return _unwrapped(variable).values[0] if is_mirrored(variable) else _unwrapped(variable)
+
+
+def is_mirrored(variable: AnyVariable) -> bool:
+    return isinstance(_unwrapped(variable), tf.distribute.DistributedValues)
+
+
+def _unwrapped(variable: AnyVariable) -> tf.Variable:
+    return variable.value if isinstance(variable, backend.Variable) else vars(variable).get("_variable", variable)
 
 
 def is_variable(thing: object) -> bool:
@@ -129,6 +136,10 @@ def is_seed(variable: AnyVariable) -> bool:
 def is_generator_state(variable: AnyVariable) -> bool:
     """A `tf.random.Generator`'s, which Keras 2's random layers draw from."""
     return "StateVar" in variable.name and variable.dtype == tf.int64
+
+
+def is_random(variable: AnyVariable) -> bool:
+    return is_seed(variable) or is_generator_state(variable)
 
 
 class Use(NamedTuple):

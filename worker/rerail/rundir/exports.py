@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 
 from rerail.errors import RerailError
 from rerail.protocol import SESSION_PATTERN
-from rerail.rundir import outages, stores
+from rerail.rundir import outages, spoilt, stores
 from rerail.rundir.directory import RunDirectory
 from rerail.rundir.names import export_name
 
@@ -40,11 +40,17 @@ def exported(store: stores.Store, folder: str) -> list[str]:
     return []
 
 
-def publish(directory: RunDirectory, session: str) -> str:
-    """Copies a session's export to `export/`. Returns what keeps the whole model from being there, if anything."""
-    store, folder = directory.store, export_name(session)
-    if not (names := exported(store, folder)):
-        return _without_a_model(directory)
+def publish(directory: RunDirectory, session: str, job: str | None = None) -> str:
+    """Copies a session's export to `export/`. Returns what keeps a whole, sound model from being there, if anything."""
+    folder, advice = export_name(session), spoilt.of_run(directory, job)
+    if not (names := exported(directory.store, folder)):
+        return _without_a_model(directory, advice)
+    problem = _copy(directory, folder, names)
+    return f"{problem or f'the script has exported to {directory}/{PUBLISHED}'}, but {advice}" if advice else problem
+
+
+def _copy(directory: RunDirectory, folder: str, names: list[str]) -> str:
+    store = directory.store
     copies = _copies(store, folder)
     if taken := _in_the_way(store, [*names, _INDEX], copies):
         return f"the model is in {directory}/{folder}, because rerail did not write {taken} and leaves it alone"
@@ -64,8 +70,10 @@ def withdraw(store: stores.Store) -> None:
     _remove(store, _copies(store, None))
 
 
-def _without_a_model(directory: RunDirectory) -> str:
+def _without_a_model(directory: RunDirectory, advice: str | None) -> str:
     stale = f" ({directory}/{PUBLISHED} is from an earlier session)" if exported(directory.store, PUBLISHED) else ""
+    if advice:
+        return f"no model was exported{stale}, because {advice}"
     if not (latest := directory.latest()):
         return f"no model was exported{stale}, and there is no checkpoint"
     return (

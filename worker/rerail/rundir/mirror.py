@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import threading
 from pathlib import Path
 
@@ -35,6 +36,11 @@ class Mirror:
             self._synced = {name: versions for name, versions in self._synced.items() if (self.folder / name).exists()}
             self._note()
             self._oldest.touch()
+            left = {path: path.stat() for path in self.folder.rglob("*") if path.is_file()}
+            if left:  # cleaners go by the time of the last read, write or change of mode
+                os.utime(self._oldest, (min(min(it.st_atime, it.st_mtime) for it in left.values()),) * 2)
+            for path, facts in left.items():
+                path.chmod(facts.st_mode)
         return cleaned
 
     def mend_if_cleaned(self) -> None:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -17,6 +17,8 @@ CheckpointId = Annotated[str, Field(pattern=f"^{CHECKPOINT_PATTERN}$")]
 FileName = Annotated[str, Field(pattern=r"^[a-z][a-z0-9.-]*$")]  # no separators: a manifest cannot point outside
 Arguments = dict[str, float | int | str | None]
 """Those of a stage's arguments whose edit matters, by name."""
+OwnSeed = Literal["keras", "tensorflow"]
+"""Whose global seed counts as the script's own, and so orders the data. Setting Keras's sets TensorFlow's too."""
 
 
 def _seal(body: dict[str, Any]) -> str:
@@ -75,7 +77,10 @@ class SessionRecord(Record):
     """Newest first. The first names the checkpoint that this session resumed from."""
     workers: int | None = None
     """None in the record of a fresh start or a rollback, which trains nothing."""
+    job: str | None = None
+    """The id of the TrainingJob, or of the `rerail run`, that began it."""
     seed: int | None = None
+    own_seed: OwnSeed = "keras"
     threads: int | None = None
     args: tuple[str, ...] | None = None
     code: str | None = None
@@ -127,6 +132,9 @@ class Manifest(Record):
     workers: int
     created: float
     finite: bool = True
+    """Whether the weights and the optimizers' variables are."""
+    spoilt_step: int | None = None
+    """If the weights are NaN or infinite, the first step after which they were found so."""
     logs: dict[str, float] = {}
     """The last whole epoch's metrics."""
     plan: Arguments = {}

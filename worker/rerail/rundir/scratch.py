@@ -8,13 +8,14 @@ import stat
 import tempfile
 import uuid
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from rerail.rundir import outages
 
 
-class _Folder(NamedTuple):
+@dataclass
+class _Folder:
     location: str
 
 

@@ -3,15 +3,18 @@
 import json
 import os
 import sys
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 
 from rerail.messages import Announced, Launch, Ready
 from rerail.protocol import Assignment, Exit, Notice, Settings
 from rerail.rundir import outages
+from rerail.rundir.records import SessionRecord
 from rerail.session import call_site
 from rerail.session.agent_line import AgentLine
 from rerail.session.folders import Folders
+from rerail.session.seeds import Seeding
 from rerail.text import plain
 
 
@@ -24,6 +27,9 @@ class Session:
         """Its `directory` is empty until there is a run directory."""
         self.id = launch.assignment.session if launch else ""
         self.secret = launch.secret if launch else ""
+        self.run_id = (launch and launch.assignment.run_id) or uuid.uuid4().hex
+        """A first session takes the controller's, so the id holds even if it dies before it has written anything."""
+        self.seeding = Seeding.of(self.settings.seed, None, self.run_id)
         self.line = line or AgentLine()
         self.line.catching_up = bool(
             launch and (launch.assignment.survivors or (self.is_understudy and self.workers > 1))
@@ -53,6 +59,11 @@ class Session:
     def is_newcomer(self) -> bool:
         """Whether this process was started in a healing, and has not come to where the survivors stand."""
         return self.line.catching_up
+
+    def follow(self, head: SessionRecord | None) -> None:
+        """Takes over the run's id and seed from the session before, if there is one."""
+        self.run_id = head.run_id if head else self.run_id
+        self.seeding = Seeding.of(self.settings.seed, head, self.run_id)
 
     def move_to(self, assignment: Assignment) -> None:
         """Makes a survivor a member of the session that heals."""
@@ -106,7 +117,8 @@ class Session:
         elif self.rank == 0 and message not in self._announced:
             self._announced.add(message)
             notice = Notice(reason=reason, message=plain(message), warning=warning)
-            print(f"rerail: {'warning: ' if warning else ''}{notice.message}", file=sys.stderr, flush=True)
+            text = f"{'warning: ' if warning else ''}{notice.message}"
+            print(*(f"rerail: {line}" for line in text.splitlines()), sep="\n", file=sys.stderr, flush=True)
             self.line.send(Announced(notice=notice))
 
 

@@ -27,8 +27,8 @@ class DataState:
         holders: Iterable[object] = (),
     ) -> None:
         """`holders` are objects, such as callbacks, that may have tables as attributes."""
-        self._training, self._feeds = training, [training, validation] if validation else [training]
-        self.tables = LookupTables(step, [it for feed in self._feeds for it in feed.source.functions], holders)
+        self._training, self.feeds = training, [training, validation] if validation else [training]
+        self.tables = LookupTables(step, [it for feed in self.feeds for it in feed.source.functions], holders)
 
     @property
     def draws_in_background(self) -> bool:
@@ -37,13 +37,16 @@ class DataState:
 
     def attributes(self, arrays: Arrays) -> Json:
         states = {}
-        for feed in self._feeds:
+        for feed in self.feeds:
             if attributes := feed.source.attributes:
                 try:
                     states[feed.name] = values.encode(tuple(attributes.changes()), arrays)
                 except TypeError as error:
                     raise RerailError(f"the state of the {feed.name} holds {error}, which cannot be saved") from None
         return values.dict_of(states)
+
+    def summaries(self) -> dict[str, Json]:
+        return {feed.name: feed.summary for feed in self.feeds if feed.summary is not None}
 
     def next_batch(self) -> str | None:
         """The fingerprint of the batch that has been read ahead, where an object of the script's has made it."""
@@ -58,7 +61,7 @@ class DataState:
         record = snapshot.record
         self._restore_tables(record, snapshot.arrays)
         states = values.decode(record.data_attributes, snapshot.arrays) or {}
-        for feed in self._feeds:
+        for feed in self.feeds:
             attributes = feed.source.attributes
             lost = attributes.restore(Changes(*states[feed.name])) if attributes and feed.name in states else []
             feed.note_restored(lost, record.next_batch if feed is self._training else None)
@@ -67,7 +70,7 @@ class DataState:
 
     def warn_of_lost(self) -> None:
         """Of attributes that the last restore could not bring back. Otherwise each feed does so at its next read."""
-        for feed in self._feeds:
+        for feed in self.feeds:
             feed.warn_of_lost()
 
     def _restore_tables(self, record: RankRecord, arrays: Mapping[str, np.ndarray]) -> None:

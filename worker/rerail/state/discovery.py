@@ -23,6 +23,8 @@ class Entry(NamedTuple):
     name: str
     variable: AnyVariable
     role: Role
+    is_weight: bool = False
+    """Whether it is a part of the model that would be exported."""
 
 
 class OwnWrites(NamedTuple):
@@ -42,7 +44,7 @@ def own_writes(
     usual = [*model.trainable_variables, *adapter.metric_variables(model)]
     usual += [variable for each in optimizers for variable in adapters.of(each).optimizer_variables(each)]
     usual += [variable for layer in adapter.batch_norms(model) for variable in layer.variables]
-    seeds = [use.variable for use in used if _is_random(use.variable)]
+    seeds = [use.variable for use in used if variables.is_random(use.variable)]
     written = {id(use.variable) for use in used if use.written} - {id(variables.local(it)) for it in (*usual, *seeds)}
     differing = written & dataflow.written_from_rows(step, seeds) if written and step else written - alike
     return OwnWrites(
@@ -57,20 +59,16 @@ def of_model(model: Model, optimizers: list[Optimizer], used: list[Use], alike: 
     for variable in adapter.variables(model):
         own = variables.local(variable)
         role: Role = "statistic" if own.dtype.is_floating else "own"
-        if _is_random(variable):
+        if variables.is_random(variable):
             role = "seed"
         elif variable.trainable or id(variable) in synchronized or id(own) not in written:
             role = "shared"
-        yield Entry(f"model/{variables.path(variable)}", variable, role)
+        yield Entry(f"model/{variables.path(variable)}", variable, role, is_weight=True)
     for optimizer in optimizers:
         for variable in adapters.of(optimizer).optimizer_variables(optimizer):
             yield Entry(f"optimizer/{variables.path(variable)}", variable, "shared")
     yield from (Entry(f"metrics/{variables.path(it)}", it, "total") for it in adapter.metric_variables(model))
     yield keras_seed()
-
-
-def _is_random(variable: AnyVariable) -> bool:
-    return variables.is_seed(variable) or variables.is_generator_state(variable)
 
 
 def keras_seed() -> Entry:
@@ -83,13 +81,13 @@ def of_step(used: list[Use]) -> Iterator[Entry]:
         # One that the step only reads may be set by a callback, as a loss's weight or a target network is.
         role: Role = "own" if written or variable.shape.num_elements() <= _SMALL else "shared"
         name = f"step/{variable.name.removesuffix(':0')}"
-        yield Entry(name, variable, "seed" if _is_random(variable) else role)
+        yield Entry(name, variable, "seed" if variables.is_random(variable) else role)
 
 
 def of_tracked(tracked: Mapping[str, object]) -> Iterator[Entry]:
     for name, thing in tracked.items():
         if variables.is_variable(thing):
-            yield Entry(f"tracked/{name}", thing, "own")
+            yield Entry(f"tracked/{name}", thing, "own", is_weight=getattr(thing, "trainable", False))
         elif isinstance(thing, tf.random.Generator):
             yield Entry(f"tracked/{name}", thing.state, "own")
         elif hasattr(thing, "variables") and not hasattr(thing, "get_state"):
@@ -97,7 +95,8 @@ def of_tracked(tracked: Mapping[str, object]) -> Iterator[Entry]:
             is_optimizer = isinstance(thing, adapter.optimizer_classes)
             for variable in adapter.optimizer_variables(thing) if is_optimizer else thing.variables:
                 path = getattr(variable, "path", variable.name)
-                yield Entry(f"tracked/{name}/{path}", variable, _role_in(thing, variable))
+                role = _role_in(thing, variable)
+                yield Entry(f"tracked/{name}/{path}", variable, role, is_weight=role != "metric" and not is_optimizer)
 
 
 def _role_in(holder: object, variable: AnyVariable) -> Role:

@@ -1,5 +1,6 @@
 """A rank's state as one value."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -53,6 +54,8 @@ class RankRecord:
     """The fingerprint of the batch that such an object gave next, to check a resume by."""
     tables: Json = None
     """The contents of mutable lookup tables."""
+    summaries: dict[str, Json] | None = None
+    """Of each input that has one, by its name, to tell whether a later session has other data."""
 
     # The rest is only in the record of a `fit`.
     callbacks: Json = None
@@ -85,3 +88,5 @@ class Snapshot:
     """The state of a tf.data iterator, where there is one that can be saved."""
     finished: bool = False
     """Whether this is the state in which its stage ended."""
+    are_sound: Callable[[Mapping[str, tf.Tensor]], bool] = lambda _: True
+    """Whether some of its variables are free of NaN and infinity. That takes long, so its writer asks."""

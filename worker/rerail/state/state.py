@@ -62,11 +62,12 @@ class State:
             callbacks=place.noted.callbacks,
             next_batch=None if finished else self.data.next_batch(),
             tables=values.encode(self.data.tables.capture(), arrays),
+            summaries=self.data.summaries(),
         )
         record = self._fit.added_to(record, arrays) if self._fit else record
         part = self.variables.shared if whole else self.variables.part_of_shared()
         shared, own = _read([it for it in part if it.name not in diverged]), _read(unshared)
-        return Snapshot(record, shared, own, arrays, place.iterator, finished)
+        return Snapshot(record, shared, own, arrays, place.iterator, finished, self.variables.soundness.are_sound)
 
     def restore(self, snapshot: Snapshot) -> None:
         """All but the input's place, which its feed resumes."""

@@ -1,5 +1,6 @@
 """Reading and writing variables without a copy, whatever strategy is around."""
 
+import zlib
 from collections.abc import Iterable
 
 import numpy as np
@@ -7,6 +8,7 @@ import tensorflow as tf
 
 LARGE = 1 << 18
 """From so many elements on, a copy costs more than another eager op or two."""
+_FINGERPRINT_SIZE = 4096
 
 
 def read(variables: Iterable[tf.Variable]) -> list[tf.Tensor]:
@@ -17,6 +19,17 @@ def read(variables: Iterable[tf.Variable]) -> list[tf.Tensor]:
 def assign(variables: Iterable[tf.Variable], values: Iterable[tf.Tensor | np.ndarray]) -> None:
     for variable, value in zip(variables, values, strict=True):
         tf.raw_ops.AssignVariableOp(resource=variable.handle, value=tf.convert_to_tensor(value, variable.dtype))
+
+
+def fingerprint(value: tf.Tensor) -> int:
+    """Of evenly spaced elements of a large tensor, since training waits for this."""
+    stride = (size := value.shape.num_elements()) // _FINGERPRINT_SIZE | 1
+    if size >= LARGE:  # sampled where it lies, since NumPy would fetch all of it from a GPU
+        flat = tf.raw_ops.Reshape(tensor=value, shape=[-1])  # Python's slicing takes many times as long
+        begin, end, strides = np.array([[0], [size], [stride]])
+        value, stride = tf.raw_ops.StridedSlice(input=flat, begin=begin, end=end, strides=strides), 1
+    sample = np.asarray(value).reshape(-1)[::stride]
+    return zlib.crc32(repr(sample.tolist()).encode() if sample.dtype.kind == "O" else sample.tobytes())
 
 
 def as_bytes(tensor: tf.Tensor) -> np.ndarray:

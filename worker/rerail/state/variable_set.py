@@ -12,10 +12,10 @@ from rerail.exchange.group import Group
 from rerail.private import variables
 from rerail.state import tensors
 from rerail.state.discovery import Entry, Role
+from rerail.state.finite import Soundness
 from rerail.state.snapshot import VariableSpec
 
 _SEED_STRIDE = 1_000_003
-_FINGERPRINT_SIZE = 4096
 
 
 class VariableSet:
@@ -32,6 +32,7 @@ class VariableSet:
         self.entries = [entry._replace(name=name) for name, entry in zip(names[0], entries, strict=True)]
         self.shared = [entry for entry in self.entries if entry.role == "shared"]
         self.unshared = [entry for entry in self.entries if entry.role != "shared"]
+        self.soundness = Soundness(self.entries)
 
     def specs(self) -> list[VariableSpec]:
         return self._specs
@@ -72,7 +73,7 @@ class VariableSet:
         if self._group.workers == 1:
             return []
         shared = self.shared
-        own = list(map(_fingerprint, tensors.read(entry.variable for entry in shared)))
+        own = list(map(tensors.fingerprint, tensors.read(entry.variable for entry in shared)))
         if len(set(self._group.gather(zlib.crc32(repr(own).encode())))) == 1:
             return []
         return [entry.name for entry, *each in zip(shared, *self._group.gather(own), strict=True) if len(set(each)) > 1]
@@ -112,11 +113,12 @@ def _distinct(found: Iterable[Entry]) -> list[Entry]:
     """A variable that is found twice keeps its first name and role. A name that is taken gets a number."""
     entries: dict[int, Entry] = {}
     names: set[str] = set()
-    for name, variable, role in found:
-        if id(own := variables.local(variable)) not in entries:
+    for entry in found:
+        if id(own := variables.local(entry.variable)) not in entries:
+            name = entry.name
             unique = next(it for n in range(len(names) + 1) if (it := f"{name}_{n}" if n else name) not in names)
             names.add(unique)
-            entries[id(own)] = Entry(unique, own, role)
+            entries[id(own)] = entry._replace(name=unique, variable=own)
     return list(entries.values())
 
 
@@ -131,17 +133,6 @@ def _array(variable: tf.Variable) -> np.ndarray:
 
 def _checksum(array: np.ndarray) -> int:
     return zlib.crc32(np.ascontiguousarray(array).view("uint8").data)
-
-
-def _fingerprint(value: tf.Tensor) -> int:
-    """Of evenly spaced elements of a large tensor, since training waits for this."""
-    stride = (size := value.shape.num_elements()) // _FINGERPRINT_SIZE | 1
-    if size >= tensors.LARGE:  # sampled where it lies, since NumPy would fetch all of it from a GPU
-        flat = tf.raw_ops.Reshape(tensor=value, shape=[-1])  # Python's slicing takes many times as long
-        begin, end, strides = np.array([[0], [size], [stride]])
-        value, stride = tf.raw_ops.StridedSlice(input=flat, begin=begin, end=end, strides=strides), 1
-    sample = np.asarray(value).reshape(-1)[::stride]
-    return zlib.crc32(repr(sample.tolist()).encode() if sample.dtype.kind == "O" else sample.tobytes())
 
 
 def _size(entry: Entry) -> int:

@@ -93,7 +93,7 @@ class _Trial(EagerStep):
 
     def _seeds(self) -> list[tf.Variable]:
         found = [use.variable for use in self.used]
-        return [it for it in found if variables.is_seed(it) or variables.is_generator_state(it)]
+        return list(filter(variables.is_random, found))
 
     def _run(self, data: Nest, spec: NestSpec, numbers: np.ndarray) -> tf.Tensor:
         with (sums := EagerSums(self.group)).failing_together():

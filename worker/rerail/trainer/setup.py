@@ -20,28 +20,32 @@ from rerail.private.patches.saving import Saving
 from rerail.protocol import session_number
 from rerail.rundir.directory import RunDirectory
 from rerail.session import identity
-from rerail.trainer import gpu, meaning, rankless
+from rerail.trainer import backends, gpu, meaning, rankless
 from rerail.trainer.model_files import ModelFiles
+from rerail.trainer.own_loops import OwnLoopWatch
 
 
 def configure(launch: Launch) -> None:
     settings, assignment = launch.settings, launch.assignment
+    session, temporary = identity.current(), Path(launch.temporary)
+    backends.refuse_others(session)
     gpu.prepare(launch)
     directory = RunDirectory.at(settings.directory)
     if directory.store.local and not directory.store.local.is_dir():
         raise RerailError(f"run directory {directory} is gone: restore it from a copy, or start again")
     head, _ = directory.head(before=session_number(assignment.session))
+    session.follow(head)
     # The thread count changes how sums are split, so a run keeps the one it began with.
     threads = head.threads if head and head.threads else settings.threads
     if "TF_NUM_INTRAOP_THREADS" not in os.environ:
         tf.config.threading.set_intra_op_parallelism_threads(threads)
-    keras.utils.set_random_seed(settings.seed)
+    keras.utils.set_random_seed(session.seeding.seed)
     unseeded.mark()
     unseeded.watch_iteration(_say_draws_repeat)
     if settings.deterministic:
         tf.config.experimental.enable_op_determinism()
         xla.allow_with_determinism()
-    session, run, temporary = identity.current(), runs.current(), Path(launch.temporary)
+    run = runs.current()
     strategies.connect(
         run.group, assignment.peers, assignment.rank, on_use=run.note_strategy_collective, on_loss=run.end_for_loss
     )
@@ -63,6 +67,7 @@ def configure(launch: Launch) -> None:
     patch_tuner = functools.partial(tuner.patch, take_over.on_every_rank, files.writing, runs.run_id)
     wrapt.register_post_import_hook(lambda _: patch_tuner(), "keras_tuner")
     legacy_keras.follow_environment()
+    OwnLoopWatch(run).start()
 
 
 def _say_draws_repeat() -> None:

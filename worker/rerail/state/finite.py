@@ -1,0 +1,40 @@
+"""Telling numbers that training has spoilt, by turning them NaN or infinite."""
+
+from collections.abc import Collection, Iterable, Mapping
+
+import numpy as np
+import tensorflow as tf
+
+from rerail.state import tensors
+from rerail.state.discovery import Entry
+
+
+class Soundness:
+    """NaN is never sound. Infinity is sound in a variable that the script has made so, as for a mask."""
+
+    def __init__(self, entries: Iterable[Entry]) -> None:
+        """While the variables hold the script's own values."""
+        floats = [entry for entry in entries if entry.variable.dtype.is_floating and entry.role != "total"]
+        self._weights = {entry.name: entry.variable for entry in floats if entry.is_weight}
+        self._judged = {entry.name for entry in floats if entry.is_weight or entry.role == "shared"}
+        values = zip(self._weights, tensors.read(self._weights.values()), strict=True)
+        self._unbounded = {name for name, value in values if np.isinf(_extremes(value)).any()}
+
+    def weights_are_sound(self) -> bool:
+        return self.are_sound(dict(zip(self._weights, tensors.read(self._weights.values()), strict=True)))
+
+    def are_sound(self, values: Mapping[str, tf.Tensor]) -> bool:
+        """Those of weights and optimizers, by name. A metric may be NaN, as after an overflow in half precision."""
+        judged = ((name, _extremes(value)) for name, value in values.items() if name in self._judged)
+        return all(_is_sound(extremes, name, self._unbounded) for name, extremes in judged)
+
+
+def _is_sound(extremes: np.ndarray, name: str, unbounded: Collection[str]) -> bool:
+    return not np.isnan(extremes).any() if name in unbounded else bool(np.isfinite(extremes).all())
+
+
+def _extremes(value: tf.Tensor) -> np.ndarray:
+    """Without TensorFlow, whose first op of each kind takes tens of milliseconds, and without a temporary array."""
+    array = np.asarray(value)
+    with np.errstate(invalid="ignore"):
+        return np.array([array.min(), array.max()] if array.size else [], "float64")

@@ -1,0 +1,48 @@
+"""Telling a script that trains outside `fit` and `rerail.batches` that nothing of that is shared or saved."""
+
+from rerail.aliases import AnyVariable
+from rerail.loop.run import Run
+from rerail.private import variables
+from rerail.private.patches import own_updates
+from rerail.state import tensors
+
+_UPDATES, _COMPARED = 3, 4
+_LINES = """
+    strategy = rerail.strategy()
+    with strategy.scope():
+        model = rerail.track("model", ...)  # build it here, and compile it if it uses train_on_batch
+        optimizer = rerail.track("optimizer", ...)  # or model.optimizer
+        optimizer.build(model.trainable_variables)
+    step = tf.function(lambda batch: strategy.run(model.train_step, (batch,)))  # or your own step, with its tape
+    for batch in rerail.batches((x, y), epochs=..., batch_size=...):
+        step(batch)"""
+
+
+class OwnLoopWatch:
+    """Gradients alone prove nothing, as a saliency map takes them too. So it waits for their variables to change."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._updates = 0
+        self._seen: dict[int, int] = {}
+        """The fingerprints of a few small variables, by id."""
+
+    def start(self) -> None:
+        own_updates.watch(self._is_wanted, self._note_gradients)
+
+    def _is_wanted(self) -> bool:
+        return self._updates < _UPDATES and not (self._run.open_calls or self._run.local_fits)
+
+    def _note_gradients(self, sources: list[AnyVariable]) -> None:
+        smallest = sorted(map(variables.local, sources), key=lambda it: it.shape.num_elements() or 0)[:_COMPARED]
+        now = dict(zip(map(id, smallest), map(tensors.fingerprint, tensors.read(smallest)), strict=True))
+        self._updates += any(self._seen.get(key, value) != value for key, value in now.items())
+        self._seen |= now
+        if self._updates == _UPDATES:
+            mirrored = variables.is_mirrored(sources[0])
+            workers = self._run.group.workers
+            alone = f"each of the {workers} workers trains alone, and " if workers > 1 and not mirrored else ""
+            message = (
+                f"the script updates weights outside fit, so {alone}nothing of that is checkpointed. Write:{_LINES}"
+            )
+            self._run.session.announce("OwnLoop", message)
