@@ -61,12 +61,12 @@ def test_training_goes_on_while_writes_fail_but_the_job_does_not_succeed_without
 
         (folder / "files/errno").unlink()
         wait_for(lambda: metric(port, "rerail_checkpoint_failing") == 0, "a write to succeed again")
-        (folder / "files/errno").write_text(str(errno.ENOSPC))
+        (folder / "files/errno").write_text(str(errno.EROFS))
         (folder / "files/hurry").touch()
         assert command.wait(120) == 1
     said = (tmp_path / "output").read_text()
     assert "are failing; training goes on" in said
-    assert f"could not save step 500 to {folder}: rank 0: [Errno 28] No space left on device" in said
+    assert f"could not save step 500 to {folder}: rank 0: [Errno 30] Read-only file system" in said
     assert steps_of(folder) == [(1, step) for step in range(1, 501)]
     in_process("checkpoints", "verify", folder)
 

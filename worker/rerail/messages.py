@@ -23,6 +23,8 @@ class Launch(Message):
     assignment: Assignment
     secret: str = Field(repr=False)
     """What all trainers of the job hold, and prove to each other."""
+    backend_is_set: bool
+    """Whether the user has set `KERAS_BACKEND`. Otherwise the agent has, for the standby's import alone."""
     scratch: str
     """A folder of the agent's. It removes the part named after a session when that is over, even after a kill."""
     temporary: str

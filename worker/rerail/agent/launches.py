@@ -1,11 +1,13 @@
 """What an agent gives each new trainer."""
 
 import hmac
+import os
 from pathlib import Path
 
 from rerail.agent.temporary import TemporaryFolders
 from rerail.messages import Launch
 from rerail.protocol import Assignment, Settings
+from rerail.refusals import BACKEND_VARIABLE
 from rerail.rundir import scratch
 
 
@@ -24,6 +26,7 @@ class Launches:
             settings=self._settings,
             assignment=assignment,
             secret=self._secret,
+            backend_is_set=BACKEND_VARIABLE in os.environ,
             scratch=after.scratch if after else str(scratch.name_in(self._home)),
             temporary=self.temporary.name_another(),
         )

@@ -7,8 +7,10 @@ from rerail.refusals import BACKEND_VARIABLE, other_backend
 from rerail.session.identity import Session
 
 
-def refuse_others(session: Session) -> None:
+def refuse_others(session: Session, *, is_set: bool) -> None:
     """Before the script's first line. `os.environ` and `keras.config.set_backend` both end in `os.putenv`."""
+    if not is_set:  # or a script's `setdefault` would go unnoticed
+        del os.environ[BACKEND_VARIABLE]
     put, trainer = os.putenv, os.getpid()
 
     def checked(name: bytes, value: bytes) -> None:

@@ -28,7 +28,7 @@ from rerail.trainer.own_loops import OwnLoopWatch
 def configure(launch: Launch) -> None:
     settings, assignment = launch.settings, launch.assignment
     session, temporary = identity.current(), Path(launch.temporary)
-    backends.refuse_others(session)
+    backends.refuse_others(session, is_set=launch.backend_is_set)
     gpu.prepare(launch)
     directory = RunDirectory.at(settings.directory)
     if directory.store.local and not directory.store.local.is_dir():
