@@ -1,4 +1,4 @@
-"""Reading and writing Kubernetes YAML."""
+"""Reading the user's text, and reading and writing Kubernetes YAML."""
 
 import contextlib
 import json
@@ -54,6 +54,11 @@ def read(file: Path) -> list[Object]:
     if not opened or not all(isinstance(it, dict) for it in opened):
         raise RerailError(f"{file} holds {'something other than' if opened else 'no'} Kubernetes objects")
     return opened
+
+
+def text_of(data: bytes) -> str:
+    """A user's file in UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    return data.decode(json.detect_encoding(data), "replace")
 
 
 def training_job(metadata: Object, spec: Object) -> Object:

@@ -10,7 +10,7 @@ from pydantic.alias_generators import to_camel
 
 from rerail.errors import RerailError
 from rerail_cli import documents, names, scripts
-from rerail_cli.cluster import applying, config_map, templates
+from rerail_cli.cluster import applying, config_map, packing, templates
 from rerail_cli.cluster.connection import Context, Kubeconfig, Namespace, on_cluster
 from rerail_cli.cluster.deleted_jobs import DEFAULT_IMAGE
 from rerail_cli.cluster.submission import HISTORY, Submission
@@ -30,6 +30,9 @@ def submit(
     folder: Annotated[
         Path | None, typer.Option(exists=True, file_okay=False, help="Pack all of this folder, which holds the script.")
     ] = None,
+    include: Annotated[
+        list[Path] | None, typer.Option(exists=True, help="Also pack this, even if it is ignored by git or is a link.")
+    ] = None,
     requirements: Annotated[
         Path | None, typer.Option(exists=True, dir_okay=False, help="A pip file, installed as each pod starts.")
     ] = None,
@@ -46,7 +49,7 @@ def submit(
     keep_every: scripts.KeepEvery = None,
     keep_history: scripts.KeepHistory = HISTORY,
     keep_best: scripts.KeepBest = None,
-    seed: scripts.Seed = 0,
+    seed: scripts.Seed = None,
     heal: scripts.Heal = True,
     understudy: scripts.Understudy = False,
     take_over: scripts.TakeOver = None,
@@ -75,16 +78,16 @@ def submit(
     spec |= given(exchange=None if exchange == "tcp" else exchange)  # an older controller's schema has no such field
     try:
         if command and command[0] and Path(command[0]).is_dir():
-            folder, command = Path(command[0]), [str(config_map.entry_of(Path(command[0]))), *command[1:]]
+            folder, command = Path(command[0]), [str(packing.entry_of(Path(command[0]))), *command[1:]]
             name = name or _job_name(folder.resolve().name)
         script = Script.parse(command)
-        files, entry = _files(script, folder)
+        packed = packing.choose(script, folder, include or [])
         names.JOB.check(name := name or _job_name(script.name), "name a job")
         needs = {templates.REQUIREMENTS: requirements} if requirements and str(requirements) != os.devnull else {}
         wish = Submission(
             metadata={"name": name, **({"namespace": namespace} if namespace else {})},
-            content=config_map.pack(files | needs),
-            spec=spec | entry | {"args": list(script.args) or None},
+            content=config_map.pack(packed.files | needs),
+            spec=spec | packed.entry | {"args": list(script.args) or None},
             checkpoint=checkpoint,
             template=templates.read(template) if template else None,
             secrets=secret or None,
@@ -94,10 +97,12 @@ def submit(
     except RerailError as error:
         fail(str(error), WRONG_CALL)
 
+    for note in packed.notes:
+        say(note, "yellow")
     if not dry_run:
         applied = on_cluster(lambda cluster: applying.apply(cluster, wish), namespace, context, kubeconfig)
         objects = applied.objects
-        say(f"packed {', '.join(sorted(files)[:12])}{', ...' if len(files) > 12 else ''}")
+        say(f"packed {packing.listed(packed.files)}")
         for change in applied.changes:
             say(f"  {change}", None)
         if applied.warning:
@@ -112,22 +117,3 @@ def submit(
 
 def _job_name(text: str) -> str:
     return re.sub(r"[^a-z0-9]+", "-", text.lower())[:63].strip("-") or "training"
-
-
-def _files(script: Script, folder: Path | None) -> tuple[dict[str, Path], Object]:
-    """What to pack, and the part of the spec that says what to run."""
-    if not script.path:
-        if not folder:
-            raise RerailError(f"say with --folder where the module {script.module} is")
-        return {it.relative_to(folder).as_posix(): it for it in config_map.whole(folder)}, {"module": script.module}
-    path = Path(script.path).parent.resolve() / Path(script.path).name
-    home = folder.resolve() if folder else path.parent
-    if not path.is_relative_to(home):
-        raise RerailError(f"{script.path} is not in {folder}")
-    found = {path, *config_map.whole(home)} if folder else config_map.needed_by(path, script.args)
-    files = {it.relative_to(home).as_posix(): it for it in found - {path}}
-    # Nothing imports the script by its name, so it can take one that a ConfigMap allows.
-    entry = path.relative_to(home).with_name(config_map.allowed_name(path.name)).as_posix()
-    if entry in files:
-        raise RerailError(f"a ConfigMap would have to hold {path.name} as {entry}, which is another file: rename one")
-    return files | {entry: path}, {"script": entry}
