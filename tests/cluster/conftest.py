@@ -14,6 +14,7 @@ def installed():
     if not KUBECONFIG:
         pytest.fail("set RERAIL_TEST_KUBECONFIG to a throw-away cluster's kubeconfig, or run `make test-cluster`")
     kubectl("-n", "rerail-system", "delete", "pods", "-l", "app.kubernetes.io/name=rerail-controller")  # an old image's
+    kubectl("apply", "-f", ROOT / "k8s/namespace.yaml", "-f", ROOT / "k8s/crd.yaml")
     kubectl("apply", "-k", ROOT / "k8s")
     kubectl("apply", "-k", ROOT / ("tests/cluster/tooling" if CLUSTER else "k8s/prometheus"))
     for name in ("rerail-controller", "rerail-prometheus"):

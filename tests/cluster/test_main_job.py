@@ -85,12 +85,16 @@ def test_a_job_whose_pods_and_trainers_are_killed_ends_with_the_same_bits(namesp
 
 
 def test_the_example_trains(namespace):
-    example = kubectl("kustomize", ROOT / "k8s/example").replace("training\n", "example\n").replace('"200"', '"2"')
-    namespace.kubectl("apply", "-f", "-", stdin=example)
+    example = f"{(ROOT / 'k8s/example/claim.yaml').read_text()}---\n{kubectl('kustomize', ROOT / 'k8s/example')}"
+    namespace.kubectl("apply", "-f", "-", stdin=example.replace("training", "example").replace('"200"', '"2"'))
     job = Job(namespace, "example")
     job.reach("Succeeded")
     assert "test accuracy: 0." in namespace.kubectl("logs", job.pod(0))
     assert len({member["node"] for member in job.status()["members"]}) == 1  # its claim is ReadWriteOnce
+
+    said = namespace.kubectl("delete", "-k", ROOT / "k8s/example", "--wait=false", "--output=name")
+    assert said.split() == ["trainingjob.rerail.dev/example"]
+    assert "deletionTimestamp" not in get("-n", namespace.name, "pvc", "training")["metadata"]
 
 
 def test_a_script_that_keeps_raising_fails_with_its_first_traceback_and_an_edit_mends_it(namespace, undisturbed):

@@ -42,6 +42,7 @@ def release(tmp_path):
 
 
 def install(folder):
+    kubectl("apply", "-f", folder / "crd.yaml")
     kubectl("apply", "-k", folder)
     rolled_out()
 

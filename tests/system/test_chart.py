@@ -18,8 +18,18 @@ def rendered(program, *options):
 
 def test_the_defaults_are_the_kustomization(program):
     wanted = objects(program("kubectl"), "kustomize", ROOT / "k8s")
-    del wanted["Namespace", "rerail-system"]  # Helm's own --create-namespace makes it
+    crd = yaml.safe_load((ROOT / "k8s/crd.yaml").read_text())
+    wanted[crd["kind"], crd["metadata"]["name"]] = crd
     assert rendered(program, "--namespace=rerail-system") == wanted
+
+
+def test_what_an_uninstall_deletes_holds_no_job_no_run_and_no_key(program):
+    kustomizations = sorted(path.parent for path in (ROOT / "k8s").rglob("kustomization.yaml"))
+    found = [objects(program("kubectl"), "kustomize", folder) for folder in kustomizations]
+    found.append(objects(program("helm"), "template", "rerail", ROOT / "charts/rerail"))  # Helm never deletes crds/
+    kinds = {kind for each in found for kind, _ in each}
+    assert {"Deployment", "TrainingJob"} <= kinds
+    assert kinds & {"CustomResourceDefinition", "Namespace", "PersistentVolumeClaim", "Secret"} == set()
 
 
 def test_for_one_namespace_it_has_no_right_outside_it(program):

@@ -54,7 +54,8 @@ class Cluster:
         except ApiError as error:
             if error.status == 404:
                 raise RerailError(
-                    "this cluster has no TrainingJobs: install rerail, as by `kubectl apply -k k8s`"
+                    "this cluster has no TrainingJobs: install rerail, as by "
+                    "`kubectl apply -f k8s/namespace.yaml -f k8s/crd.yaml && kubectl apply -k k8s`"
                 ) from None
             raise
 
