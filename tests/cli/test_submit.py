@@ -71,6 +71,11 @@ def test_a_new_job_keeps_a_history_and_takes_the_other_retention_settings(projec
     assert retention == Retention(keep=5, every_steps=100, history=0, best="accuracy", best_mode="max")
 
 
+def test_a_new_job_has_a_seed_only_if_one_is_given(project):
+    assert "seed" not in dry_run("helper.py")["TrainingJob"]["spec"]
+    assert dry_run("--seed=0", "helper.py")["TrainingJob"]["spec"]["seed"] == 0
+
+
 def test_each_fresh_job_has_a_run_directory_of_its_own(project):
     spec = JobSpec.model_validate(dry_run("--fresh", "helper.py")["TrainingJob"]["spec"])
     assert manifests.Owner("team", "helper", "0123abcd-ef", spec).run_path == "team/helper_0123abcd"
@@ -107,6 +112,7 @@ def test_an_edit_of_the_code_is_an_edit_of_the_job(project, tmp_path):
         ("other.py", "", ["--keep-best=loss:low", "other.py"], "--keep-best takes"),
         ("other.py", "", ["."], "name the script"),
         ("other.py", "", ["--name=Big", "other.py"], "cannot name a job"),
+        ("other.py", "", ["--name=one", "--adopt=two", "other.py"], "leave out --name"),
         ("other.py", "", ["--url=http://bucket", "other.py"], "checkpoint.url is not valid"),
     ],
     ids=lambda it: str(it)[:20],

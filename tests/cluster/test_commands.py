@@ -100,7 +100,8 @@ def test_a_deleted_jobs_run_is_found_by_the_next_and_a_fresh_start_leaves_it_who
     with namespace.started("download", "again", "--output=cut", cwd=tmp_path):
         wait_for(lambda: helpers(namespace), "a helper, whose command is then killed", 30)
 
-    assert "If that has finished, it trains nothing" in namespace.rerail("submit", *usual, "old", cwd=tmp_path).stderr
+    said = namespace.rerail("submit", "again.py", "old", cwd=tmp_path).stderr
+    assert f"left in {namespace.name}/again in the claim training. If that has finished, it trains nothing" in said
     assert "without training" in job.reach("Succeeded")["message"]
     assert "--fresh" in wait_for(lambda: dict(job.events()).get("NothingTrained"), "the event", 30)
     contents = f"find {job.directory} -type f ! -path '*/logs/*' | sort | xargs sha256sum"
@@ -214,7 +215,10 @@ def test_the_readmes_walk_through(tmp_path):
     assert exported_weights(tmp_path / "runs/from-cluster/export/model.keras")
 
 
-def test_a_controller_with_rights_in_one_namespace_serves_it(namespace):
+def test_uninstalling_leaves_the_jobs_and_a_controller_with_rights_in_one_namespace_serves_them(namespace):
+    def key():
+        return get("-n", "rerail-system", "secret", "rerail-controller-key")["metadata"]["uid"]
+
     chart = (
         "template",
         "rerail",
@@ -224,17 +228,20 @@ def test_a_controller_with_rights_in_one_namespace_serves_it(namespace):
         f"--set=watchNamespace={namespace.name}",
     )
     objects = subprocess.check_output(["helm", *chart, "--set=replicas=1"], text=True)
-    kubectl("-n", "rerail-system", "scale", "deployment/rerail-controller", "--replicas=0")
+    job, key_before = namespace.start("confined", "--hurry", "--epochs=1", workers=1, suspend=True), key()
     try:
+        kubectl("delete", "-k", ROOT / "k8s")
         wait_for(
             lambda: not get("-n", "rerail-system", "pods", "-l", "app.kubernetes.io/name=rerail-controller")["items"],
             "it to go",
         )
         kubectl("apply", "-f", "-", stdin=objects)
-        namespace.start("confined", "--hurry", "--epochs=1", workers=1).reach("Succeeded")
+        job.patch(suspend=False)
+        job.reach("Succeeded")
+        assert key() == key_before
         account = f"--as=system:serviceaccount:{namespace.name}:rerail-controller"
         kubectl("auth", "can-i", "list", "pods", "-n", "default", account, expect=1)
     finally:
         kubectl("delete", "--ignore-not-found", "-f", "-", stdin=objects)
-        kubectl("-n", "rerail-system", "scale", "deployment/rerail-controller", "--replicas=2")
+        kubectl("apply", "-k", ROOT / "k8s")
         kubectl("-n", "rerail-system", "rollout", "status", "deployment/rerail-controller")

@@ -1,14 +1,18 @@
 """Storing a submission: as a new job, as an edit, or in place of the job of its name."""
 
-import dataclasses
 from dataclasses import dataclass, field
 
 from rerail.errors import RerailError
-from rerail_cli.cluster import deleted_jobs, submission
+from rerail_cli.cluster import records, submission, submitters
 from rerail_cli.cluster.connection import Cluster, StoredJob
+from rerail_cli.cluster.deleted_jobs import default_claim
+from rerail_cli.cluster.records import Record, owner_of, where
 from rerail_cli.cluster.submission import Submission
-from rerail_controller.kubernetes.manifests import UID_LABEL, Object, Owner
-from rerail_controller.spec import PLURAL, JobSpec
+from rerail_cli.cluster.submitters import Submitter
+from rerail_controller.kubernetes.manifests import UID_LABEL, Object
+from rerail_controller.spec import PLURAL
+
+_CLAIMS = "persistentvolumeclaims"
 
 
 @dataclass
@@ -17,53 +21,106 @@ class Applied:
 
     verb: str
     objects: list[Object]
+    record: Record
     changes: list[str] = field(default_factory=list)
-    warning: str | None = None
+    warnings: list[str] = field(default_factory=list)
 
 
-async def apply(cluster: Cluster, wish: Submission) -> Applied:
-    name, fresh = wish.metadata["name"], wish.checkpoint.get("fresh")
-    if name not in await cluster.job_names():
-        return await _create(cluster, wish)
-    old = await cluster.job(name)
-    if old.status.phase == "Succeeded" and not fresh:
+async def apply(cluster: Cluster, wish: Submission, me: Submitter) -> Applied:
+    live = await cluster.job(wish.name) if wish.name in await cluster.job_names() else None
+    last = await records.read(cluster, wish.name)
+    applied = await (_change(cluster, wish, me, live, last) if live else _create(cluster, wish, me, last))
+
+    record = applied.record
+    if _has_default_seed(record.spec, wish, last):
+        del record.spec["seed"]
+        if not live or wish.fresh:
+            applied.warnings.append("this cluster's CRD is old, and gives each job the seed 0: upgrade it")
+    replaced = ([last.run] if last else []) + ([Record.of(live.item, {}).run] if live else [])
+    for run in (last.earlier_runs if last else []) + replaced:
+        if run != record.run and run not in record.earlier_runs:
+            record.earlier_runs.append(run)
+            if run in replaced:
+                fate = "stays in" if await _is_there(cluster, run) else "has gone with its claim. It was"
+                applied.warnings.append(f"the earlier run {fate} {where(run)}")
+    await records.write(cluster, wish.name, record)
+    return applied
+
+
+def _has_default_seed(spec: Object, wish: Submission, last: Record | None) -> bool:
+    """An older CRD wrote the seed 0 into each job that had none. A record holds a 0 only if the user has given it."""
+    return spec.get("seed") == 0 and "seed" not in wish.spec and not (last and last.spec.get("seed") == 0)
+
+
+def _require_own(wish: Submission, me: Submitter, submitter: Submitter | None, what: str) -> None:
+    if not (wish.adopts or me.is_same(submitter)):
+        origin = submitter or "somebody unknown, with kubectl or an earlier rerail"
+        raise RerailError(
+            f"{what} was submitted by {origin}, and you are {me}. Choose another --name for a job of your own, "
+            f"or make this one yours, with its run and its settings, by --adopt {wish.name}"
+        )
+
+
+async def _is_there(cluster: Cluster, run: Object) -> bool:
+    """Whether the run's claim still exists. An object store is taken to."""
+    return "url" in run or bool(await cluster.api.find(cluster.path(_CLAIMS, run["claimName"])))
+
+
+async def _change(cluster: Cluster, wish: Submission, me: Submitter, old: StoredJob, last: Record | None) -> Applied:
+    name, before = wish.name, old.item["spec"]
+    _require_own(wish, me, submitters.of(old.item), f"the job {name}")
+    if old.status.phase == "Succeeded" and not wish.fresh:
         raise RerailError(
             f"the job {name} has succeeded: add --fresh, or choose another --name, for a new run; "
             f"or `kubectl delete trainingjob {name}` and submit again to go on from its checkpoints"
         )
     source = old.owner.spec.code
     old_code = (source and await cluster.api.find(cluster.path("configmaps", source.config_map))) or {}
-    code, job = objects = wish.objects(old.item["spec"], old_code)
-    stored = await (_replace if fresh else _edit)(cluster, old, code, job)
-    changes = [*submission.changes(old.item["spec"], stored["spec"]), *submission.changed_files(old_code, code)]
-    if fresh:
-        left = f"the earlier run stays in {old.owner.run_path} in {old.owner.spec.checkpoint.place}"
-        return Applied("replaced", objects, changes, left)
-    return Applied("updated" if stored["spec"] != old.item["spec"] else "nothing has changed in", objects, changes)
+    unseeded = {"seed": None} if wish.fresh and _has_default_seed(before, wish, last) else {}
+    code, job = objects = wish.objects(before | unseeded, old_code)
+    stored = await (_replace if wish.fresh else _edit)(cluster, old, code, me.marking(job))
+    changes = [*submission.changes(before, stored["spec"]), *submission.changed_files(old_code, code)]
+    if not me.is_same(submitters.of(old.item)):
+        changes.append(f"submitter: {submitters.of(old.item) or 'unknown'} -> {me}")
+    verb = "replaced" if wish.fresh else "updated" if changes or stored["spec"] != before else "nothing has changed in"
+    return Applied(verb, objects, Record.of(stored, code), changes)
 
 
-async def _create(cluster: Cluster, wish: Submission) -> Applied:
-    """The job goes on with the last run of its name in that place, even if that one had started fresh."""
-    name, fresh = wish.metadata["name"], wish.checkpoint.get("fresh")
-    last = (await deleted_jobs.record(cluster, name) or {}).get("checkpoint", {})
-    checkpoint = wish.objects()[-1]["spec"]["checkpoint"]
-    resumes = not fresh and deleted_jobs.place_of(last) == deleted_jobs.place_of(checkpoint)
-    if claim := checkpoint.get("claimName"):
-        exists = bool(await cluster.api.find(cluster.path("persistentvolumeclaims", claim)))
-        resumes = exists and not fresh and (resumes or claim == deleted_jobs.default_claim(name))
-    if resumes and last.items() >= deleted_jobs.place_of(checkpoint).items():
-        wish = dataclasses.replace(wish, checkpoint=wish.checkpoint | {"path": last["path"]})
+async def _create(cluster: Cluster, wish: Submission, me: Submitter, last: Record | None) -> Applied:
+    """The job has the settings of the deleted one of its name, and its run, even if that had started fresh."""
+    runs = [run for run in ([last.run, *last.earlier_runs] if last else []) if await _is_there(cluster, run)]
+    if last and runs:
+        _require_own(wish, me, last.submitter, f"the deleted job {wish.name}, which left a run in {where(runs[0])},")
+    if last and (wish.adopts or me.is_same(last.submitter)):
+        objects = wish.objects_after(last, run_is_there=last.run in runs)
+    else:
+        last, objects = None, wish.objects()
+    *claims, code, job = objects
+    # A job that has no record may have left the claim that this one would make.
+    own_claim = default_claim(wish.name)
+    left = await cluster.api.find(cluster.path(_CLAIMS, own_claim)) if claims and not wish.fresh else None
+    if left:
+        _require_own(wish, me, submitters.of(left), f"the job that left the claim {own_claim}")
 
-    *claims, code, job = objects = wish.objects()
     await _try(cluster, job)
     for claim in claims:
-        await cluster.api.create(cluster.path("persistentvolumeclaims"), claim)
-    owner = _owner(await _store(cluster, code, "POST", cluster.path(PLURAL), job))
-    warning = (
-        f"this job goes on with the run that an earlier {name} left in {owner.run_path} in "
-        f"{owner.spec.checkpoint.place}. If that has finished, it trains nothing: --fresh starts a new run"
-    )
-    return Applied("submitted", objects, warning=warning if resumes else None)
+        await cluster.api.create(cluster.path(_CLAIMS), me.marking(claim))
+    record = Record.of(await _store(cluster, code, "POST", cluster.path(PLURAL), me.marking(job)), code)
+
+    applied = Applied("submitted", objects, record)
+    if last:
+        applied.warnings.append(f"each option that is not given keeps the value that the deleted {wish.name} had")
+    if not wish.fresh and (left or record.run in runs):
+        applied.warnings.append(
+            f"this job goes on with the run that an earlier {wish.name} left in {where(record.run)}. "
+            "If that has finished, it trains nothing: --fresh starts a new run"
+        )
+    elif not (wish.fresh or claims):
+        applied.warnings.append(
+            f"the run directory is {where(record.run)}. If a job from kubectl has left a run there, this one resumes "
+            "it: --fresh starts a new run"
+        )
+    return applied
 
 
 async def _try(cluster: Cluster, job: Object) -> None:
@@ -91,16 +148,21 @@ async def _edit(cluster: Cluster, old: StoredJob, code: Object, job: Object) -> 
     if old.status.phase == "Failed":
         annotations = job["spec"].setdefault("template", {}).setdefault("metadata", {}).setdefault("annotations", {})
         annotations["rerail.dev/retry"] = str(generation)
-    edit = [
+    edit: list[Object] = [
+        {"op": "test", "path": "/metadata/uid", "value": old.owner.uid},
         {"op": "test", "path": "/metadata/generation", "value": generation},  # or it could undo another's edit
         {"op": "replace", "path": "/spec", "value": job["spec"]},
     ]
+    if "annotations" not in old.item["metadata"]:
+        edit.append({"op": "add", "path": "/metadata/annotations", "value": {}})
+    for key, value in job["metadata"]["annotations"].items():
+        edit.append({"op": "add", "path": f"/metadata/annotations/{key.replace('/', '~1')}", "value": value})
     await cluster.api.call("PATCH", url, edit, dryRun="All")
     earlier = await cluster.items("configmaps", f"{UID_LABEL}={old.owner.uid}")
     stored = await _store(cluster, code, "PATCH", url, edit)
 
     # The copy of the revision before stays for one more edit: the controller may be making pods of it just now.
-    needed = {code["metadata"]["name"], old.owner.code_name, _owner(stored).code_name}
+    needed = {code["metadata"]["name"], old.owner.code_name, owner_of(stored).code_name}
     for pod in await cluster.items("pods", f"{UID_LABEL}={old.owner.uid}"):
         needed |= {it["configMap"]["name"] for it in pod["spec"].get("volumes", []) if "configMap" in it}
     for metadata in (it["metadata"] for it in earlier if it["metadata"]["name"] not in needed):
@@ -111,12 +173,6 @@ async def _edit(cluster: Cluster, old: StoredJob, code: Object, job: Object) -> 
 async def _store(cluster: Cluster, code: Object, method: str, url: str, body: object) -> Object:
     """The code comes first, so that the controller finds it, and belongs to the job once that has a UID."""
     await cluster.api.create(cluster.path("configmaps"), code)
-    owner = _owner(stored := await cluster.api.call(method, url, body))
+    owner = owner_of(stored := await cluster.api.call(method, url, body))
     await cluster.put("configmaps", code | {"metadata": owner.metadata(code["metadata"]["name"])})
-    await deleted_jobs.keep_record(cluster, owner)
     return stored
-
-
-def _owner(job: Object) -> Owner:
-    metadata = job["metadata"]
-    return Owner(metadata["namespace"], metadata["name"], metadata["uid"], JobSpec.model_validate(job["spec"]))

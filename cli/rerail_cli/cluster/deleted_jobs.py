@@ -8,11 +8,12 @@ from pathlib import Path
 
 from rerail.errors import RerailError
 from rerail_cli import documents, names
-from rerail_cli.cluster import templates
+from rerail_cli.cluster import records, templates
 from rerail_cli.cluster.connection import Cluster
+from rerail_cli.cluster.records import place_of
 from rerail_cli.cluster.remote import Run, output
 from rerail_cli.output import say
-from rerail_controller.kubernetes.manifests import JOB_LABEL, Object, Owner
+from rerail_controller.kubernetes.manifests import Owner
 from rerail_controller.spec import JobSpec
 
 DEFAULT_IMAGE = "rerail-worker:dev"
@@ -24,34 +25,6 @@ _LIST = (
 
 def default_claim(name: str) -> str:
     return f"{name}-runs"
-
-
-def _record_name(name: str) -> str:
-    return f"rerail-last-run-{name}"
-
-
-async def keep_record(cluster: Cluster, owner: Owner) -> None:
-    """One small ConfigMap for each name. It has no owner, since the run directory outlives the job too."""
-    spec = owner.spec.model_dump(mode="json", include={"image", "template"})
-    spec["checkpoint"] = owner.spec.checkpoint.model_dump(include={"claim_name", "url"}, exclude_none=True)
-    spec["checkpoint"]["path"] = owner.run_path
-    metadata = {"name": _record_name(owner.name), "labels": {JOB_LABEL + "-record": owner.name}}
-    await cluster.put("configmaps", {"metadata": metadata, "data": {"spec": json.dumps(spec)}})
-
-
-async def record(cluster: Cluster, name: str) -> Object | None:
-    """The image, the template and the run's place, as a part of a spec."""
-    if not (item := await cluster.api.find(cluster.path("configmaps", _record_name(name)))):
-        return None
-    try:
-        JobSpec.model_validate(spec := json.loads(item["data"]["spec"]))
-    except (KeyError, ValueError):
-        raise RerailError(f"the ConfigMap {_record_name(name)} is not as rerail wrote it: delete it") from None
-    return dict(spec)
-
-
-def place_of(checkpoint: Object) -> Object:
-    return {key: checkpoint[key] for key in ("claimName", "url") if key in checkpoint}
 
 
 @dataclass(frozen=True)
@@ -73,7 +46,8 @@ class Hints:
 async def stand_in(cluster: Cluster, name: str, hints: Hints) -> Owner:
     """Enough of a job to make a helper pod from. It has no UID."""
     names.JOB.check(name, "name a job")
-    spec = await record(cluster, name) or {}
+    last = await records.read(cluster, name)
+    spec = last.spec if last else {}
     checkpoint = spec.get("checkpoint", {})
     place = {"url": hints.url} if hints.url else {"claimName": hints.claim} if hints.claim else None
     if place and place != place_of(checkpoint):

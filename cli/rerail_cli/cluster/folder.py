@@ -62,7 +62,7 @@ class Folder:
         if kind := never_packed(path):
             return kind
         rule = None if named else self._gitignore.rule_against(path)
-        return rule and f"ignored by line {rule.line} of {self.name_of(rule.file)}"
+        return f"ignored by line {rule.line} of {self.name_of(rule.file)}" if rule else None
 
     def entries(self, path: Path) -> Iterator[Path]:
         """The files at or under a path, with each folder that is not packed in place of its files."""

@@ -10,8 +10,8 @@ from pydantic.alias_generators import to_camel
 
 from rerail.errors import RerailError
 from rerail_cli import documents, names, scripts
-from rerail_cli.cluster import applying, config_map, packing, templates
-from rerail_cli.cluster.connection import Context, Kubeconfig, Namespace, on_cluster
+from rerail_cli.cluster import applying, config_map, packing, submitters, templates
+from rerail_cli.cluster.connection import Cluster, Context, Kubeconfig, Namespace, on_cluster
 from rerail_cli.cluster.deleted_jobs import DEFAULT_IMAGE
 from rerail_cli.cluster.submission import HISTORY, Submission
 from rerail_cli.output import WRONG_CALL, Json, fail, print_json, say
@@ -23,6 +23,9 @@ def submit(
     call: typer.Context,
     command: scripts.Command = None,
     name: Annotated[str | None, typer.Option(help="The job's name.", show_default="the script's")] = None,
+    adopt: Annotated[
+        str | None, typer.Option(metavar="JOB", help="Make this job yours, if it was submitted from elsewhere.")
+    ] = None,
     workers: scripts.Workers = 2,
     min_workers: Annotated[int | None, typer.Option(min=1, help="Train on with this few when room is short.")] = None,
     spares: Annotated[int, typer.Option(min=0, max=64, help="Warm pods without a rank.")] = 0,
@@ -68,6 +71,9 @@ def submit(
 
     if claim and url:
         fail("give either --claim or --url", WRONG_CALL)
+    if name and adopt and name != adopt:
+        fail("--adopt names the job: leave out --name", WRONG_CALL)
+    name = name or adopt
     metric, mode = scripts.best_metric(keep_best)
     best = {"metric": metric, "mode": mode} if metric else None
     checkpoint: Object = {"url": url} if url else {"claimName": claim} if claim else {}
@@ -92,21 +98,25 @@ def submit(
             template=templates.read(template) if template else None,
             secrets=secret or None,
             keeps_requirements=not requirements,
+            adopts=bool(adopt),
         )
         objects = wish.objects()
     except RerailError as error:
         fail(str(error), WRONG_CALL)
 
+    async def apply(cluster: Cluster) -> applying.Applied:
+        return await applying.apply(cluster, wish, await submitters.current(cluster, packed.project))
+
     for note in packed.notes:
         say(note, "yellow")
     if not dry_run:
-        applied = on_cluster(lambda cluster: applying.apply(cluster, wish), namespace, context, kubeconfig)
+        applied = on_cluster(apply, namespace, context, kubeconfig)
         objects = applied.objects
         say(f"packed {packing.listed(packed.files)}")
         for change in applied.changes:
             say(f"  {change}", None)
-        if applied.warning:
-            say(applied.warning, "yellow")
+        for warning in applied.warnings:
+            say(warning, "yellow")
         where = f" -n {namespace}" if namespace else ""
         say(f"{applied.verb} {name}; follow it with: rerail status --watch {name}{where}", None)
     if as_json:

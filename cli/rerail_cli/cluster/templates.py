@@ -71,6 +71,12 @@ def without_secrets(template: Object) -> Object:
     return template
 
 
+def requirements_in(code: Object) -> Object:
+    """That part of the code's ConfigMap."""
+    parts = [part for part in ("data", "binaryData") if REQUIREMENTS in code.get(part, {})]
+    return {part: {REQUIREMENTS: code[part][REQUIREMENTS]} for part in parts}
+
+
 def without_installer(template: Object) -> Object:
     template = copy.deepcopy(template)
     spec, trainer = template.get("spec", {}), _trainer(template)

@@ -1,0 +1,83 @@
+"""The record that `submit` keeps of each job's name: one small ConfigMap, which outlives the job as its run does."""
+
+import json
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from rerail.errors import RerailError
+from rerail_cli.cluster import submitters, templates
+from rerail_cli.cluster.connection import Cluster
+from rerail_cli.cluster.submitters import Submitter
+from rerail_controller.kubernetes.manifests import JOB_LABEL, Object, Owner
+from rerail_controller.spec import Checkpoint, JobSpec, Model
+
+_TAKEN_ANEW = ("script", "module", "args", "code", "suspend")
+
+
+class Record(Model):
+    """A job as it was last submitted. Each field is JSON under a key of the ConfigMap; an old one has only `spec`."""
+
+    spec: Object
+    """The settings that the next job of this name keeps. The checkpoint's `path` is always given."""
+    submitter: Submitter | None = None
+    labels: dict[str, str] = Field({})
+    requirements: Object = Field({})
+    """That part of the code's ConfigMap, which itself goes with the job."""
+    earlier_runs: list[Object] = Field([])
+    """Where the runs before this one are, each as a `claimName` or a `url`, and a `path`."""
+
+    @model_validator(mode="after")
+    def _usable(self) -> Self:
+        runs = [JobSpec.model_validate(self.spec).checkpoint, *map(Checkpoint.model_validate, self.earlier_runs)]
+        if not all(run.path and (run.claim_name or run.url) for run in runs):
+            raise ValueError("it does not say where a run is")
+        return self
+
+    @classmethod
+    def of(cls, job: Object, code: Object) -> Self:
+        """From a job as the API server has it, and its code's ConfigMap."""
+        spec = {key: value for key, value in job["spec"].items() if key not in _TAKEN_ANEW}
+        checkpoint = {key: value for key, value in spec["checkpoint"].items() if key != "fresh"}
+        return cls(
+            spec=spec | {"checkpoint": checkpoint | {"path": owner_of(job).run_path}},
+            submitter=submitters.of(job),
+            labels=job["metadata"].get("labels", {}),
+            requirements=templates.requirements_in(code),
+        )
+
+    @property
+    def run(self) -> Object:
+        return place_of(self.spec["checkpoint"]) | {"path": self.spec["checkpoint"]["path"]}
+
+
+def owner_of(job: Object) -> Owner:
+    metadata = job["metadata"]
+    return Owner(metadata["namespace"], metadata["name"], metadata["uid"], JobSpec.model_validate(job["spec"]))
+
+
+def place_of(checkpoint: Object) -> Object:
+    return {key: checkpoint[key] for key in ("claimName", "url") if key in checkpoint}
+
+
+def where(run: Object) -> str:
+    return f"{run['path']} in {Checkpoint.model_validate(run).place}"
+
+
+def _name(job: str) -> str:
+    return f"rerail-last-run-{job}"
+
+
+async def read(cluster: Cluster, job: str) -> Record | None:
+    if not (item := await cluster.api.find(cluster.path("configmaps", _name(job)))):
+        return None
+    try:
+        return Record.model_validate({key: json.loads(text) for key, text in item.get("data", {}).items()})
+    except ValueError:
+        raise RerailError(f"the ConfigMap {_name(job)} is not as rerail wrote it: delete it") from None
+
+
+async def write(cluster: Cluster, job: str, record: Record) -> None:
+    metadata = {"name": _name(job), "labels": {JOB_LABEL + "-record": job}}
+    data = {key: json.dumps(value) for key, value in record.model_dump(mode="json").items()}
+    await cluster.put("configmaps", {"metadata": metadata, "data": data})
