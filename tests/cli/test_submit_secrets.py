@@ -33,7 +33,7 @@ SECRETS = {
     "profile.ini": f"[default]\naws_secret_access_key = {noise(40)}\n",
     "accessKeys.csv": f"Access key ID,Secret access key\nAKIA{noise(16, string.ascii_uppercase)},{noise(40)}\n",
     "cluster.yaml": f"users:\n- user:\n    client-key-data: {noise(80)}\n",
-    "kaggle.json": json.dumps({"username": "ann", "key": HEX[:32]}),
+    "kaggle.json": json.dumps({"key": HEX[:32], "username": "ann"}),
     "registry.json": json.dumps({"auths": {"registry": {"auth": noise(24)}}}),
     "netrc": f"machine tracker\n  login ann\n  password {noise(9)}\n",
     "hub.py": f"login('hf_{noise(34)}')\n",

@@ -130,6 +130,7 @@ def test_a_name_is_free_once_its_claim_has_gone(team):
     team.submit("--secret=anns")
     team.delete(claim)
     said = team.submit()
+    assert f"the earlier run has gone with its claim: it was {team.path} in the claim {team.name}-runs" in said
     assert ("goes on" in said, "anns" in json.dumps(team.job()["spec"])) == (False, True)
 
     team.delete(f"configmap/rerail-last-run-{team.name}")

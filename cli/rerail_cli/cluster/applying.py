@@ -29,20 +29,22 @@ class Applied:
 async def apply(cluster: Cluster, wish: Submission, me: Submitter) -> Applied:
     live = await cluster.job(wish.name) if wish.name in await cluster.job_names() else None
     last = await records.read(cluster, wish.name)
-    applied = await (_change(cluster, wish, me, live, last) if live else _create(cluster, wish, me, last))
+    recorded = [*last.earlier_runs, last.run] if last else []
+    runs = [run for run in recorded if await _is_there(cluster, run)]
+    applied = await (_change(cluster, wish, me, live, last) if live else _create(cluster, wish, me, last, runs))
 
     record = applied.record
     if _has_default_seed(record.spec, wish, last):
         del record.spec["seed"]
         if not live or wish.fresh:
             applied.warnings.append("this cluster's CRD is old, and gives each job the seed 0: upgrade it")
-    replaced = ([last.run] if last else []) + ([Record.of(live.item, {}).run] if live else [])
-    for run in (last.earlier_runs if last else []) + replaced:
+    if last and not live and last.run not in runs:
+        applied.warnings.append(f"the earlier run has gone with its claim: it was {where(last.run)}")
+    for run in runs + ([Record.of(live.item, {}).run] if live else []):
         if run != record.run and run not in record.earlier_runs:
             record.earlier_runs.append(run)
-            if run in replaced:
-                fate = "stays in" if await _is_there(cluster, run) else "has gone with its claim. It was"
-                applied.warnings.append(f"the earlier run {fate} {where(run)}")
+            if not last or run not in last.earlier_runs:
+                applied.warnings.append(f"the earlier run stays in {where(run)}")
     await records.write(cluster, wish.name, record)
     return applied
 
@@ -86,11 +88,15 @@ async def _change(cluster: Cluster, wish: Submission, me: Submitter, old: Stored
     return Applied(verb, objects, Record.of(stored, code), changes)
 
 
-async def _create(cluster: Cluster, wish: Submission, me: Submitter, last: Record | None) -> Applied:
-    """The job has the settings of the deleted one of its name, and its run, even if that had started fresh."""
-    runs = [run for run in ([last.run, *last.earlier_runs] if last else []) if await _is_there(cluster, run)]
+async def _create(
+    cluster: Cluster, wish: Submission, me: Submitter, last: Record | None, runs: list[Object]
+) -> Applied:
+    """The job has the settings of the deleted one of its name, and its run, even if that had started fresh.
+
+    `runs` are those of the record that are still there, the newest last.
+    """
     if last and runs:
-        _require_own(wish, me, last.submitter, f"the deleted job {wish.name}, which left a run in {where(runs[0])},")
+        _require_own(wish, me, last.submitter, f"the deleted job {wish.name}, which left a run in {where(runs[-1])},")
     if last and (wish.adopts or me.is_same(last.submitter)):
         objects = wish.objects_after(last, run_is_there=last.run in runs)
     else:

@@ -12,7 +12,7 @@ _BINARY_KEY = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
-_IS = r"""["'\]]{0,2}[ \t]{0,40}[:=][ \t]{0,40}["']?"""
+_IS = r"""["'\]]{0,2}[ \t\xa0]{0,40}[:=][ \t\xa0]{0,40}["']?"""
 """Between a name and its value, in Python, JSON, YAML, INI or a shell."""
 _SECRET_NAME = r"(?i:password|passwd|secret|(?:secret|api|access|account|private)[_-]?key)"
 _TOKEN_NAME = r"(?i:(?:access|api|auth|bearer|refresh|session)[_-]?token)|_TOKEN"
@@ -31,10 +31,14 @@ _PATTERNS = [
     ("an access token", r"""["'= ]AIza([\w-]{35})(?![\w+/-])"""),
     ("an access token", rf"(?i:token{_IS}|bearer )(eyJ[\w-]+\.eyJ[\w-]+\.[\w-]{{20}})"),
     ("an access key", r"\bAKIA[A-Z2-7]{16}\W{1,9}([A-Za-z\d+/]{40})(?![\w+/])"),
-    ("a login", r'"username":\s*"[^"]{1,99}",\s*"key":\s*"([a-f\d]{32})"'),
+    ("an access key", r"(?<![\w+/])([A-Za-z\d+/]{40})\W{1,9}AKIA[A-Z2-7]{16}\b"),
+    ("a login", r'(?s)\A(?=.{0,200}\Z)(?=.*"username").*"key":\s*"([a-f\d]{32})"'),  # kaggle.json
     ("a login", r'(?s)"auths":.{0,400}?"auth":\s*"([A-Za-z\d+/]{12,})'),
     ("a login", r"\bmachine\s+\S+\s+login\s+\S+\s+password\s+(\S+)"),
-    ("a URL with a password", r"://[\w.%+-]{0,99}:([\w.~!+=-]{6,})@(?!localhost|127\.0\.0\.1|[\w.]*example\.)\w"),
+    (
+        "a URL with a password",
+        r"://[\w.%+-]{0,99}:((?:[\w.~!+=-]|%[\dA-F]{2}){6,})@(?!localhost|127\.0\.0\.1|[\w.]*example\.)\w",
+    ),
     ("a password or a key", rf"(?:{_SECRET_NAME}|{_TOKEN_NAME}){_IS}({_RANDOM})"),
     ("a password or a key", rf"login\(key{_IS}({_RANDOM})"),
 ]
