@@ -1,5 +1,6 @@
 """A real agent, spoken to over HTTP."""
 
+import contextlib
 import json
 import socket
 import subprocess
@@ -25,13 +26,14 @@ def agent(tmp_path):
     yield from serve(tmp_path)
 
 
-def serve(folder):
-    settings = Settings(directory=str(folder), script=str(SCRIPTS / "paced.py"), every="5steps")
+def serve(folder, script=SCRIPTS / "paced.py", stdout=None):
+    settings = Settings(directory=str(folder), script=str(script), every="5steps")
     with socket.create_server(("127.0.0.1", 0)) as listener:
         process = subprocess.Popen(
             [sys.executable, "-m", "rerail.agent", "--listener", str(listener.fileno())],
             env=environment({SETTINGS_VARIABLE: settings.model_dump_json(), TOKEN_VARIABLE: "secret"}),
             stdin=subprocess.PIPE,
+            stdout=stdout,
             pass_fds=[listener.fileno()],
         )
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -109,3 +111,13 @@ def test_a_sessions_first_commit_ends_a_long_poll_and_later_ones_do_not(agent):
         assert seen["revision"] > before["revision"]
     wait_for(lambda: state(agent)["commit"] != seen["commit"], "another checkpoint")
     assert state(agent)["revision"] == seen["revision"]
+
+
+def test_output_that_cannot_be_written_holds_up_neither_the_trainer_nor_its_log(tmp_path):
+    (script := tmp_path / "loud.py").write_text("for line in range(20_000): print(f'{line:100}')")
+    (folder := tmp_path / "run").mkdir()
+    with open("/dev/full", "wb") as full, contextlib.contextmanager(serve)(folder, script, full) as agent:
+        agent("/assignment", assignment(agent, "0001-aaaaaa"))
+        assert wait_for(lambda: state(agent)["exit"], "the script's end", 60)["kind"] == "finished"
+    (log,) = folder.glob("logs/*.log")
+    assert " 19999\n" in log.read_text()

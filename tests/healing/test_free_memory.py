@@ -6,6 +6,7 @@ import psutil
 import pytest
 
 from rerail.healing import free_memory
+from rerail.session import cgroups
 
 V2 = {"memory.stat": "anon 100\nfile 700\nshmem 20\n"}
 V1 = {"memory.stat": "rss 1\ntotal_cache 700\ntotal_rss 100\ntotal_shmem 20\n"}
@@ -31,7 +32,7 @@ def test_the_tightest_limit_counts(tmp_path, monkeypatch, own, folders, wanted):
             (tmp_path / folder / name).write_text(text)
     if own:
         (tmp_path / "own").write_text(f"{own}\n")
-    monkeypatch.setattr(free_memory, "_OWN_GROUPS", tmp_path / "own")
-    monkeypatch.setattr(free_memory, "_GROUPS", tmp_path)
+    monkeypatch.setattr(cgroups, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(cgroups, "_GROUPS", tmp_path)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: types.SimpleNamespace(total=10_000, available=9_000))
     assert free_memory.beyond_half() == wanted

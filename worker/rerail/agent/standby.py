@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 
 from rerail import messages
-from rerail.agent import frameworks, requirements
+from rerail.agent import frameworks, memory, requirements
 from rerail.agent.changes import Changes
 from rerail.agent.pulse import FROZEN_SECONDS, Pulse, has_ended
 from rerail.messages import LAUNCH_HEADER, Forked, Launch, Ready, Reaped
@@ -150,13 +150,14 @@ class StandbyKeeper:
         failed_imports = 0
         while True:
             standby = self._standby = Standby(self._settings, on_reaped)
+            oom = memory.OomWatch()
             status = await standby.run(self._note_ready)
             failed_imports = 0 if standby.ready else failed_imports + 1
             if failed_imports and status >= 0:
                 return "TensorFlow and Keras cannot be imported: see the worker's log"
             if failed_imports >= _KILLED_IMPORTS:
-                killed = f"{signal.strsignal(-status)}, as with too little memory"
-                return f"TensorFlow and Keras cannot be imported: {'the import froze' if standby.frozen else killed}"
+                killed = memory.ran_out() if oom.explains(status) else f"ended: {signal.strsignal(-status)}"
+                return f"TensorFlow and Keras cannot be imported: the import {'froze' if standby.frozen else killed}"
             self._warm.clear()
             on_lost(standby)
             self._changes.note()

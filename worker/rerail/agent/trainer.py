@@ -58,7 +58,7 @@ class Trainer:
         self.exit: Exit | None = None
         self.longest_silence = 0.0
         self.progressed = self.ended = time.monotonic()
-        self._changed, self._pulse, self._oom_kills = changed, Pulse(), memory.oom_kills()
+        self._changed, self._pulse, self._oom = changed, Pulse(), memory.OomWatch()
         self._tail = b""
         self._stranded: Exit | None = None
         self._healing = False
@@ -102,7 +102,7 @@ class Trainer:
         self._pulse.beat()
         _show(self._held or b"")
         self._held = None
-        self._oom_kills = memory.oom_kills()
+        self._oom = memory.OomWatch()
         self._set_oom_score(None)
 
     def survive(self, assignment: Assignment, log: Log) -> None:
@@ -168,7 +168,7 @@ class Trainer:
 
     def discount_oom_kill(self) -> None:
         """Another process has been killed. If that was for memory, this trainer's death must not be put down to it."""
-        self._oom_kills = min(self._oom_kills + 1, memory.oom_kills())
+        self._oom.note_other_kill()
 
     def revise_exit(self, how: Exit) -> None:
         """For a trainer that has finished, once it is known what became of its export."""
@@ -218,6 +218,7 @@ class Trainer:
         match message:
             case Heartbeat():
                 self.heartbeat = message
+                self._oom.note_alive()
             case Progressed(progress=progress):
                 self._note_progress(progress)
             case Prompt():
@@ -276,16 +277,18 @@ class Trainer:
         elif status >= 0:
             tail = self._tail.decode(errors="replace")
             self._end(Exit(kind="raised", code=status, message=f"{tail}\nexited with status {status}".strip()))
-        elif status == -signal.SIGKILL and memory.oom_kills() > self._oom_kills:
-            self._end(Exit(kind="oom", code=128 - status, message="ran out of memory"))
+        elif self._oom.explains(status):
+            self._end(Exit(kind="oom", code=128 - status, message=memory.ran_out()))
         else:
             self._end(Exit(kind="killed", code=128 - status, message=f"killed by {_signal_name(-status)}"))
 
 
 def _show(output: bytes | bytearray) -> None:
-    with contextlib.suppress(BrokenPipeError):
-        sys.stdout.buffer.write(output)
-        sys.stdout.buffer.flush()
+    """Drops what cannot be written. In Python's buffer it would stay, and fail again when the agent exits."""
+    rest = bytes(output)
+    with contextlib.suppress(OSError):
+        while rest and sys.stdout:
+            rest = rest[os.write(sys.stdout.fileno(), rest) :]
 
 
 def _milestones(progress: Progress) -> tuple[object, ...]:
