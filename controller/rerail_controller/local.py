@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import os
 import secrets
+import signal
 import socket
 import sys
 import tempfile
@@ -16,6 +17,9 @@ from pathlib import Path
 
 import aiohttp
 
+from rerail.agent import memory
+from rerail.agent.pulse import Pulse
+from rerail.processes import kill_session
 from rerail.protocol import SETTINGS_VARIABLE, TOKEN_VARIABLE, AgentState, Settings
 from rerail.text import Lines
 from rerail.waiting import wait_until_set
@@ -24,6 +28,10 @@ from rerail_controller.decide import decide
 from rerail_controller.model import Ending, Event, Job, Observed, Pod
 from rerail_controller.spec import Controls
 from rerail_controller.status import Status
+
+_STOPPED_SECONDS, _IDLE_SECONDS, _IDLE_START_SECONDS = 1.0, 20.0, 300.0
+"""How long a silent agent may be stopped by a signal, or use no CPU. A start may wait for a slow file system."""
+_EXIT_SECONDS = 5.0
 
 
 @dataclass
@@ -35,15 +43,49 @@ class Worker:
     link: AgentLink
     output: asyncio.Task[None] | None = None
     lines: Lines = dataclasses.field(default_factory=Lines)
+    _oom: memory.OomWatch = dataclasses.field(default_factory=memory.OomWatch)
+    _pulse: Pulse | None = None
+    """Taken only while the agent does not answer."""
 
     @property
     def at_prompt(self) -> bool:
         return bool(self.link.state and self.link.state.at_prompt)
 
     def observe(self) -> Pod:
+        return dataclasses.replace(self.pod, agent=self.link.state, silent_since=self.link.silent_since)
+
+    def check_process(self) -> None:
+        """Does a kubelet's part: notes in `pod` that the agent has ended, or that it has frozen."""
         code = self.process.returncode
-        ended = None if code is None else Ending("Exited", code=code)
-        return dataclasses.replace(self.pod, agent=self.link.state, silent_since=self.link.silent_since, ended=ended)
+        if self.pod.ended:
+            return
+        if code is not None:
+            ended = Ending("OOMKilled" if self._oom.explains(code) else "Exited", code=code)
+            self.pod = dataclasses.replace(self.pod, ended=ended, memory_limit=memory.limit())
+        elif self.link.silent_since:
+            self._pulse = self._pulse or Pulse()
+            idle_limit = _IDLE_SECONDS if self.link.state else _IDLE_START_SECONDS
+            if self._pulse.frozen(self.process.pid, idle_limit=idle_limit, stop_limit=_STOPPED_SECONDS):
+                self.pod = dataclasses.replace(self.pod, ended=Ending("Frozen"))
+        else:
+            self._pulse = None
+            self._oom.note_alive()
+
+    async def end(self) -> None:
+        """The agent gets a moment to remove its files, even if it was stopped. Then nothing of it is left running."""
+        assert self.process.stdin
+        assert self.output
+        self.link.close()
+        self.process.stdin.close()
+        try:
+            if self.process.returncode is None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(self.process.pid, signal.SIGCONT)
+                await asyncio.wait([self.output], timeout=_EXIT_SECONDS)
+        finally:
+            kill_session(self.process.pid)
+        # With a limit, since a process that has left the session may hold the output open.
+        await asyncio.wait([self.output, asyncio.create_task(self.process.wait())], timeout=_EXIT_SECONDS)
 
 
 class LocalJob:
@@ -111,6 +153,8 @@ class LocalJob:
         return self.status
 
     async def _turn(self, http: aiohttp.ClientSession) -> None:
+        for worker in self._workers.values():
+            worker.check_process()
         actions = decide(self.job, Observed(self.status, tuple(self.pods())), datetime.now(UTC))
         self.status = actions.status
         for event in actions.events:
@@ -166,15 +210,5 @@ class LocalJob:
             self._on_prompt(text)
 
     async def _remove(self, worker: Worker) -> None:
-        assert worker.process.stdin
-        assert worker.output
-        worker.link.close()
-        worker.process.stdin.close()
-        try:
-            async with asyncio.timeout(5):
-                await asyncio.shield(worker.output)
-        except TimeoutError:
-            with contextlib.suppress(ProcessLookupError):
-                worker.process.kill()
-        await worker.process.wait()
+        await worker.end()
         self._workers.pop(worker.pod.uid, None)

@@ -50,7 +50,7 @@ def _trainer_failure(turn: Turn, agents: dict[int, AgentState]) -> Verdict | Non
     pod, message = turn.members()[rank], how.message
     if how.kind == "killed" and pod and pod.leaving:
         return Verdict("disrupted", turn.failure("PodDeleted", f"pod {pod.name} was deleted", rank))
-    if how.kind == "oom" and pod:
+    if how.kind == "oom" and pod and "limit" not in message:  # an older image's agent does not give it
         message += _limit(pod)
     return Verdict(
         "fatal" if how.kind == "refused" else "failed", turn.failure(_EXITS[how.kind], message, rank, how.code)
@@ -69,6 +69,8 @@ def pod_failure(turn: Turn, pod: Pod, rank: int | None) -> Verdict:
     if pod.ended.reason == "OOMKilled":
         message = f"pod {pod.name} ran out of memory{_limit(pod)}"
         return Verdict("failed", turn.failure("OutOfMemory", message, rank, pod.ended.code))
+    if pod.ended.reason == "Frozen":
+        return Verdict("failed", turn.failure("Frozen", "its agent gave no sign of life", rank))
     message = f"pod {pod.name} ended ({pod.ended.reason}, status {pod.ended.code})\n{pod.ended.message}".strip()
     return Verdict("failed", turn.failure("PodFailed", message, rank, pod.ended.code))
 
