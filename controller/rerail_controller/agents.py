@@ -1,7 +1,6 @@
 """The controller's side of the agent protocol."""
 
 import asyncio
-import contextlib
 import hashlib
 import hmac
 import logging
@@ -15,7 +14,8 @@ from rerail.protocol import AgentState, Assignment
 
 log = logging.getLogger(__name__)
 
-_PATIENCE_SECONDS = 4.0
+_PATIENCE_SECONDS, _LONGEST_PATIENCE_SECONDS = 4.0, 128.0
+"""How late an answer may be. It doubles while an agent takes connections and does not answer, as a starved one does."""
 _RESPONSE_LIMIT = 1 << 20
 _FAULTS = (aiohttp.ClientError, TimeoutError, ValidationError)
 
@@ -37,6 +37,7 @@ class AgentLink:
     ) -> None:
         self._http, self._url, self._poll_seconds, self._changed = http, f"http://{address}", poll_seconds, changed
         self._headers = {"Authorization": f"Bearer {token}"}
+        self._patience = _PATIENCE_SECONDS
         self.state: AgentState | None = None
         self.silent_since: datetime | None = datetime.now(UTC)
         self._polling = asyncio.create_task(self._poll())
@@ -69,9 +70,15 @@ class AgentLink:
                 f"after={self.state.revision if self.state and not self.silent_since else -1}&wait={self._poll_seconds}"
             )
             asked = datetime.now(UTC)
-            with contextlib.suppress(*_FAULTS):
+            try:
                 await self._request("GET", f"/state?{query}", self._poll_seconds)
-                delay = 0.02
+            except (aiohttp.ClientError, ValidationError):  # a connection that times out is one of these
+                pass
+            except TimeoutError:
+                self._patience = min(2 * self._patience, _LONGEST_PATIENCE_SECONDS)
+            else:
+                late = (datetime.now(UTC) - asked).total_seconds() - self._poll_seconds
+                self._patience, delay = min(self._patience, max(_PATIENCE_SECONDS, 2 * late)), 0.02
                 continue
             if not self.silent_since:
                 self.silent_since = asked
@@ -80,7 +87,7 @@ class AgentLink:
             delay = min(delay * 1.5, 0.5)
 
     async def _request(self, method: str, path: str, wait: float, data: str | None = None) -> None:
-        timeout = aiohttp.ClientTimeout(total=wait + _PATIENCE_SECONDS)
+        timeout = aiohttp.ClientTimeout(total=wait + self._patience, sock_connect=_PATIENCE_SECONDS)
         async with self._http.request(
             method, self._url + path, data=data, headers=self._headers, timeout=timeout, allow_redirects=False
         ) as response:

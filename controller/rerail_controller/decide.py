@@ -3,7 +3,18 @@
 from datetime import datetime, timedelta
 
 from rerail_controller.model import Actions, Job, Observed, Turn
-from rerail_controller.policies import diagnosis, display, holds, outcome, pods, progress, rollback, room, sessions
+from rerail_controller.policies import (
+    diagnosis,
+    display,
+    holds,
+    outcome,
+    pods,
+    progress,
+    rollback,
+    room,
+    sessions,
+    slowness,
+)
 from rerail_controller.status import Status
 
 
@@ -15,6 +26,7 @@ def decide(job: Job, observed: Observed, now: datetime) -> Actions:
     released = []
     if not status.finished:
         _advance(turn)
+        slowness.note_silent_pods(turn)
         released = room.give_back(turn)
         display.refresh(turn)
     if not turn.events and _can_wait(observed.status, status, job.status_interval):
@@ -27,6 +39,7 @@ def decide(job: Job, observed: Observed, now: datetime) -> Actions:
         events=tuple(turn.events),
         create=tuple(create),
         delete=tuple({pod.uid: pod for pod in (*delete, *released)}.values()),
+        force=tuple(pods.abandoned(turn)),
         assign=tuple(sessions.assignments(turn)),
         label=tuple(pods.labels(turn)),
         delete_job=bool(
@@ -55,10 +68,10 @@ def _advance(turn: Turn) -> None:
     if not status.between_sessions:
         return
 
-    if outcome.overdue(turn):
+    if holds.overdue(turn):
         message = f"active for more than {turn.job.controls.active_deadline_seconds} s; stopped at step {status.step}"
         outcome.fail(turn, turn.failure("DeadlineExceeded", message), message)
-    elif turn.held:
+    elif holds.in_force(turn):
         holds.enter(turn)
     else:
         holds.leave(turn)

@@ -51,6 +51,10 @@ class Pod:
     rank_label: int | None = None
     ready: bool = True
     """False once its node is lost, or its agent fails the kubelet's probe."""
+    started: datetime | None = None
+    """When its container began to run."""
+    probed: bool = False
+    """Whether its agent passed the kubelet's last probe. Unlike `ready`, that stays so when its node is lost."""
     waiting: str | None = None
     """Why it does not run yet."""
     unschedulable: bool = False
@@ -59,13 +63,18 @@ class Pod:
     """Whether a node is being added, or other pods are being preempted, for it."""
     avoided: tuple[str, ...] = ()
     """The lost nodes that it was told to keep off."""
+    follows: bool = False
+    """Whether it must share a node with the job's other pods, and some had a node when it was made."""
     grouped: bool = False
     """Whether it is in a gang scheduler's PodGroup."""
     deadline: datetime | None = None
     """When it will be killed, if it is being deleted."""
+    forced: bool = False
+    """Whether its deletion no longer waits for its kubelet."""
     ended: Ending | None = None
     lingering: bool = False
     """Whether a sidecar outlives the agent."""
+    cpu_limit: str | None = None
     memory_limit: str | None = None
     agent: AgentState | None = None
     """The last state heard."""
@@ -75,6 +84,11 @@ class Pod:
     @property
     def leaving(self) -> bool:
         return self.deadline is not None or bool(self.agent and self.agent.leaving)
+
+    @property
+    def holds_node(self) -> bool:
+        """Whether the scheduler counts it on a node, as it does one that is being deleted."""
+        return bool(self.node) and (not self.ended or self.lingering)
 
     def address(self, port: int) -> str:
         return f"[{self.host}]:{port}" if ":" in (self.host or "") else f"{self.host}:{port}"
@@ -114,6 +128,8 @@ class Actions:
     events: tuple[Event, ...] = ()
     create: tuple[str, ...] = ()
     delete: tuple[Pod, ...] = ()
+    force: tuple[Pod, ...] = ()
+    """Pods that are being deleted, and whose kubelet is not to be waited for."""
     assign: tuple[tuple[Pod, Assignment], ...] = ()
     label: tuple[tuple[Pod, int | None], ...] = ()
     delete_job: bool = False
@@ -128,11 +144,6 @@ class Turn:
     now: datetime
     status: Status
     events: list[Event] = field(default_factory=list)
-
-    @property
-    def held(self) -> bool:
-        """Whether the job must checkpoint and free its pods."""
-        return self.job.controls.suspend or self.observed.queued is not None
 
     def members(self) -> list[Pod | None]:
         """The newest session's pods by rank, with None for one that is gone."""

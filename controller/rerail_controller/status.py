@@ -155,6 +155,7 @@ class Status(Model):
     failed_spares: int = 0
     spare_time: datetime | None = None
     avoided_nodes: dict[str, datetime] = {}
+    silences: list[datetime] = []
     slow_rank: int | None = None
     selector: str = ""
 

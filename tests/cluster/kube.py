@@ -110,6 +110,23 @@ class Namespace:
         spec = {"accessModes": [mode], "resources": {"requests": {"storage": "1Gi"}}, **more}
         return self.object("PersistentVolumeClaim", name, spec=spec)
 
+    def one_node_claim(self, name, **volume):
+        """A ReadWriteOnce claim on the folder of the claim `training`, so that `shell` sees what a job writes to it."""
+        shared = get("pv", get("-n", self.name, "pvc", "training")["spec"]["volumeName"])["spec"]
+        spec = {"capacity": shared["capacity"], "hostPath": shared["hostPath"], "accessModes": ["ReadWriteOnce"]}
+        metadata = {"name": f"{self.name}-{name}"}
+        apply(
+            {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": metadata, "spec": spec | volume},
+            self.claim(name, "ReadWriteOnce", storageClassName="", volumeName=metadata["name"]),
+        )
+        return {"claimName": name}
+
+    def start_on_node2(self, name, **spec):
+        """Its pods go elsewhere only if they must."""
+        node2 = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["node2"]}]}
+        prefer = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "preference": node2}]}
+        return self.start(name, template={"spec": {"affinity": {"nodeAffinity": prefer}}}, **spec)
+
     def shell(self, script):
         """In a pod that has the claim at /checkpoints."""
         return self.kubectl("exec", "reader", "--", "sh", "-c", script)

@@ -53,12 +53,6 @@ def start_on_the_store(namespace, name, server, proxy):
     return Job(namespace, name)
 
 
-def start_on_node2(namespace, name):
-    node2 = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["node2"]}]}
-    prefer = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "preference": node2}]}
-    return namespace.start(name, workers=1, template={"spec": {"affinity": {"nodeAffinity": prefer}}})
-
-
 def uids(job):
     return {pod["metadata"]["uid"] for pod in job.pods()}
 
@@ -79,7 +73,8 @@ def test_a_job_short_of_room_trains_smaller_grows_back_outlasts_its_store_and_se
     server, proxy = store
     move_to_node1()
     kubectl("wait", "--for=condition=Ready", "nodes", "--all", "--timeout=120s")
-    job, alone = start_on_the_store(namespace, "life", server, proxy), start_on_node2(namespace, "alone")
+    job = start_on_the_store(namespace, "life", server, proxy)
+    alone = namespace.start_on_node2("alone", workers=1, checkpoint=namespace.one_node_claim("alone"))
     session, first_of_alone = job.training(), alone.training()
     assert alone.status()["members"][0]["node"] == "node2"
 
@@ -92,6 +87,7 @@ def test_a_job_short_of_room_trains_smaller_grows_back_outlasts_its_store_and_se
         namespace.kubectl("label", "pods", "-l", "crowd=life", "crowd-")  # room returns
 
         # With no peer to miss it, an only worker is lost once its node is not ready: long before Kubernetes' 350 s.
+        # Its ReadWriteOnce claim ties the new pod to the old one's node for as long as the old one exists.
         alone.training(after=first_of_alone)
         assert alone.status()["lastFailure"]["reason"] == "NodeLost"
     finally:

@@ -22,7 +22,10 @@ def test_each_obstacle_is_named_and_none_holds_up_another_job(namespace):
     rule = {"labelSelector": {"matchLabels": {"rerail.dev/job": "apart"}}, "topologyKey": "kubernetes.io/hostname"}
     apart = {"spec": {"affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [rule]}}}}
     small = trainer(resources={"limits": {"memory": "1Gi"}})
+    unmountable = trainer(volumeMounts=[{"name": "keys", "mountPath": "/keys"}])
+    unmountable["spec"]["volumes"] = [{"name": "keys", "secret": {"secretName": "absent"}}]
     waiting = {
+        "no-mount": ({"template": unmountable, "workers": 1}, 'secret "absent" not found'),
         "image": ({"image": "absent:dev", "template": trainer(imagePullPolicy="Never")}, "ErrImageNeverPull"),
         "unbound": ({"checkpoint": {"claimName": "unbound"}}, "unbound immediate PersistentVolumeClaims"),
         "no-claim": ({"checkpoint": {"claimName": "absent"}}, '"absent" not found'),

@@ -172,3 +172,54 @@ def test_a_deleted_pod_that_is_never_signalled_does_not_stay_a_member(world):
     world.change(pod, deadline=world.now)
     world.wait(10)
     assert pod.uid not in [it.uid for it in world.status.members]
+
+
+def lose_a_pod(world):
+    del world.pods[world.pod(1).uid]
+
+
+def suspend(world):
+    world.edit(suspend=True)
+
+
+@pytest.mark.parametrize(
+    "happenings",
+    [
+        (lose_a_pod, suspend),
+        (lose_a_pod, World.decide, suspend),
+        (lose_a_pod, World.decide, World.tick, World.decide, suspend),
+        (suspend, World.decide, lose_a_pod),
+    ],
+    ids=["at once", "while the pod starts", "in the healing", "just before the loss"],
+)
+def test_a_suspension_saves_the_survivors_steps(world, happenings):
+    for happen in happenings:
+        happen(world)
+    status = world.reach("Suspended").status
+    assert (status.sessions[-1].resumed_step, status.healings) == (15, 1)
+    assert 15 <= status.checkpoint.step == status.step <= 17
+    assert "StepsLost" not in world.reasons()
+    assert not world.wait(5).pods
+
+
+def test_a_deadline_saves_the_survivors_steps(world):
+    lose_a_pod(world)
+    world.edit(active_deadline_seconds=1)
+    status = world.reach("Failed").status
+    assert (status.last_failure.reason, status.checkpoint.step >= 15) == ("DeadlineExceeded", True)
+
+
+@pytest.mark.parametrize("least", [None, 1])
+def test_a_suspension_waits_for_room_no_longer_than_the_pods_are_kept_and_says_what_is_lost(world, least):
+    world.room = 2
+    lose_a_pod(world)
+    world.edit(suspend=True, keep_pods_seconds=200, min_workers=least)
+    assert world.wait(199).status.message.startswith("replacing the lost worker first")
+    assert world.wait(3).status.phase == "Suspended"
+    assert message(world, "StepsLost").startswith("steps 11 to 15 were not saved")
+
+
+def test_a_suspension_does_not_wait_where_nobody_can_heal(world):
+    lose_between_stages(world)
+    suspend(world)
+    assert (world.decide().status.phase, world.made) == ("Suspended", 3)

@@ -4,8 +4,8 @@ from datetime import timedelta
 
 import pytest
 
+from rerail_controller.kubernetes.pod_events import is_under_way
 from rerail_controller.kubernetes.pod_reader import read_pod
-from rerail_controller.kubernetes.scale_ups import is_under_way
 from rerail_controller.model import Ending
 from tests.controller.world import START, World
 

@@ -51,6 +51,14 @@ def assert_the_number_of_pods(world):
     wanted = 0 if controls.suspend else controls.workers + controls.spares
     members = {member.uid for member in status.members if status.order}
     alive = {uid: pod for uid, pod in world.pods.items() if not (pod.deadline or pod.ended)}
+    if controls.suspend and status.session_state in ("none", "healing") and status.phase != "Suspended":
+        # A suspension waits for a healing, and for nothing else.
+        assert status.order or any(
+            it.uid in alive and not alive[it.uid].agent.progress.no_healing for it in status.members
+        )
+        assert controls.workers <= len(alive) or status.retry_time
+        assert len(alive) <= controls.workers + controls.spares or alive.keys() <= members
+        return
     # A session that is about to be resized or suspended keeps its own.
     assert len(alive) <= wanted or alive.keys() <= members
     # None is made during a back-off, or before pods of an old spec have paused, and no spare during a recovery.
@@ -98,3 +106,4 @@ def test_the_invariants_hold_and_the_job_finishes_once_the_faults_stop(seed, und
     assert world.status.phase == "Succeeded" or world.status.failures == world.job.controls.backoff_limit == 2
     assert world.status.phase == "Failed" or world.status.step == world.status.checkpoint.step == STEPS
     assert all(pod.ended or (pod.deadline and pod.silent_since) for pod in world.pods.values()), "a pod leaked"
+    assert all(pod.ended for pod in world.wait(100).pods.values()), "a pod stays on a lost node"

@@ -29,6 +29,10 @@ class World:
         self.room = self.quota = math.inf
         """How many pods fit on the nodes, and in the namespace."""
         self.gated = False
+        self.one_node = False
+        """Whether the pods must share a node, as under a ReadWriteOnce claim."""
+        self.start_seconds = 0
+        """How long a new pod's agent takes to answer."""
         self.deaf = set()
         """The pods whose agents take no assignment."""
         self.made = self.requests = 0
@@ -65,10 +69,11 @@ class World:
         self.status = Status.model_validate_json(actions.status.model_dump_json(exclude_none=True))
         self.events += actions.events
         self.deleted |= actions.delete_job
-        self.requests += sum(map(len, (actions.events, actions.create, actions.delete, actions.label)))
+        self.requests += sum(map(len, (actions.events, actions.create, actions.delete, actions.force, actions.label)))
         if self.obstacle == QUOTA and not actions.create:
             self.obstacle = None
         todo = [(self._assign, it) for it in actions.assign] + [(self._delete, (it,)) for it in actions.delete]
+        todo += [(self.pods.pop, (it.uid, None)) for it in actions.force]
         todo += [(self._create, (it,)) for it in actions.create] + [(self._label, it) for it in actions.label]
         for action, arguments in todo[:crash_after]:
             for _ in range(attempts()):
@@ -83,16 +88,25 @@ class World:
             return
         self.obstacle = None if self.obstacle == QUOTA else self.obstacle
         uid, self.made = f"u{next(self._uids)}", self.made + 1
-        self.pods[uid] = Pod(name, uid, self.now, self.job.revision, avoided=tuple(self.status.avoided_nodes))
+        avoided, follows = tuple(self.status.avoided_nodes), self.one_node and bool(self._nodes())
+        self.pods[uid] = Pod(name, uid, self.now, self.job.revision, avoided=avoided, follows=follows)
         self._schedule(self.pods[uid])
 
+    def _nodes(self):
+        return [it.node for it in self.pods.values() if it.node and not it.ended]
+
     def _schedule(self, pod):
-        if self.gated:
+        """As in Kubernetes, the deletion of the pods that one must be beside does not get it another try."""
+        nodes = self._nodes()
+        if self.gated or (self.one_node and pod.unschedulable and not nodes):
             return
-        if sum(bool(it.node) and not it.ended for it in self.pods.values()) >= self.room:
+        node = nodes[0] if self.one_node and nodes else f"node{pod.uid[1:]}"
+        if len(nodes) >= self.room or node in pod.avoided:
             self.change(pod, unschedulable=True)
         else:
-            self.change(pod, unschedulable=False, node=f"node{pod.uid[1:]}", host=f"10.0.0.{pod.uid[1:]}")
+            self.change(pod, unschedulable=False, node=node, host=f"10.0.0.{pod.uid[1:]}")
+            if self.start_seconds:
+                self.change(pod, ready=False, silent_since=self.now)
 
     def _delete(self, pod):
         if pod.uid in self.pods and not self.pods[pod.uid].deadline:
@@ -140,7 +154,9 @@ class World:
     def tick(self, seconds=1):
         self.now += timedelta(seconds=seconds)
         for pod in list(self.pods.values()):
-            if pod.silent_since:
+            if self.start_seconds and pod.silent_since and not pod.agent:
+                self._start_slowly(pod)
+            elif pod.silent_since:
                 self.change(pod, ready=self.now - pod.silent_since < timedelta(seconds=50))
             elif pod.deadline and (
                 pod.ended or not (pod.agent and pod.agent.session) or pod.agent.exit or self.now > pod.deadline
@@ -154,6 +170,12 @@ class World:
                 self.hear(pod, exit_seconds=pod.agent.exit_seconds + seconds)
         self._rehearse()
         self._train()
+
+    def _start_slowly(self, pod):
+        if pod.deadline:
+            del self.pods[pod.uid]
+        elif self.now - pod.created >= timedelta(seconds=self.start_seconds):
+            self.change(pod, silent_since=None, ready=True, agent=AgentState(warm=True, port=9000))
 
     def _rehearse(self):
         for pod in list(self.pods.values()):

@@ -584,6 +584,11 @@ spec:
                   format: date-time
                   type: string
                 type: object
+              silences:
+                items:
+                  format: date-time
+                  type: string
+                type: array
               slowRank:
                 type: integer
               selector:

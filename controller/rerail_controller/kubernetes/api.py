@@ -136,10 +136,11 @@ class Api:
                 return None
             raise
 
-    async def delete(self, url: str, uid: str) -> Object | None:
-        """None if the object with that UID is gone already."""
+    async def delete(self, url: str, uid: str, *, force: bool = False) -> Object | None:
+        """None if the object with that UID is gone already. `force` removes a pod without waiting for its kubelet."""
+        options: Object = {"preconditions": {"uid": uid}} | ({"gracePeriodSeconds": 0} if force else {})
         try:
-            return await self.call("DELETE", url, {"preconditions": {"uid": uid}})
+            return await self.call("DELETE", url, options)
         except ApiError as error:
             if error.status in (404, 409):
                 return None

@@ -18,6 +18,7 @@ Object = dict[str, Any]
 
 JOB_LABEL, RANK_LABEL, UID_LABEL, REVISION_LABEL = (f"{GROUP}/{it}" for it in ("job", "rank", "job-uid", "revision"))
 AVOIDED_ANNOTATION = f"{GROUP}/avoided-nodes"
+FOLLOWS_ANNOTATION = f"{GROUP}/follows-other-pods"
 COSCHEDULING_LABEL, VOLCANO_ANNOTATION = "scheduling.x-k8s.io/pod-group", "scheduling.k8s.io/group-name"
 CONTAINER = "trainer"
 CHECKPOINTS, CODE, CODE_VOLUME = "/checkpoints", "/code", "rerail-code"

@@ -1,4 +1,4 @@
-"""What a queue or a gang scheduler adds to each of a job's pods."""
+"""What a queue, a gang scheduler or a claim for one node adds to each of a job's pods."""
 
 from dataclasses import dataclass, field
 

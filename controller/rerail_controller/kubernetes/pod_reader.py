@@ -7,6 +7,7 @@ from rerail.protocol import AGENT_PORT
 from rerail_controller.kubernetes.manifests import (
     AVOIDED_ANNOTATION,
     CONTAINER,
+    FOLLOWS_ANNOTATION,
     RANK_LABEL,
     REVISION_LABEL,
     Object,
@@ -21,6 +22,7 @@ def read_pod(item: Object) -> Pod:
     conditions = {it["type"]: it for it in status.get("conditions", [])}
     state: Object = next((it["state"] for it in status.get("containerStatuses", []) if it["name"] == CONTAINER), {})
     container: Object = next((it for it in spec["containers"] if it["name"] == CONTAINER), {})
+    limits, started = container.get("resources", {}).get("limits", {}), state.get("running", {}).get("startedAt")
     scheduling = conditions.get("PodScheduled", {})
     ended = _ending(status, state, disrupted=conditions.get("DisruptionTarget", {}).get("status") == "True")
     return Pod(
@@ -33,15 +35,20 @@ def read_pod(item: Object) -> Pod:
         agent_port=AGENT_PORT,
         rank_label=int(labels[RANK_LABEL]) if labels.get(RANK_LABEL, "").isdecimal() else None,
         ready=conditions.get("Ready", {}).get("status") == "True",
+        started=datetime.fromisoformat(started) if started else None,
+        probed=conditions.get("ContainersReady", {}).get("status") == "True",
         waiting=None if ended else _reason(scheduling) if scheduling.get("status") == "False" else _waiting(status),
         unschedulable=scheduling.get("status") == "False" and scheduling.get("reason") != "SchedulingGated",
         room_coming=bool(status.get("nominatedNodeName")),
         avoided=tuple(metadata.get("annotations", {}).get(AVOIDED_ANNOTATION, "").split()),
+        follows=FOLLOWS_ANNOTATION in metadata.get("annotations", {}),
         grouped=names_a_group(metadata),
         deadline=datetime.fromisoformat(metadata["deletionTimestamp"]) if "deletionTimestamp" in metadata else None,
+        forced=metadata.get("deletionGracePeriodSeconds") == 0,
         ended=ended,
         lingering=bool(ended) and status.get("phase") == "Running",
-        memory_limit=container.get("resources", {}).get("limits", {}).get("memory"),
+        cpu_limit=limits.get("cpu"),
+        memory_limit=limits.get("memory"),
     )
 
 

@@ -18,10 +18,10 @@ from rerail_controller.decide import decide
 from rerail_controller.kubernetes.api import Api, ApiError, Object, path
 from rerail_controller.kubernetes.gangs import Gang
 from rerail_controller.kubernetes.kueue import Queue
-from rerail_controller.kubernetes.manifests import RANK_LABEL, Owner
+from rerail_controller.kubernetes.manifests import FOLLOWS_ANNOTATION, RANK_LABEL, Owner
 from rerail_controller.kubernetes.placement import Placement
+from rerail_controller.kubernetes.pod_events import PodEvents
 from rerail_controller.kubernetes.provisioner import Provisioner
-from rerail_controller.kubernetes.scale_ups import ScaleUps
 from rerail_controller.metrics import ControllerMetrics
 from rerail_controller.model import Actions, Event, Job, Observed, Pod
 from rerail_controller.spec import GROUP, KIND, PLURAL, VERSION, Controls, JobSpec
@@ -64,7 +64,7 @@ class Reconciler:
         self._provisioner = Provisioner(services.api, self._token, services.own_namespace, self._placements)
         self.queue = Queue(services.api, services.follow_workload, self._tell)
         self._gang = Gang(services.api, self._tell)
-        self._scale_ups = ScaleUps(services.api, self.namespace)
+        self._pod_events = PodEvents(services.api, self.namespace)
         self._job = Job(self.name, self.uid, Controls(), generation=0)
         self._version = 0
         self._invalid: str | None = None
@@ -148,7 +148,7 @@ class Reconciler:
                 if pod.ended:
                     link.close()
                 pod = dataclasses.replace(pod, agent=link.state, silent_since=link.silent_since)
-            heard.append(dataclasses.replace(pod, room_coming=True) if pod.uid in self._scale_ups.awaited else pod)
+            heard.append(self._pod_events.added_to(pod))
         refusal = self._invalid or self._provisioner.refusal or self.queue.refusal or self._services.rival_of(self)
         obstacle = self._provisioner.obstacle
         if crowded := self._crowded(pods):
@@ -169,12 +169,15 @@ class Reconciler:
         return None
 
     async def _placements(self, owner: Owner) -> list[Placement]:
-        return [*await self.queue.placements(), *await self._gang.placements(owner, self._services.pods_of(self.uid))]
+        pods = self._services.pods_of(self.uid)
+        follows = self._provisioner.one_node and any(pod.holds_node for pod in pods)
+        own = Placement(annotations={FOLLOWS_ANNOTATION: "true"} if follows else {})
+        return [own, *await self.queue.placements(), *await self._gang.placements(owner, pods)]
 
     async def _turn(self) -> None:
         await self.queue.read()
         if self.status.between_sessions:
-            await self._scale_ups.refresh(self._services.pods_of(self.uid))
+            await self._pod_events.refresh(self._services.pods_of(self.uid))
         observed, version, owner = self._observe(), self._version, self.owner
         actions = decide(self._job, observed, datetime.now(UTC))
         if actions.status != observed.status:
@@ -184,7 +187,8 @@ class Reconciler:
         self._start_background_writes(actions)
 
         deleted = await asyncio.gather(
-            *(self._api.delete(path("pods", self.namespace, it.name), it.uid) for it in actions.delete)
+            *(self._api.delete(path("pods", self.namespace, it.name), it.uid) for it in actions.delete),
+            *(self._api.delete(path("pods", self.namespace, it.name), it.uid, force=True) for it in actions.force),
         )
         self._accepted |= {pod.revision for pod in observed.pods}
         avoid, proven = actions.status.avoided_nodes, self._job.revision in self._accepted

@@ -4,11 +4,12 @@ from datetime import timedelta
 
 from rerail.text import plain
 from rerail_controller.model import Event, Pod, Turn
-from rerail_controller.policies import health, outcome
+from rerail_controller.policies import healing, health, outcome, slowness
 from rerail_controller.status import Condition, Use
 
 _USUAL_START = timedelta(seconds=60)
 _STORAGE = "waiting for storage at "
+_HEALS_FIRST = "replacing the lost worker first, so that the others' steps can be saved"
 
 
 def refresh(turn: Turn) -> None:
@@ -23,6 +24,8 @@ def refresh(turn: Turn) -> None:
         said, status.message = status.message, plain(_message(turn))
         if status.message.startswith(_STORAGE) and not said.startswith(_STORAGE):
             turn.events.append(Event("WaitingForStorage", status.message, warning=True))
+        if slowness.SLOW in status.message and slowness.SLOW not in said:
+            turn.events.append(Event("SlowStart", status.message, warning=True))
 
     failed = status.phase == "Failed" and status.last_failure
     error = agent.progress.checkpoint_error if (agent := turn.agents().get(0)) else None
@@ -71,11 +74,13 @@ def _message(turn: Turn) -> str:
     heard = [pod.agent for pod in turn.observed.pods if pod.agent and not (pod.ended or pod.silent_since)]
     if storage := min(filter(None, (it.storage for it in heard)), default=None):
         return _STORAGE + storage
-    waiting = [pod for pod in turn.observed.pods if pod.waiting and not pod.leaving]
+    staying = [pod for pod in turn.observed.pods if not pod.leaving]
     if status.phase == "Running":
-        reason = _reason(turn, [pod for pod in waiting if not _just_starting(turn, pod)])
+        reason = _reason(turn, [pod for pod in staying if not _just_starting(turn, pod)])
         return reason and f"short of pods: {reason}"
-    if status.between_sessions and (reason := _reason(turn, waiting)):
+    if turn.job.controls.suspend and healing.is_pending(turn):
+        return ": ".join(filter(None, [_HEALS_FIRST, _reason(turn, staying)]))
+    if status.between_sessions and (reason := _reason(turn, staying)):
         return reason
     if status.phase == "Recovering" and status.last_failure:
         return outcome.summary(status.last_failure)
@@ -86,8 +91,9 @@ def _message(turn: Turn) -> str:
     return "waiting for pods" if status.between_sessions else "starting the script"
 
 
-def _reason(turn: Turn, waiting: list[Pod]) -> str:
-    return turn.observed.obstacle or next((f"pod {pod.name}: {pod.waiting}" for pod in waiting), "")
+def _reason(turn: Turn, pods: list[Pod]) -> str:
+    reasons = ((pod, pod.waiting or (pod.agent and pod.agent.problem) or slowness.why_slow(turn, pod)) for pod in pods)
+    return turn.observed.obstacle or next((f"pod {pod.name}: {why}" for pod, why in reasons if why), "")
 
 
 def _just_starting(turn: Turn, pod: Pod) -> bool:

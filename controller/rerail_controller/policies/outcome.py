@@ -96,11 +96,6 @@ def count_failed_starts(turn: Turn) -> None:
         status.failed_spares, status.spare_time = 0, None
 
 
-def overdue(turn: Turn) -> bool:
-    limit = turn.job.controls.active_deadline_seconds
-    return limit is not None and sum(it for use, it in turn.status.seconds.items() if use != "suspended") >= limit
-
-
 def conclude(turn: Turn) -> None:
     """Success is every rank exiting 0, and then rank 0's agent publishing the export."""
     agents, status = turn.agents(), turn.status

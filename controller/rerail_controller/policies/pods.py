@@ -5,10 +5,12 @@ from datetime import timedelta
 
 from rerail.rundir.names import suffix
 from rerail_controller.model import Pod, Turn
-from rerail_controller.policies import health
+from rerail_controller.policies import health, holds
 
 _REFILL_AFTER = timedelta(seconds=10)
 _EXIT_WITHIN = timedelta(seconds=30)
+_GONE_WITHIN = timedelta(seconds=30)
+"""After its grace period, if its kubelet is there."""
 
 
 def plan(turn: Turn) -> tuple[list[str], list[Pod]]:
@@ -24,7 +26,7 @@ def plan(turn: Turn) -> tuple[list[str], list[Pod]]:
     usable.sort(
         key=lambda pod: (pod.uid not in members, not health.warm(turn, pod), not pod.node, pod.created, pod.name)
     )
-    wanted = 0 if turn.held else controls.workers + controls.spares
+    wanted = 0 if holds.in_force(turn) else controls.workers + controls.spares
     kept = {pod.uid for pod in usable[:wanted]} | training
     # An agent that is leaving ends by itself. Deleting its pod first would hide why.
     delete = [pod for pod in present if pod.uid not in kept and (pod.ended or not pod.leaving)]
@@ -33,7 +35,7 @@ def plan(turn: Turn) -> tuple[list[str], list[Pod]]:
     not_before = status.retry_time if status.between_sessions else status.spare_time
     if rolling or (not_before and turn.now < not_before):
         return [], delete
-    if _recovery_at_hand(turn):
+    if _recovery_at_hand(turn) or controls.suspend:
         wanted = min(wanted, controls.workers)  # a new spare's import would take CPU from a recovery on its node
     # The same status gives the same names, so a controller that takes over makes no second pod.
     taken = {pod.name for pod in turn.observed.pods} | {member.pod for member in status.members}
@@ -43,6 +45,19 @@ def plan(turn: Turn) -> tuple[list[str], list[Pod]]:
     )
     names = (f"{stem}-{suffix(f'{salt}/{status.failures}/{index}', 5)}" for index in itertools.count())
     return list(itertools.islice((name for name in names if name not in taken), max(0, wanted - len(usable)))), delete
+
+
+def abandoned(turn: Turn) -> list[Pod]:
+    """The deleted pods whose kubelet does not end them, as on a dead node.
+
+    Kubernetes would keep them for ever. Meanwhile their volumes stay attached, and their affinities bind new pods.
+    """
+    return [
+        pod
+        for pod in turn.observed.pods
+        if pod.deadline and not pod.forced
+        if turn.now > pod.deadline + _GONE_WITHIN or (not pod.ready and health.cut_off(turn, pod))
+    ]
 
 
 def _recovery_at_hand(turn: Turn) -> bool:

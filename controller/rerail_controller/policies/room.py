@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from rerail.rundir.names import suffix
 from rerail_controller.model import Event, Pod, Turn
-from rerail_controller.policies import health
+from rerail_controller.policies import health, holds
 
 _NEW_JOB_WAITS = timedelta(seconds=60)
 _SHRINK_AFTER = timedelta(seconds=10)
@@ -16,7 +16,7 @@ _GROW_AFTER, _GROW_PARTLY_AFTER = timedelta(seconds=30), timedelta(minutes=2)
 def note_shortage(turn: Turn) -> None:
     """A shortage lasts until there is a pod for each worker. A controller that takes over may not see its cause yet."""
     status, controls, usable = turn.status, turn.job.controls, _usable(turn)
-    if turn.held or sum(bool(pod.node) for pod in usable) >= controls.workers:
+    if holds.in_force(turn) or sum(bool(pod.node) for pod in usable) >= controls.workers:
         status.short_since = None
     elif is_blocked(turn):
         status.short_since = status.short_since or turn.now
@@ -27,6 +27,8 @@ def size(turn: Turn) -> int:
     controls, since, warm = turn.job.controls, turn.status.short_since, len(health.warm_pods(turn))
     if warm >= controls.workers:
         return controls.workers
+    if controls.suspend and warm != len(turn.status.members):
+        return 0  # it goes on only to save the survivors' steps, and a session of another size would drop them
     if warm < controls.fewest_workers or not since or turn.now - since < _SHRINK_AFTER:
         return 0
     young = [pod for pod in _usable(turn) if pod.node and turn.now - pod.created < _START_WITHIN]

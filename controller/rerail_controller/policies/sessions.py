@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from rerail.protocol import Assignment, Order
 from rerail_controller.model import Event, Pod, Turn
-from rerail_controller.policies import healing, health, membership, outcome, room, understudies
+from rerail_controller.policies import healing, health, holds, membership, outcome, room, understudies
 from rerail_controller.policies.diagnosis import Verdict
 from rerail_controller.status import SessionSummary
 
@@ -45,7 +45,7 @@ def choose_order(turn: Turn) -> None:
 
 def _order(turn: Turn) -> Order:
     controls, members = turn.job.controls, [pod for pod in turn.members() if pod]
-    if turn.held or outcome.overdue(turn) or any(pod.revision != turn.job.revision for pod in members):
+    if holds.in_force(turn) or holds.overdue(turn) or any(pod.revision != turn.job.revision for pod in members):
         return "pause"
     enough = len(health.warm_pods(turn)) >= controls.workers
     if leaving := [pod for pod in members if pod.leaving]:
@@ -80,7 +80,8 @@ def end(turn: Turn, verdict: Verdict) -> None:
     if cause.reason == healing.UNHEALED:  # the loss that led to the healing has been counted
         status.phase = "Recovering"
         return
-    if cause.reason == "NodeLost" and cause.node:
+    lost = turn.members()[cause.rank] if cause.reason == "NodeLost" and cause.rank is not None else None
+    if lost and cause.node and not health.node_is_alive(turn, lost):
         status.avoided_nodes[cause.node] = turn.now + _AVOID_NODE_FOR  # the scheduler still believes in it
     if cause.reason == "OutOfMemory":
         understudies.note_out_of_memory(turn)
