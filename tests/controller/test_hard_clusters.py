@@ -58,7 +58,7 @@ def live(seed):
     least = chance.choice([None, chance.randint(1, workers)])
     controls = {"workers": workers, "spares": spares, "min_workers": least, "keep_pods_seconds": KEEP}
     world, seen = World(steps=150, heals=seed % 2, backoff_limit=1000, **controls), ()
-    lost = faults = 0
+    lost, faults, was_queued = 0, 0, None
     for second in range(1500):
         stormy = second < STORM
         if stormy and chance.random() < 0.1:
@@ -77,6 +77,9 @@ def live(seed):
         )
 
         status, members = world.status, {it.uid for it in before.members}
+        if was_queued and not world.queued and before.phase != "Queued":
+            lost += spares  # an eviction that is taken back before the pause has cost the spares, and has no event
+        was_queued = world.queued
         healthy = [pod for pod in actions.delete if pod.uid in members & sound]
         if healthy and before.step and not (status.finished or world.queued):
             assert world.now - status.sessions[-1].ended > timedelta(seconds=KEEP), "a healthy member was deleted"
