@@ -113,3 +113,17 @@ def test_training_outlives_the_controller_and_its_loss_of_the_agents_and_of_the_
     assert len(job.pods()) == 3
     assert job.finish() == undisturbed
     assert [0 <= lost < 2 * EVERY for lost in job.redone()] == [True, True]
+
+
+@pytest.mark.long
+def test_a_suspension_while_a_pod_is_being_replaced_saves_the_survivors_steps(namespace):
+    job = namespace.start("interrupted", checkpoint={"every": "1h"})
+    job.training()
+    job.signal_trainer(1, "STOP")  # or it would leave at a checkpoint
+    namespace.kubectl("delete", "pod", job.pod(1), "--force", "--grace-period=0")
+    status = job.until(lambda it: it["restarts"], "the loss")
+    assert (status["phase"], status.get("checkpoint", {}).get("step", 0) < 30) == ("Recovering", True)
+    job.patch(suspend=True)
+    status = job.reach("Suspended")
+    assert 30 < status["sessions"][-1]["resumedStep"] <= status["checkpoint"]["step"] == job.steps()[-1][1] < 1000
+    wait_for(lambda: not job.pods(), "the pods to go")
