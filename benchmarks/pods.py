@@ -150,6 +150,7 @@ def outages():
 
 
 if __name__ == "__main__":
+    kubectl("apply", "-f", ROOT / "k8s/namespace.yaml", "-f", ROOT / "k8s/crd.yaml")
     kubectl("apply", "-k", ROOT / "k8s")
     kubectl("-n", "rerail-system", "rollout", "status", "deployment/rerail-controller")
     claims = ("benchmark-logs", "benchmark-runs")

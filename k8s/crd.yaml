@@ -363,7 +363,7 @@ spec:
               members:
                 description: Its pods, by rank.
                 items:
-                  description: A rank's pod, with the addresses of its TensorFlow and its agent.
+                  description: A rank's pod, with the addresses of its trainer and its agent.
                   properties:
                     pod:
                       type: string
@@ -539,7 +539,7 @@ spec:
                     type: string
                   members:
                     items:
-                      description: A rank's pod, with the addresses of its TensorFlow and its agent.
+                      description: A rank's pod, with the addresses of its trainer and its agent.
                       properties:
                         pod:
                           type: string

@@ -18,7 +18,7 @@ JobText = Annotated[str, AfterValidator(plain)]
 
 
 class Member(Model):
-    """A rank's pod, with the addresses of its TensorFlow and its agent."""
+    """A rank's pod, with the addresses of its trainer and its agent."""
 
     pod: str
     uid: str

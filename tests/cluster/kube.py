@@ -132,7 +132,7 @@ class Namespace:
         return self.kubectl("exec", "reader", "--", "sh", "-c", script)
 
     def manifest(self, name, *args, checkpoint=None, **spec):
-        spec = {"image": IMAGE, "script": "paced.py", "code": {"configMap": "code"}, "args": args, **spec}
+        spec = {"image": IMAGE, "script": "paced.py", "code": {"configMap": "code"}, "args": args, "seed": 0, **spec}
         spec["checkpoint"] = {"claimName": "training", "every": "20steps", **(checkpoint or {})}
         return self.object(
             "TrainingJob", name, "rerail.dev/v1alpha1", spec={k: v for k, v in spec.items() if v is not None}

@@ -20,7 +20,8 @@ def helpers(namespace):
 
 
 def test_submit_drill_roll_back_and_fetch_after_the_pods_are_gone(namespace, undisturbed, tmp_path):
-    namespace.rerail("submit", "--claim=training", "--checkpoint-every=20steps", "--spares=1", SCRIPTS / "paced.py")
+    options = "--claim=training", "--checkpoint-every=20steps", "--spares=1", "--seed=0"
+    namespace.rerail("submit", *options, SCRIPTS / "paced.py")
     job = Job(namespace, "paced")
     job.training()
     drill = namespace.rerail("drill", "--job=paced", "--kills=1", "--json").json()
@@ -176,7 +177,7 @@ def test_submitting_again_keeps_a_scale_and_leaves_no_old_code(namespace, tmp_pa
 
 
 def test_a_tfjob_is_converted_and_ends_with_the_same_bits_after_a_killed_pod(namespace, tmp_path):
-    converted = rerail("convert", EXAMPLES / "tfjob/tfjob.yaml").stdout
+    converted = rerail("convert", EXAMPLES / "tfjob/tfjob.yaml").stdout.replace("  workers:", "  seed: 0\n  workers:")
     weights = []
     for name in ("calm", "killed"):
         namespace.kubectl("apply", "-f", "-", stdin=converted.replace("multi-worker", name))

@@ -87,7 +87,7 @@ def code_copy(owner: Owner, source: Object) -> Object:
 
 
 def network_policy(owner: Owner, controller_namespace: str) -> Object:
-    """TensorFlow's port has no authentication, so only the job's own pods may reach anything but the agent.
+    """Under NCCL, TensorFlow's port has no authentication, so only the job's own pods may reach anything but the agent.
 
     Istio's ambient mode tunnels every port through one. That leads to TensorFlow too, so only rerail's pods may use it.
     """
@@ -195,6 +195,7 @@ def _make_worker(owner: Owner, spec: Object, container: Object) -> None:
         take_over=job.take_over,
         grace_seconds=spec["terminationGracePeriodSeconds"],
         work_in_files="workingDir" not in container,
+        job=f"{owner.namespace}/{owner.name}",
         volume=job.checkpoint.claim_name and f"the claim {job.checkpoint.claim_name}",
     )
     container["image"], container["command"] = job.image, ["python", "-P", "-m", "rerail.agent"]
@@ -206,7 +207,7 @@ def _make_worker(owner: Owner, spec: Object, container: Object) -> None:
         ),
         *container.get("env", []),
         # Kubernetes would expand $(NAME) in the script's arguments.
-        {"name": SETTINGS_VARIABLE, "value": settings.model_dump_json().replace("$", "\\u0024")},
+        {"name": SETTINGS_VARIABLE, "value": settings.model_dump_json(exclude_none=True).replace("$", "\\u0024")},
         {"name": TOKEN_VARIABLE, "valueFrom": {"secretKeyRef": {"name": owner.child("token"), "key": "token"}}},
     ]
     container["ports"] = [*container.get("ports", []), {"name": "metrics", "containerPort": AGENT_PORT}]

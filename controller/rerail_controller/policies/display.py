@@ -77,7 +77,7 @@ def _message(turn: Turn) -> str:
     staying = [pod for pod in turn.observed.pods if not pod.leaving]
     if status.phase == "Running":
         reason = _reason(turn, [pod for pod in staying if not _just_starting(turn, pod)])
-        return reason and f"short of pods: {reason}"
+        return status.not_finite or (reason and f"short of pods: {reason}")
     if turn.job.controls.suspend and healing.is_pending(turn):
         return ": ".join(filter(None, [_HEALS_FIRST, _reason(turn, staying)]))
     if status.between_sessions and (reason := _reason(turn, staying)):
