@@ -1,0 +1,71 @@
+"""The protocol buffers that describe a function, and calling a function that exists only as one of them."""
+
+import functools
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import tensorflow as tf
+from tensorflow.core.framework import function_pb2, op_def_pb2
+from tensorflow.core.function.polymorphism import function_type
+from tensorflow.python.eager import context
+from tensorflow.python.eager.polymorphic_function import atomic_function
+from tensorflow.python.framework import op_def_registry
+
+AttrValue: TypeAlias = tf.compat.v1.AttrValue
+FunctionDef: TypeAlias = function_pb2.FunctionDef
+OpDef: TypeAlias = op_def_pb2.OpDef
+Registered: TypeAlias = atomic_function.AtomicFunction
+"""A function that TensorFlow's runtime knows by its name, for as long as this object lives."""
+
+MUST_COMPILE = "_XlaMustCompile"
+
+
+@functools.cache
+def op_def(op: str) -> OpDef | None:
+    """None where `op` is the name of a function, which older graphs call as if it were an op."""
+    return op_def_registry.get(op)
+
+
+def called(graph: tf.Graph, name: str) -> Registered:
+    """The function that an op of this graph calls by that name."""
+    while (function := graph._get_function(name)) is None:
+        graph = graph.outer_graph
+    return function
+
+
+def register(definition: FunctionDef, callees: Sequence[Registered]) -> Registered:
+    runtime = context.context()
+    runtime.add_function_def(definition)
+    return atomic_function.AtomicFunction(
+        definition.signature.name, runtime, function_type.FunctionType([]), children=list(callees)
+    )
+
+
+def call(
+    function: Registered, arguments: Sequence[tf.Tensor], results: Sequence[tf.DType], *, compiled: bool
+) -> tuple[list[tf.Tensor], tf.Operation | None]:
+    """Returns the results and, inside a trace, the op that makes the call.
+
+    TensorFlow's own way to call it would first build a Python object for each of its ops, which takes seconds.
+    """
+    runtime = context.context()
+    if runtime.executing_eagerly():
+        return list(runtime.call_function(function.name, list(arguments), len(results)) or ()), None
+    tf.compat.v1.get_default_graph()._add_function_recursive(function)
+    options = runtime.function_call_options.as_attrs()
+    op = atomic_function.partitioned_call_op(
+        function.name,
+        arguments,
+        is_stateful=True,
+        tout=[dtype.as_datatype_enum for dtype in results],
+        config=options["config_proto"],
+        executor_type=options["executor_type"],
+        xla_compile_attr=AttrValue(b=True) if compiled else None,
+    )
+    return list(op.outputs), op
+
+
+def is_compiled(function: tf.types.experimental.ConcreteFunction) -> bool:
+    """Whether it was traced with `jit_compile`."""
+    attrs = function.function_def.attr
+    return MUST_COMPILE in attrs and bool(attrs[MUST_COMPILE].b)

@@ -1,0 +1,50 @@
+"""What a split step asks of the other workers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from rerail.split.graph import Combine
+
+_OPERATIONS = {Combine.SUM: np.add, Combine.MAX: np.maximum, Combine.MIN: np.minimum}
+
+
+@dataclass(frozen=True)
+class Request:
+    """One tensor that is to be made whole."""
+
+    layout: int | Combine
+    """The axis along which the slices' parts are joined, or how their terms are combined."""
+    terms: Mapping[int, np.ndarray]
+    """This worker's parts or terms, by the slices' numbers. They are views of tensors, and must not be changed."""
+
+
+class Exchange(Protocol):
+    def __call__(self, requests: Sequence[Request], /) -> Sequence[np.ndarray]:
+        """Makes one round. For each request, it returns what `combined` makes of all slices' terms.
+
+        All workers make the same calls in the same order, one at a time. Terms that are combined have one shape, and are
+        never in half precision. Parts that are joined may be empty, and may hold strings as objects.
+        """
+
+
+def combined(layout: int | Combine, terms: Sequence[np.ndarray]) -> np.ndarray:
+    """The whole tensor, from all slices' terms in the order of their numbers.
+
+    Terms are combined in pairs, then the pairs in pairs, and so on. So the bits depend on the slices' numbers alone, and
+    a worker that has slices 4 to 7 can combine those before it sends anything.
+    """
+    if isinstance(layout, int):
+        return np.concatenate(terms, layout)
+    with np.errstate(all="ignore"):
+        while len(terms) > 1:
+            pairs = [_OPERATIONS[layout](left, right) for left, right in zip(terms[::2], terms[1::2], strict=False)]
+            terms = [*pairs, *terms[2 * len(pairs) :]]
+    return np.asarray(terms[0])
+
+
+def alone(requests: Sequence[Request]) -> list[np.ndarray]:
+    """The exchange of a worker that computes all slices."""
+    return [combined(request.layout, [term for _, term in sorted(request.terms.items())]) for request in requests]

@@ -1,0 +1,101 @@
+"""Planning how a traced step is computed in slices. A plan follows from the graph alone, and is the same on all workers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import tensorflow as tf
+
+from rerail.private import graph_protos
+from rerail.private.functions import Traced
+from rerail.split import batches, control_flow, costs, inference, reading, sizes
+from rerail.split.costs import Sized, Transfer
+from rerail.split.graph import Graph, Layout, Node, Tensor, argument
+from rerail.split.layouts import Chooser
+from rerail.split.lowering import Lowering, UncuttableError
+from rerail.split.schedule import Exchanges, Phase, schedule
+from rerail.split.sizes import Size
+
+_RESULTS = Node("the step's results", "", [])
+
+
+@dataclass(frozen=True)
+class Program:
+    """What a worker runs."""
+
+    parts: Sequence[batches.BatchPart]
+    arguments: Sequence[Tensor]
+    """One for each piece of the batch, and then one for each tensor that the function has captured."""
+    counts: Mapping[Size, Tensor]
+    """The arguments for the batch's rows, and for a slice's number, first row and rows."""
+    stages: Sequence[Phase | Exchanges]
+    results: Sequence[Tensor]
+    compiled: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    function: Traced
+    slices: int
+    rows: int | None = None
+    """The rows that a batch must have, if the trace fixes them."""
+    program: Program | None = None
+    """None for one slice, whose plan is the function itself."""
+    rounds: Sequence[Sequence[Transfer]] = ()
+    whole_work: Sequence[Sized] = ()
+    """The heavy ops and the random draws that every worker makes for the whole batch."""
+    written_early: Sequence[tf.Tensor] = field(default=(), repr=False)
+    """The handles of the variables and tables that may be written before the last exchange."""
+
+    @property
+    def gathers(self) -> list[Transfer]:
+        return [transfer for transfers in self.rounds for transfer in transfers if isinstance(transfer.layout, int)]
+
+
+def plan(function: Traced, slices: int, multiples: Sequence[int] | None = None) -> Plan:
+    """Plans a function whose arguments are one whole batch. If it was traced with `jit_compile`, its phases are compiled.
+
+    `multiples` has a number for each tensor of the batch: its rows for each row that the slices count, or 0 if every
+    worker is given all of it. By default that is 1, and 0 for a scalar.
+    """
+    if slices == 1:
+        return Plan(function, slices)
+    parts = batches.parts_of(function, multiples)
+    setting = inference.Setting(batches.rows_of(parts), graph_protos.is_compiled(function))
+    traced = reading.read(function.graph)
+    layouts = batches.attach(traced, parts, setting)
+    counts: dict[Size, Tensor] = {
+        size: argument(repr(size), tf.int64, per_slice=size != sizes.ROWS)
+        for size in (sizes.ROWS, sizes.SLICE, sizes.FIRST_ROW, sizes.OWN_ROWS)
+    }
+    lowering, graph = _lowered(inference.infer(traced, setting), layouts, setting, counts)
+    stages = schedule(graph, [tensor for tensor in graph.arguments if tensor.node.per_slice])
+
+    early, captured = costs.written_early(stages), function.captured_inputs
+    handles = zip(graph.arguments[len(graph.arguments) - len(captured) :], captured, strict=True)
+    return Plan(
+        function,
+        slices,
+        setting.rows if isinstance(setting.rows, int) else None,
+        Program(parts, graph.arguments, counts, stages, graph.results, setting.compiled),
+        [list(costs.transfers(stage, lowering)) for stage in stages if isinstance(stage, Exchanges)],
+        list(costs.whole_work(graph, lowering)),
+        [handle for tensor, handle in handles if tensor in early],
+    )
+
+
+def _lowered(
+    inferred: inference.Inferred, arguments: Sequence[Layout], setting: inference.Setting, counts: Mapping[Size, Tensor]
+) -> tuple[Lowering, Graph]:
+    """Tries again, with more nodes whole, for as long as a cut turns out to need what cannot be had."""
+    banned: set[str] = set()
+    while True:
+        layouts = Chooser(setting, banned).choose(inferred, arguments)
+        lowering = Lowering(layouts, setting, lambda symbol: counts[sizes.of(symbol)], control_flow.write)
+        try:
+            lowering.run()
+            return lowering, lowering.finish(
+                [lowering.form(tensor, None, _RESULTS) for tensor in inferred.graph.results]
+            )
+        except UncuttableError as error:
+            assert not error.names <= banned, error.names
+            banned |= error.names

@@ -1,0 +1,141 @@
+"""Writing an op that no rule fits with other ops that rules do fit."""
+
+from collections.abc import Callable, Sequence
+
+import tensorflow as tf
+
+from rerail.split import sizes, values
+from rerail.split.building import Builder
+from rerail.split.graph import Graph, Node, Tensor
+
+Rewrite = Callable[[Builder, Node], Sequence[Tensor] | None]
+
+
+def _undone_broadcast(build: Builder, reshape: Node) -> Sequence[Tensor] | None:
+    """A gradient undoes a broadcast by a sum over axes that it finds at run time, and a reshape.
+
+    Those axes include the batch's where the batch has one row, so they cannot be used on a slice as they are.
+    """
+    summed, shape = reshape.inputs
+    if summed.node.op != "Sum":
+        return None
+    gradient, axes = summed.node.inputs
+    if gradient.dims is None or (target := values.elements(shape)) is None or not _finds_axes(axes, gradient, target):
+        return None
+    padded = [1] * (gradient.rank - len(target)) + target
+    differing = [axis for axis, dim in enumerate(gradient.shape) if padded[axis] != dim]
+    if not all(isinstance(padded[axis], int) for axis in differing):
+        return [build.sum_to(gradient, shape)]
+    if reduced := [axis for axis in differing if padded[axis] == 1]:
+        gradient = build.op("Sum", gradient, build.constant(reduced))
+    return [gradient if gradient.dims == tuple(target) else build.op("Reshape", gradient, shape)]
+
+
+def _finds_axes(axes: Tensor, gradient: Tensor, target: list[sizes.Size]) -> bool:
+    """Whether `axes` are those along which a tensor of the target's shape was broadcast to the gradient's."""
+    offset = 0
+    if axes.node.op == "AddV2" and (first := values.numbers(axes.node.inputs[0])) and gradient.rank == len(target):
+        offset, axes = first[0], axes.node.inputs[1]  # An einsum broadcasts the axes of its ellipsis.
+    if axes.node.op != "BroadcastGradientArgs":
+        return False
+    own, other = (values.elements(axes.node.inputs[place]) for place in (axes.index, 1 - axes.index))
+    if own is None or other is None:
+        return False
+    return target[offset : offset + len(own)] == own and gradient.rank - len(target) == max(len(other) - len(own), 0)
+
+
+class _Channels:
+    """The arithmetic of a fused batch normalization, in float32."""
+
+    def __init__(self, build: Builder, node: Node, images: Tensor) -> None:
+        self._build, self._node = build, node
+        channels = 1 if node.attrs["data_format"].s.startswith(b"NC") else images.rank - 1
+        self._axes = [axis for axis in range(images.rank) if axis != channels]
+        self._trailing = images.rank - 1 - channels
+        shape = build.op("Shape", images)
+        count = build.op(
+            "Prod", build.op("GatherV2", shape, build.constant(self._axes), build.constant(0)), build.constant([0])
+        )
+        self.count = build.cast(count, tf.float32)
+
+    def reduced(self, op: str, images: Tensor) -> Tensor:
+        return self._build.op(op, images, self._build.constant(self._axes))
+
+    def applied(self, op: str, images: Tensor, vector: Tensor) -> Tensor:
+        if self._trailing:
+            vector = self._build.op("Reshape", vector, self._build.constant([-1, *[1] * self._trailing]))
+        return self._build.op(op, images, vector)
+
+    def inverse_deviation(self, variance: Tensor) -> Tensor:
+        epsilon = self._build.constant(self._node.attrs["epsilon"].f, tf.float32)
+        return self._build.op("Rsqrt", self._build.op("AddV2", variance, epsilon))
+
+
+def _batch_norm(build: Builder, node: Node) -> Sequence[Tensor] | None:
+    """The reserved outputs, which only the gradient reads, are the mean and the variance."""
+    images, scale, offset, mean, variance = node.inputs
+    if images.dims is None:
+        return None
+    channels, wide, moving = _Channels(build, node, images), build.widened(images), [mean, variance]
+    if training := node.attrs["is_training"].b:
+        mean = channels.reduced("Mean", wide)
+    centred = channels.applied("Sub", wide, mean)
+    if training:
+        variance = channels.reduced("Mean", build.op("Square", centred))
+        one = build.constant(1, tf.float32)
+        correction = build.op("RealDiv", channels.count, build.op("Maximum", build.op("Sub", channels.count, one), one))
+        latest, weight = [mean, build.op("Mul", variance, correction)], node.attrs["exponential_avg_factor"].f
+        moving = (
+            latest if weight == 1 else [_blended(build, *pair, weight) for pair in zip(moving, latest, strict=True)]
+        )
+    scaled = channels.applied("Mul", centred, build.op("Mul", scale, channels.inverse_deviation(variance)))
+    result = build.cast(channels.applied("AddV2", scaled, offset), images.dtype)
+    return [result, *moving, mean, variance, build.constant(0, tf.float32)]
+
+
+def _blended(build: Builder, old: Tensor, new: Tensor, weight: float) -> Tensor:
+    shares = [
+        build.op("Mul", term, build.constant(share, tf.float32)) for term, share in ((old, 1 - weight), (new, weight))
+    ]
+    return build.op("AddV2", *shares)
+
+
+def _batch_norm_gradient(build: Builder, node: Node) -> Sequence[Tensor] | None:
+    gradient, images, scale, mean, variance, _ = node.inputs
+    if images.dims is None or mean.node.op == "FusedBatchNormV3":
+        return None
+    channels, gradient = _Channels(build, node, images), build.widened(gradient)
+    centred, inverse = channels.applied("Sub", build.widened(images), mean), channels.inverse_deviation(variance)
+    for_offset = channels.reduced("Sum", gradient)
+    for_scale = build.op("Mul", channels.reduced("Sum", build.op("Mul", gradient, centred)), inverse)
+    if node.attrs["is_training"].b:
+        slope = build.op("RealDiv", build.op("Mul", for_scale, inverse), channels.count)
+        gradient = channels.applied("Sub", gradient, build.op("RealDiv", for_offset, channels.count))
+        gradient = build.op("Sub", gradient, channels.applied("Mul", centred, slope))
+    for_images = build.cast(channels.applied("Mul", gradient, build.op("Mul", scale, inverse)), images.dtype)
+    return [for_images, for_scale, for_offset, *[build.constant([], tf.float32)] * 2]
+
+
+REWRITES: dict[str, Rewrite] = {
+    "Reshape": _undone_broadcast,
+    "FusedBatchNormV3": _batch_norm,
+    "FusedBatchNormGradV3": _batch_norm_gradient,
+}
+
+
+def fused_to_keep(graph: Graph) -> set[Node]:
+    """The fused batch normalizations whose reserved outputs go where no rewrite follows them, and such gradients.
+
+    What those outputs hold differs from one kind of device to another, so a pair is rewritten together or not at all.
+    """
+    kept = {tensor.node for tensor in graph.results if _is_reserved(tensor)}
+    for node in graph.nodes:
+        if node.op != "FusedBatchNormGradV3":
+            kept.update(tensor.node for tensor in node.inputs if _is_reserved(tensor))
+        elif node.attrs["is_training"].b and not _is_reserved(node.inputs[4]):
+            kept.add(node)
+    return kept
+
+
+def _is_reserved(tensor: Tensor) -> bool:
+    return tensor.node.op == "FusedBatchNormV3" and tensor.index > 2

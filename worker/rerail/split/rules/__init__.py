@@ -1,0 +1,27 @@
+"""The rules, in one file for each family of ops. Importing this package fills the table."""
+
+from rerail.split.rules import (
+    draws,
+    elementwise,
+    images,
+    indexing,
+    lists,
+    products,
+    reductions,
+    reshaping,
+    sequences,
+    slicing,
+)
+
+__all__ = [
+    "draws",
+    "elementwise",
+    "images",
+    "indexing",
+    "lists",
+    "products",
+    "reductions",
+    "reshaping",
+    "sequences",
+    "slicing",
+]

@@ -1,0 +1,67 @@
+"""Products of matrices, and einsums."""
+
+from collections.abc import Hashable, Sequence
+
+import tensorflow as tf
+
+from rerail.split.graph import Combine, Node, Tensor
+from rerail.split.rules.table import HEAVY, Cut, Local, Slice, Ways, inputs_of, keeping, labelled, rule
+
+_HEADROOM = 8
+
+
+def with_headroom(place: int) -> Local:
+    """For an op that is linear in the input at this place, and that may sum over the rows.
+
+    One slice's term of a float16 sum can overflow although the whole sum does not, and loss scaling would then skip a
+    step that one process makes. So the term is computed at a fraction of its size, and enlarged in float32.
+    """
+
+    def local(part: Slice, node: Node, cut: Cut) -> Sequence[Tensor]:
+        build = part.build
+        if cut.outputs[0] is not Combine.SUM or node.output.dtype != tf.float16:
+            return build.copy(node, inputs_of(part, node, {})).outputs
+        shrunk = build.op("Mul", part.input(place), build.constant(1 / _HEADROOM, tf.float16))
+        term = build.copy(node, inputs_of(part, node, {place: shrunk})).output
+        return [build.op("Mul", build.widened(term), build.constant(_HEADROOM, tf.float32))]
+
+    return local
+
+
+def _product(node: Node, inputs: Sequence[Sequence[Hashable]], output: Sequence[Hashable]) -> Ways:
+    ways = labelled(node, dict(enumerate(inputs)), [output], broadcasts=True, combine=Combine.SUM)
+    return Ways(ways.shapes, ways.cuts, with_headroom(0))
+
+
+@rule("MatMul", HEAVY)
+def _matrix_product(node: Node) -> Ways:
+    return _product(
+        node, ["km" if node.attrs["transpose_a"].b else "mk", "nk" if node.attrs["transpose_b"].b else "kn"], "mn"
+    )
+
+
+@rule("BatchMatMul BatchMatMulV2 BatchMatMulV3", HEAVY)
+def _batched_product(node: Node) -> Ways:
+    left, right = (range(2 - tensor.rank, 0) for tensor in node.inputs)
+    inputs = [[*left, *("km" if node.attrs["adj_x"].b else "mk")], [*right, *("nk" if node.attrs["adj_y"].b else "kn")]]
+    return _product(node, inputs, [*max(left, right, key=len), *"mn"])
+
+
+@rule("Einsum", HEAVY)
+def _einsum(node: Node) -> Ways | None:
+    def spelled(term: str, implied: int) -> list[Hashable]:
+        before, dots, after = term.partition("...")
+        return [*before, *(range(-implied, 0) if dots else ()), *after]
+
+    left, right = node.attrs["equation"].s.decode().split("->")
+    terms = left.split(",")
+    implied = [tensor.rank - len(term.replace("...", "")) for tensor, term in zip(node.inputs, terms, strict=True)]
+    output = spelled(right, max(implied))
+    if len(set(output)) < len(output):
+        return None
+    return _product(node, list(map(spelled, terms, implied)), output)
+
+
+@rule("MatrixBandPart")
+def _band(node: Node) -> Ways:
+    return keeping(node, [0], range(node.inputs[0].rank - 2), [node.inputs[0].shape])

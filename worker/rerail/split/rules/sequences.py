@@ -1,0 +1,1 @@
+"""Recurrent ops and CTC, whose rows are not always on the first axis."""

@@ -1,0 +1,108 @@
+"""Dividing a planned graph into phases, with as few rounds of exchange between them as its dependencies allow.
+
+A node's time is its round and its turn in that round. Whole phases have the even turns, and the slices' have the odd
+ones. Work on a slice's rows is done as early as it can be, which frees its inputs. All else is done as late as it can
+be, so that variables are written after the last exchange unless the step reads them again.
+"""
+
+import bisect
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from rerail.split.graph import EXCHANGE, Graph, Node, Tensor
+from rerail.split.rules.table import HEAVY
+
+_TURNS = 1 << 20
+"""The times in a round. The last is that of its exchange."""
+
+
+@dataclass(frozen=True)
+class Phase:
+    """Nodes that run together, either once or for each of a worker's slices."""
+
+    graph: Graph
+    per_slice: bool
+
+
+@dataclass(frozen=True)
+class Exchanges:
+    """Those that travel together."""
+
+    nodes: Sequence[Node]
+
+
+def schedule(graph: Graph, rows: Iterable[Tensor]) -> list[Phase | Exchanges]:
+    """`rows` are the arguments that hold a slice's rows."""
+    nodes = [node for node in graph.nodes if node.op != "Const"]
+    times = _latest(nodes, _earliest(nodes), rows)
+    groups: dict[int, list[Node]] = {}
+    for node in nodes:
+        groups.setdefault(times[node], []).append(node)
+    crossing = {tensor for node in nodes for tensor in node.inputs if times.get(tensor.node) != times[node]}
+    crossing.update(graph.results)
+    stages: list[Phase | Exchanges] = []
+    for time, group in sorted(groups.items()):
+        if group[0].op == EXCHANGE:
+            stages.append(Exchanges(group))
+        else:
+            stages.append(Phase(_part(group, crossing), per_slice=bool(time % 2)))
+    if constants := list(dict.fromkeys(tensor for tensor in _handed_out(graph) if tensor.node.op == "Const")):
+        stages.insert(0, Phase(Graph([], [tensor.node for tensor in constants], constants), per_slice=False))
+    return stages
+
+
+def _handed_out(graph: Graph) -> list[Tensor]:
+    return [*graph.results, *(node.inputs[0] for node in graph.nodes if node.op == EXCHANGE)]
+
+
+def _part(nodes: list[Node], crossing: set[Tensor]) -> Graph:
+    """Each phase has its own copy of the constants that it uses, where TensorFlow and XLA can see their values."""
+    inside = set(nodes)
+    given = dict.fromkeys(tensor for node in nodes for tensor in node.inputs if tensor.node not in inside)
+    constants = [tensor.node for tensor in given if tensor.node.op == "Const"]
+    results = [tensor for node in nodes for tensor in node.outputs if tensor in crossing]
+    return Graph([tensor for tensor in given if tensor.node.op != "Const"], [*constants, *nodes], results)
+
+
+def _may_repeat(node: Node) -> bool:
+    """Whether a whole node may run in a slice's phase, which it must to use a length that was measured there."""
+    return not (node.stateful or node.callees or node.op in HEAVY or "PyFunc" in node.op)
+
+
+def _earliest(nodes: list[Node]) -> dict[Node, int]:
+    times: dict[Node, int] = {}
+    for node in nodes:
+        ready = max((times.get(source, 0) + (source.op == EXCHANGE) for source in node.sources()), default=0)
+        if node.op == EXCHANGE:
+            times[node] = ready - ready % _TURNS + _TURNS - 1
+        elif node.per_slice:
+            times[node] = ready | 1
+        else:
+            times[node] = ready if _may_repeat(node) else ready + ready % 2
+    return times
+
+
+def _latest(nodes: list[Node], earliest: dict[Node, int], rows: Iterable[Tensor]) -> dict[Node, int]:
+    """Moves nodes to later phases, but makes no new round and no new phase for the slices."""
+    rounds = sorted({time for node, time in earliest.items() if node.op == EXCHANGE})
+    sliced = sorted({time for node, time in earliest.items() if node.per_slice})
+    last = max(earliest.values(), default=0)
+    last += last % 2
+    whole = sorted({last, *(time - 1 for time in sliced), *(time for time in earliest.values() if not time % 2)})
+
+    on_rows = {tensor.node for tensor in rows}
+    for node in nodes:
+        if node.per_slice and any(tensor.node in on_rows for tensor in node.inputs):
+            on_rows.add(node)
+
+    times: dict[Node, int] = {}
+    bounds: dict[Node, int] = {}
+    for node in reversed(nodes):
+        bound = bounds.get(node, last)
+        choices = rounds if node.op == EXCHANGE else sliced if node.per_slice else whole
+        place = bisect.bisect_right(choices, bound)
+        time = choices[place - 1] if place and node not in on_rows else 0
+        times[node] = max(time, earliest[node])
+        for source in node.sources():
+            bounds[source] = min(bounds.get(source, last), times[node])
+    return times
