@@ -74,7 +74,7 @@ HOLDERS = [
     (module("tensorflow.python.ops.gradients_util"), "_GradientsHelper"),
     (module("tensorflow.python.framework.random_seed"), "_graph_to_seed_dict"),
     (module("tempfile"), "_sanitize_params"),
-    (lambda: tf.Graph(), "_functions"),
+    (lambda: tf.Graph(), "_functions _get_function _add_function_recursive"),
     (lambda: tf.Operation, "_update_input"),
     (lambda: tf.function(lambda: 1).get_concrete_function(), "_inference_function"),
     (

@@ -34,7 +34,11 @@ def for_all(names, made):
 
 
 def by_rank(names, *arguments, **options):
-    return {name.format(rank): case(batch, *arguments, **options) for name in names.split() for rank, batch in BY_RANK.items()}
+    return {
+        name.format(rank): case(batch, *arguments, **options)
+        for name in names.split()
+        for rank, batch in BY_RANK.items()
+    }
 
 
 LAYERS = {
@@ -73,26 +77,32 @@ LAYERS = {
     "Normalization": case(SEQUENCES, mean=0.5, variance=2.0),
     "Permute": case(SEQUENCES, (2, 1)),
     "Pipeline": case(IMAGES, lambda layers: [layers.Rescaling(2.0), layers.CenterCrop(4, 4)]),
-    "RNN": case(SEQUENCES, lambda layers: layers.StackedRNNCells([layers.GRUCell(3), layers.LSTMCell(2), layers.SimpleRNNCell(2)])),
+    "RNN": case(
+        SEQUENCES,
+        lambda layers: layers.StackedRNNCells([layers.GRUCell(3), layers.LSTMCell(2), layers.SimpleRNNCell(2)]),
+    ),
     "RepeatVector": case(VECTORS, ROWS),
     "Rescaling": case(IMAGES, 2.0, 1.0),
     "Reshape": case(SEQUENCES, (2, -1)),
     "ReversibleEmbedding": case(WORDS, 5, 3),
-    "STFTSpectrogram": case(normal(ROWS, 32, 1), "real", 8, 4, 8),
+    "STFTSpectrogram": case(normal(ROWS, 32, 1), "real", 8, 4, 8, window=None),
     "SpectralNormalization": case(SEQUENCES, lambda layers: layers.Dense(3)),
     "StringLookup": case(TEXT, vocabulary=["b", "d"]),
     "TextVectorization": case(TEXT, vocabulary=["a", "b"], output_sequence_length=3),
     "TimeDistributed": case(SEQUENCES, lambda layers: layers.Dense(3)),
     **for_all("CenterCrop RandomCrop Resizing", case(IMAGES, 5, 5)),
     **for_all("RandomContrast RandomHeight RandomRotation RandomWidth RandomZoom", case(IMAGES, 0.3)),
-    **for_all("RandomFlip RandomGrayscale CutMix MixUp Mosaic", case(IMAGES)),
+    **for_all("RandomFlip RandomGrayscale RandomPerspective CutMix MixUp Mosaic", case(IMAGES)),
     **for_all("RandomTranslation RandomShear", case(IMAGES, 0.2, 0.2)),
     **for_all(
         "RandomBrightness RandomColorDegeneration RandomElasticTransform RandomErasing RandomGaussianBlur RandomHue "
-        "RandomInvert RandomPerspective RandomSaturation RandomSharpness",
+        "RandomInvert RandomSaturation RandomSharpness",
         case(IMAGES, 0.5, value_range=(0, 1)),
     ),
-    **for_all("AugMix AutoContrast Equalization RandAugment", case(IMAGES, value_range=(0, 1))),
+    "AugMix": case(IMAGES, (0, 1), num_chains=1, chain_depth=1, all_ops=False),
+    "AutoContrast": case(IMAGES, (0, 1)),
+    "Equalization": case(IMAGES, (0, 1), bins=4),
+    "RandAugment": case(IMAGES, (0, 1), num_ops=1),
     "ContrastLimitedAdaptiveHistogramEqualization": case(IMAGES, value_range=(0, 1), tile_grid_size=(2, 2)),
     "RandomColorJitter": case(IMAGES, (0, 1), 0.2, 0.2, 0.2, 0.2),
     "RandomPosterization": case(IMAGES, 4, value_range=(0, 1)),
@@ -110,8 +120,12 @@ CLASSES = 3
 LABELS = integers(CLASSES, ROWS)
 ONE_HOT = np.eye(CLASSES, dtype="float32")[LABELS]
 SCORED = {
-    **for_all("PrecisionAtRecall RecallAtPrecision SensitivityAtSpecificity SpecificityAtSensitivity", case(ONE_HOT, 0.5)),
-    **for_all("SparseCategoricalAccuracy SparseCategoricalCrossentropy SparseCategoricalFocalCrossentropy", case(LABELS)),
+    **for_all(
+        "PrecisionAtRecall RecallAtPrecision SensitivityAtSpecificity SpecificityAtSensitivity", case(ONE_HOT, 0.5)
+    ),
+    **for_all(
+        "SparseCategoricalAccuracy SparseCategoricalCrossentropy SparseCategoricalFocalCrossentropy", case(LABELS)
+    ),
     **for_all("Circle CategoricalGeneralizedCrossEntropy", case(LABELS)),
     "CTC": case(np.array([[1, 2], [2, 0], [1, 1], [2, 1], [1, 0], [2, 2]], "int32")),
     "IoU": case(LABELS, CLASSES, [0, 2], sparse_y_pred=False),
@@ -127,5 +141,7 @@ SCORED = {
 
 def classes(module, base):
     """The names of the classes that this version of Keras has."""
-    found = {value.__name__: value for value in vars(module).values() if inspect.isclass(value) and issubclass(value, base)}
+    found = {
+        value.__name__: value for value in vars(module).values() if inspect.isclass(value) and issubclass(value, base)
+    }
     return {name: found[name] for name in sorted(found) if name not in NOT_BUILT}

@@ -66,7 +66,11 @@ def outcome(function, step, steps):
     variables = list(function.variables)
     first = [variable.numpy() for variable in variables]
     results = [tf.nest.flatten(step(), expand_composites=True) for _ in range(steps)]
-    found = {f"step {number}, result {place}": value for number, leaves in enumerate(results) for place, value in enumerate(leaves)}
+    found = {
+        f"step {number}, result {place}": value
+        for number, leaves in enumerate(results)
+        for place, value in enumerate(leaves)
+    }
     found |= {f"{variable.name} ({place})": variable for place, variable in enumerate(variables)}
     found = {name: np.asarray(value.numpy()) for name, value in found.items() if value is not None}
     for variable, value in zip(variables, first, strict=True):
@@ -104,9 +108,9 @@ def gathered_for(plan):
 
 def assert_divided(plan, rounds=1):
     """No worker gets another's rows, and none does heavy work on the whole batch."""
-    assert [(transfer.tensor.name, transfer.user.op) for transfer in plan.gathers if transfer.user.op] == []
-    assert [work.name for work in plan.whole_work] == []
-    assert len(plan.rounds) <= rounds
+    assert not gathered_for(plan), [transfer for transfer in plan.gathers if transfer.user.op]
+    assert not plan.whole_work, plan.whole_work
+    assert len(plan.rounds) <= rounds, plan.rounds
 
 
 class Meeting:

@@ -6,14 +6,31 @@ import tensorflow as tf
 import tf_keras
 
 from tests.split import catalog
-from tests.split.comparing import ROWS, compare, gathered_for, normal, trace, uniform
+from tests.split.comparing import ROWS, compare, gathered_for, normal, tensors, trace, uniform
 
-MIXES_ROWS = {}
-"""What must gather, with the ops for which it does."""
-LACKS_RULES = {}
-"""What gathers although it need not."""
-ROUNDS = {}
-"""What takes more rounds than one, because it needs a sum over the batch before it can go on."""
+MIXES_ROWS = {"Circle", "CutMix", "MixUp", "Mosaic"}
+"""What has to gather."""
+SPARSE_GRADIENTS = {"Embedding", "ReversibleEmbedding"}
+"""What gathers the rows of a sparse gradient, in the step's one round."""
+LACKS_RULES = {
+    "AugMix": "it loops over the rows",
+    "ContrastLimitedAdaptiveHistogramEqualization": "it looks values up in a table that has all rows, flattened",
+    "CTC": "it scatters its labels' transitions by the rows' numbers; the loops over time are divided",
+    "HashedCrossing": "it makes sparse tensors",
+    "RandAugment": "it is made of layers that gather",
+    "RandomElasticTransform": "it takes single rows by their numbers",
+    "SparseCategoricalFocalCrossentropy": "the gradient of a gather for each row flattens the rows into the indices",
+    "TextVectorization": "it makes ragged tensors",
+}
+"""What gathers although it need not, and why."""
+ROUNDS = {
+    "BatchNormalization": 4,
+    "MelSpectrogram": 3,
+    **dict.fromkeys(["CategoryEncoding", "Dice", "Equalization", "Hinge", "SquaredHinge", "Tversky"], 2),
+}
+"""What needs a sum or a maximum over the batch before it can go on."""
+SLOW = ("AugMix", "Bidirectional", "ContrastLimited", "ConvLSTM", "Equalization", "RandAugment", "RandomElastic", "RNN")
+"""How the names begin of the layers that take Keras seconds to trace."""
 
 
 def cases(kind, base):
@@ -24,7 +41,7 @@ def cases(kind, base):
             made,
             open_axes,
             id=f"{line.__name__}-{name}-{'open' if open_axes else 'fixed'}",
-            marks=[] if line is keras and open_axes else [pytest.mark.long],
+            marks=[] if line is keras and open_axes and not name.startswith(SLOW) else [pytest.mark.long],
         )
         for line in (keras, tf_keras)
         for name, made in catalog.classes(getattr(line, kind), getattr(getattr(line, kind), base)).items()
@@ -39,6 +56,9 @@ def around(line, layer, spread):
         def __init__(self):
             super().__init__()
             self.inner, self.gain = layer, self.add_weight(name="gain", shape=(), initializer="ones")
+
+        def build(self, shapes):
+            """Keras would otherwise build the layer inside a graph of its own."""
 
         def call(self, inputs, training=None):
             inputs = tf.nest.map_structure(lambda part: part * self.gain if part.dtype.is_floating else part, inputs)
@@ -55,9 +75,18 @@ def squared_error(labels, outputs):
 def check(line, model, batch, name, open_axes):
     """Keras 2 draws with stateful ops, whose state is in the kernel, so two functions with one seed draw alike."""
     plan = compare(trace(model.train_step, batch, open_axes), batch, steps=2, tolerance=1e-4)
-    print("PLAN", line.__name__, name, open_axes, len(plan.rounds), [(g.tensor.name[-30:], g.user.op, g.tensor.dims) for g in plan.gathers][:3], [w.op for w in plan.whole_work][:4]) if plan.gathers or plan.whole_work or len(plan.rounds)>1 else 0
-    return
-    assert gathered_for(plan) == set()
+    found = gathered_for(plan)
+    if name in SPARSE_GRADIENTS:
+        assert found
+        assert all("Scatter" in op or op in ("Unique", "UnsortedSegmentSum") for op in found), found
+    elif name in MIXES_ROWS or name in LACKS_RULES:
+        assert found or (name in LACKS_RULES and not open_axes), "it is divided now, so take it off the list"
+        return
+    else:
+        assert not found, plan.gathers
+    stateful_draws = {"RandomUniform", "RandomUniformInt", "RandomStandardNormal"} if line is tf_keras else set()
+    assert {work.op for work in plan.whole_work} <= stateful_draws, plan.whole_work
+    assert len(plan.rounds) <= ROUNDS.get(name, 1), len(plan.rounds)
 
 
 @pytest.fixture(autouse=True)
@@ -71,6 +100,7 @@ def test_a_layer(line, made, open_axes):
     case = catalog.LAYERS[made.__name__]
     arguments = [argument(line.layers) if callable(argument) else argument for argument in case.arguments]
     model = around(line, made(*arguments, **case.options), case.spread)
+    model(tensors(case.batch))
     model.compile(line.optimizers.SGD(0.05), squared_error)
     check(line, model, (case.batch, normal(ROWS, 1)), made.__name__, open_axes)
 
@@ -94,4 +124,4 @@ def test_a_metric(line, made, open_axes):
     model, case, batch = classifier(line, made.__name__)
     loss = "sparse_categorical_crossentropy" if case.batch.ndim == 1 else "mse"
     model.compile(line.optimizers.SGD(0.5), loss, weighted_metrics=[made(*case.arguments, **case.options)])
-    check(line, model, batch, made.__name__, open_axes)
+    check(line, model, batch[:2] if made.__name__ == "BinaryIoU" else batch, made.__name__, open_axes)

@@ -9,7 +9,7 @@ from tensorflow.core.framework import function_pb2, op_def_pb2
 from tensorflow.core.function.polymorphism import function_type
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import atomic_function
-from tensorflow.python.framework import op_def_registry
+from tensorflow.python.framework import function_def_to_graph, op_def_registry
 
 AttrValue: TypeAlias = tf.compat.v1.AttrValue
 FunctionDef: TypeAlias = function_pb2.FunctionDef
@@ -31,6 +31,15 @@ def called(graph: tf.Graph, name: str) -> Registered:
     while (function := graph._get_function(name)) is None:
         graph = graph.outer_graph
     return function
+
+
+def graph_of(function: Registered) -> tf.Graph:
+    """A function that `Defun` has made, as TensorFlow's CTC loss does, keeps no graph."""
+    if hasattr(function, "graph"):
+        return function.graph
+    with tf.Graph().as_default() as library:
+        function.add_to_graph(library)
+        return function_def_to_graph.function_def_to_graph(function.definition)
 
 
 def register(definition: FunctionDef, callees: Sequence[Registered]) -> Registered:

@@ -16,6 +16,9 @@ from rerail.split.graph import READS, Combine, Layout, Node, Tensor
 from rerail.split.inference import LOOPS, Inferred, Setting
 from rerail.split.rules.table import DRAWS, LIGHT, LINEAR, Cut
 
+RESULTS = Node("the step's results", "", [])
+"""It stands for the caller, as the user of what a function returns."""
+
 
 @dataclass
 class Layouts:
@@ -28,6 +31,10 @@ class Layouts:
     """The whole nodes that also make parts of their outputs directly."""
     wanted: dict[Tensor, dict[Layout, None]] = field(default_factory=dict)
     """The layouts in which tensors are used, in a fixed order."""
+    users: dict[Tensor, Node] = field(default_factory=dict)
+    """For each tensor that is used whole, the first node that is the reason."""
+    late: set[Node] = field(default_factory=set)
+    """The nodes that must wait for an exchange."""
     drawn: dict[Tensor, int] = field(default_factory=dict)
     """The whole tensors that have random numbers for each row, such as a generator's images, with the rows' axes."""
     bodies: "dict[Node, dict[str, Layouts]]" = field(default_factory=dict)
@@ -63,6 +70,13 @@ class Chooser:
             if cut:
                 layouts.cuts[node] = cut
                 _note(layouts.of, node.outputs, cut.outputs)
+            if any(
+                tensor.node in layouts.late
+                or layouts.of.get(tensor) not in (None, cut.inputs.get(place) if cut else None)
+                for place, tensor in enumerate(node.inputs)
+                if node.op not in values.SHAPE_OPS
+            ):
+                layouts.late.add(node)
         return layouts
 
     def _on_draws(self, node: Node, layouts: Layouts) -> Cut | None:
@@ -190,9 +204,12 @@ def _are_as_large(left: Tensor, right: Tensor) -> bool:
 def _backward(layouts: Layouts, results: Sequence[Layout], skipped: Sequence[bool] = ()) -> None:
     graph, wanted = layouts.inferred.graph, layouts.wanted
 
-    def want(node: Node, cut: Cut | None) -> None:
+    def want(node: Node, cut: Cut | None, reason: Node | None = None) -> None:
         for place, tensor in enumerate(node.inputs[:1] if node.op == "Assert" else node.inputs):
-            wanted.setdefault(tensor, {})[cut.inputs.get(place) if cut else None] = None
+            layout = cut.inputs.get(place) if cut else None
+            wanted.setdefault(tensor, {})[layout] = None
+            if layout is None:
+                layouts.users[tensor] = reason or node
 
     for place, (tensor, layout) in enumerate(zip(graph.results, results, strict=True)):
         if not (skipped and skipped[place]):
@@ -201,8 +218,10 @@ def _backward(layouts: Layouts, results: Sequence[Layout], skipped: Sequence[boo
         uses = [(tensor.index, layout) for tensor in node.outputs for layout in wanted.get(tensor, ())]
         if (node.op in values.SHAPE_OPS and node.output.value is not None) or not (uses or node.stateful):
             continue
-        if node in layouts.cuts and _gathers_better_before(node, layouts):
+        if node in layouts.cuts and node in layouts.late and _gathers_better_before(node, layouts):
             del layouts.cuts[node], layouts.of[node.output]
+            want(node, None, layouts.users.get(node.output, RESULTS))
+            continue
         if node in layouts.cuts:
             want(node, layouts.cuts[node])
             continue

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from rerail.split import sizes, values
 from rerail.split.building import WIDENED, Builder, type_attr, types_attr
-from rerail.split.graph import EXCHANGE, SUM_TO, Combine, Dims, Graph, Layout, Node, Tensor, argument, needed
+from rerail.split.graph import EXCHANGE, READS, SUM_TO, Combine, Dims, Graph, Layout, Node, Tensor, argument, needed
 from rerail.split.inference import Setting
 from rerail.split.layouts import Layouts
 from rerail.split.measuring import Measures
@@ -68,7 +68,10 @@ class Lowering:
         self.layouts, self.setting, self._outside, self._control_flow = layouts, setting, outside, control_flow
         self._nodes: list[Node] = []
         self._forms: dict[Tensor, dict[Layout, Tensor]] = {}
-        self._copies: dict[Node, list[Node]] = {}
+        self._awaited: dict[Node, list[Node]] = {}
+        """For each traced stateful node, the planned ones that a write after it must wait for."""
+        self._writes: dict[Node, list[Node]] = {}
+        """Those that a read after it must wait for."""
         self.measures = Measures(self._nodes.append, setting.rows, self._find)
         self.exchanged: dict[Node, Tensor] = {}
         """The traced tensor that each exchange makes whole."""
@@ -113,9 +116,14 @@ class Lowering:
             self._forms.setdefault(tensor, {})[layout] = form
 
     def _order(self, node: Node, made: list[Node]) -> None:
-        self._copies[node] = made
+        """A node that only reads waits for no other such node, although TensorFlow takes a loop's reads for writes."""
+        only_reads = node.op in READS or node in self.layouts.cuts
+        earlier = list(dict.fromkeys(copy for source in node.after for copy in self._awaited[source]))
+        writes = list(dict.fromkeys(copy for source in node.after for copy in self._writes[source]))
         for copy in made:
-            copy.after = [earlier for source in node.after for earlier in self._copies[source]]
+            copy.after = writes if only_reads else earlier
+        self._awaited[node] = [*made, *earlier] if only_reads else made
+        self._writes[node] = writes if only_reads else made
 
     def _for_each_slice(self, part: Part) -> Sequence[Tensor]:
         node, ways = part.node, self.layouts.inferred.ways.get(part.node)
@@ -166,7 +174,7 @@ class Lowering:
         own = self._forms[tensor][self.layouts.of[tensor]]
         if tensor.dtype == tf.variant:
             return self._impossible(tensor, tensor.node)
-        node = Node(tensor.node.name, EXCHANGE, [own], origin=user).produce([own.dtype])
+        node = Node(tensor.node.name, EXCHANGE, [own], origin=self.layouts.users.get(tensor, user)).produce([own.dtype])
         self._nodes.append(node)
         self.exchanged[node] = tensor
         return Builder(self._nodes.append, tensor.node).cast(node.output, tensor.dtype)

@@ -59,7 +59,7 @@ class Measures:
     def _symbol(self, symbol: Symbol) -> Tensor:
         if (found := self._find(symbol)) is not None:
             return found
-        build, operands = self._whole, [self.tensor(operand) for operand in symbol.operands]
+        build, operands = self._builder(*symbol.operands), [self.tensor(operand) for operand in symbol.operands]
         one = self.tensor(1)
         if symbol.kind == "broadcast":
             return functools.reduce(

@@ -9,13 +9,11 @@ from rerail.private import graph_protos
 from rerail.private.functions import Traced
 from rerail.split import batches, control_flow, costs, inference, reading, sizes
 from rerail.split.costs import Sized, Transfer
-from rerail.split.graph import Graph, Layout, Node, Tensor, argument
-from rerail.split.layouts import Chooser
+from rerail.split.graph import Graph, Layout, Tensor, argument
+from rerail.split.layouts import RESULTS, Chooser
 from rerail.split.lowering import Lowering, UncuttableError
 from rerail.split.schedule import Exchanges, Phase, schedule
 from rerail.split.sizes import Size
-
-_RESULTS = Node("the step's results", "", [])
 
 
 @dataclass(frozen=True)
@@ -30,6 +28,9 @@ class Program:
     stages: Sequence[Phase | Exchanges]
     results: Sequence[Tensor]
     compiled: bool
+
+    def compiles(self, phase: Phase) -> bool:
+        return self.compiled and phase.can_be_compiled
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ def _lowered(
         try:
             lowering.run()
             return lowering, lowering.finish(
-                [lowering.form(tensor, None, _RESULTS) for tensor in inferred.graph.results]
+                [lowering.form(tensor, None, RESULTS) for tensor in inferred.graph.results]
             )
         except UncuttableError as error:
             assert not error.names <= banned, error.names

@@ -13,7 +13,14 @@ from rerail.private import graph_protos
 from rerail.split.graph import Graph, Node, Tensor, argument, needed
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
-_KEPT_PRIVATE_ATTRS = ("_lower_using_switch_merge", "_read_only_resource_inputs", "_kernel", graph_protos.MUST_COMPILE)
+_KEPT_PRIVATE_ATTRS = (
+    "_lower_using_switch_merge",
+    "_read_only_resource_inputs",
+    "_kernel",
+    "_input_hostmem",
+    "_output_hostmem",
+    graph_protos.MUST_COMPILE,
+)
 _NOTHING: frozenset[Node] = frozenset()
 
 Guarded = tuple[Tensor, frozenset[Node]]
@@ -33,7 +40,7 @@ def read(traced: tf.Graph, prefix: str = "") -> Graph:
 def read_body(node: Node, attr: str) -> Graph:
     """A fresh copy of the function that this attribute names. Its nodes' names begin with `body_prefix`."""
     function: graph_protos.Registered = node.callees[node.attrs[attr].func.name]
-    return read(function.graph, body_prefix(node, attr))
+    return read(graph_protos.graph_of(function), body_prefix(node, attr))
 
 
 def body_prefix(node: Node, attr: str) -> str:
@@ -81,36 +88,42 @@ class _Reader:
 
 
 def _node(op: tf.Operation, name: str, inputs: list[Tensor]) -> Node:
-    proto, definition = op.node_def, graph_protos.op_def(op.type)
+    proto = op.node_def
     attrs = {key: value for key, value in proto.attr.items() if key[0] != "_" or key in _KEPT_PRIVATE_ATTRS}
-    node = Node(
-        name, op.type, inputs, attrs, stateful=definition is None or definition.is_stateful, device=proto.device
-    )
+    stateful, function_attrs = _traits(op.type)
+    node = Node(name, op.type, inputs, attrs, stateful=stateful, device=proto.device)
     node.outputs = [Tensor(node, index, made.dtype, _traced_shape(made)) for index, made in enumerate(op.outputs)]
-    names = [op.type] if definition is None else []
-    for key in _function_attrs(op.type):
-        names += [function.name for function in (attrs[key].func, *attrs[key].list.func) if function.name]
-    node.callees = {called: graph_protos.called(op.graph, called) for called in names}
+    for key in function_attrs:
+        names = [function.name for function in (attrs[key].func, *attrs[key].list.func) if function.name]
+        node.callees.update((called, graph_protos.called(op.graph, called)) for called in names)
     return node
 
 
 @functools.cache
-def _function_attrs(op: str) -> list[str]:
+def _traits(op: str) -> tuple[bool, list[str]]:
+    """Whether it has state, and its attributes that name functions. `Empty` only claims state, to get its own memory."""
     definition = graph_protos.op_def(op)
-    return [attr.name for attr in definition.attr if "func" in attr.type] if definition else []
+    assert definition is not None, op
+    return definition.is_stateful and op != "Empty", [attr.name for attr in definition.attr if "func" in attr.type]
 
 
 def _inlined(op: tf.Operation) -> tuple[tf.Graph, int] | None:
     """The function whose ops take the place of this op, and how many of the op's inputs precede its arguments."""
     if op.type in _CALLS:
-        function = graph_protos.called(op.graph, op.get_attr("f").name).graph
+        function = _called_graph(op, "f")
         if graph_protos.MUST_COMPILE in op.node_def.attr and _gains_by_compiling(function):
             return None
         return function, 0
+    if graph_protos.op_def(op.type) is None:
+        return graph_protos.graph_of(graph_protos.called(op.graph, op.type)), 0
     if op.type == "If" and op.name.endswith("AssertGuard"):
         # `tf.debugging.Assert` makes this op, whose second branch asserts the predicate. The first does nothing.
-        return graph_protos.called(op.graph, op.get_attr("else_branch").name).graph, 1
+        return _called_graph(op, "else_branch"), 1
     return None
+
+
+def _called_graph(op: tf.Operation, attr: str) -> tf.Graph:
+    return graph_protos.graph_of(graph_protos.called(op.graph, op.get_attr(attr).name))
 
 
 def _gains_by_compiling(function: tf.Graph) -> bool:
@@ -119,7 +132,7 @@ def _gains_by_compiling(function: tf.Graph) -> bool:
         "Random" in op.type
         or "Assign" in op.type
         or "TruncatedNormal" in op.type
-        or (op.type in _CALLS and _gains_by_compiling(graph_protos.called(function, op.get_attr("f").name).graph))
+        or (op.type in _CALLS and _gains_by_compiling(_called_graph(op, "f")))
         for op in function.get_operations()
     )
 

@@ -20,28 +20,30 @@ def _undone_broadcast(build: Builder, reshape: Node) -> Sequence[Tensor] | None:
     if summed.node.op != "Sum":
         return None
     gradient, axes = summed.node.inputs
-    if gradient.dims is None or (target := values.elements(shape)) is None or not _finds_axes(axes, gradient, target):
+    if gradient.dims is None or (target := values.elements(shape)) is None:
         return None
-    padded = [1] * (gradient.rank - len(target)) + target
+    if (offset := _first_broadcast_axis(axes, gradient, target)) is None:
+        return None
+    padded = [*target[:offset], *[1] * (gradient.rank - len(target)), *target[offset:]]
     differing = [axis for axis, dim in enumerate(gradient.shape) if padded[axis] != dim]
     if not all(isinstance(padded[axis], int) for axis in differing):
-        return [build.sum_to(gradient, shape)]
+        return [build.sum_to(gradient, shape)] if not offset or gradient.rank == len(target) else None
     if reduced := [axis for axis in differing if padded[axis] == 1]:
         gradient = build.op("Sum", gradient, build.constant(reduced))
     return [gradient if gradient.dims == tuple(target) else build.op("Reshape", gradient, shape)]
 
 
-def _finds_axes(axes: Tensor, gradient: Tensor, target: list[sizes.Size]) -> bool:
-    """Whether `axes` are those along which a tensor of the target's shape was broadcast to the gradient's."""
+def _first_broadcast_axis(axes: Tensor, gradient: Tensor, target: list[sizes.Size]) -> int | None:
+    """None unless `axes` are those along which a tensor of the target's shape was broadcast to the gradient's."""
     offset = 0
-    if axes.node.op == "AddV2" and (first := values.numbers(axes.node.inputs[0])) and gradient.rank == len(target):
-        offset, axes = first[0], axes.node.inputs[1]  # An einsum broadcasts the axes of its ellipsis.
-    if axes.node.op != "BroadcastGradientArgs":
-        return False
+    if axes.node.op == "AddV2" and (first := values.numbers(axes.node.inputs[0])) and len(first) == 1:
+        offset, axes = first[0], axes.node.inputs[1]  # An einsum broadcasts only the axes of its ellipsis.
+    if axes.node.op != "BroadcastGradientArgs" or offset < 0:
+        return None
     own, other = (values.elements(axes.node.inputs[place]) for place in (axes.index, 1 - axes.index))
-    if own is None or other is None:
-        return False
-    return target[offset : offset + len(own)] == own and gradient.rank - len(target) == max(len(other) - len(own), 0)
+    if own is None or other is None or target[offset : offset + len(own)] != own:
+        return None
+    return offset if gradient.rank - len(target) == max(len(other) - len(own), 0) else None
 
 
 class _Channels:

@@ -35,7 +35,7 @@ class SplitStep:
             last = {}
             for place, stage in enumerate(program.stages):
                 if isinstance(stage, Phase):
-                    self._functions[place] = writing.register(stage.graph, compiled=program.compiled)
+                    self._functions[place] = writing.register(stage.graph, compiled=program.compiles(stage))
                 used = stage.graph.arguments if isinstance(stage, Phase) else [node.inputs[0] for node in stage.nodes]
                 last.update(dict.fromkeys(used, place))
             for tensor in last.keys() - set(program.results):
@@ -64,7 +64,7 @@ class SplitStep:
         for place, stage in enumerate(program.stages):
             with tf.control_dependencies(earlier) if earlier else contextlib.nullcontext():
                 if isinstance(stage, Phase):
-                    earlier = _run_phase(stage, self._functions[place], values, compiled=program.compiled)
+                    earlier = _run_phase(stage, self._functions[place], values, compiled=program.compiles(stage))
                 else:
                     left -= 1
                     layouts = [transfer.layout for transfer in next(rounds)]

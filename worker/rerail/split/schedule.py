@@ -9,8 +9,10 @@ import bisect
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import tensorflow as tf
+
 from rerail.split.graph import EXCHANGE, Graph, Node, Tensor
-from rerail.split.rules.table import HEAVY
+from rerail.split.rules.table import DRAWS, HEAVY
 
 _TURNS = 1 << 20
 """The times in a round. The last is that of its exchange."""
@@ -22,6 +24,11 @@ class Phase:
 
     graph: Graph
     per_slice: bool
+
+    @property
+    def can_be_compiled(self) -> bool:
+        """A TensorList cannot enter or leave XLA, as it must where an exchange lies between a loop and its gradient."""
+        return all(tensor.dtype != tf.variant for tensor in (*self.graph.arguments, *self.graph.results))
 
 
 @dataclass(frozen=True)
@@ -66,7 +73,7 @@ def _part(nodes: list[Node], crossing: set[Tensor]) -> Graph:
 
 def _may_repeat(node: Node) -> bool:
     """Whether a whole node may run in a slice's phase, which it must to use a length that was measured there."""
-    return not (node.stateful or node.callees or node.op in HEAVY or "PyFunc" in node.op)
+    return not (node.stateful or node.callees or node.op in HEAVY or node.op in DRAWS or "PyFunc" in node.op)
 
 
 def _earliest(nodes: list[Node]) -> dict[Node, int]:
@@ -100,8 +107,12 @@ def _latest(nodes: list[Node], earliest: dict[Node, int], rows: Iterable[Tensor]
     for node in reversed(nodes):
         bound = bounds.get(node, last)
         choices = rounds if node.op == EXCHANGE else sliced if node.per_slice else whole
+        # A container is made in the phase that uses it, if possible, because XLA cannot pass one on.
+        follows = not node.callees and any(tensor.dtype == tf.variant for tensor in node.outputs)
+        if follows and not node.per_slice and _may_repeat(node):
+            choices = sorted(whole + sliced)
         place = bisect.bisect_right(choices, bound)
-        time = choices[place - 1] if place and node not in on_rows else 0
+        time = choices[place - 1] if place and (follows or node not in on_rows) else 0
         times[node] = max(time, earliest[node])
         for source in node.sources():
             bounds[source] = min(bounds.get(source, last), times[node])

@@ -49,9 +49,7 @@ def register(graph: Graph, *, compiled: bool = False, inlined: bool = False) -> 
 def _outputs(node: Node) -> list[str]:
     """How a function's other nodes refer to each of this node's outputs."""
     definition = graph_protos.op_def(node.op)
-    if definition is None:
-        function: Registered = node.callees[node.op]
-        definition = function.definition.signature
+    assert definition is not None, node
     found = []
     for slot in definition.output_arg:
         count = node.attrs[slot.number_attr].i if slot.number_attr else 1

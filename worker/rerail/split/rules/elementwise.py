@@ -91,7 +91,12 @@ def _bias_add(node: Node) -> Ways:
     return keeping(node, [0], [axis for axis in range(len(shape)) if axis != channels], [shape])
 
 
-@rule("Fill")
+@rule("Const")
+def _constant(node: Node) -> Ways:
+    return Ways([[dim.size for dim in node.attrs["value"].tensor.tensor_shape.dim]])
+
+
+@rule("Fill Empty")
 def _fill(node: Node) -> Ways | None:
     if (shape := values.elements(node.inputs[0])) is None:
         return None

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from rerail.split import values
-from rerail.split.graph import Combine, Node
+from rerail.split.graph import Combine, Node, Tensor
+from rerail.split.rules import empty
 from rerail.split.rules.products import with_headroom
-from rerail.split.rules.table import HEAVY, Cut, Ways, keeping, rule, with_own_shape
+from rerail.split.rules.table import HEAVY, Cut, Slice, Ways, keeping, rule, with_own_shape
 
 
 def _pools_rows(node: Node) -> bool:
@@ -71,4 +72,7 @@ def _input_gradient(node: Node) -> Ways | None:
 
 @rule("Conv2DBackpropFilter Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter", HEAVY)
 def _filter_gradient(node: Node) -> Ways:
-    return Ways([values.elements(node.inputs[1])], [Cut({0: 0, 2: 0}, [Combine.SUM])], with_headroom(0))
+    def local(part: Slice, node: Node, cut: Cut) -> Sequence[Tensor]:
+        return with_headroom(part, node, cut, empty.filled(part, node, cut))
+
+    return Ways([values.elements(node.inputs[1])], [Cut({0: 0, 2: 0}, [Combine.SUM])], local)

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 
 from rerail.split import sizes, values
 from rerail.split.graph import Combine, Node, Tensor
+from rerail.split.rules import empty
 from rerail.split.rules.table import RANKLESS, Cut, Local, Slice, Ways, inputs_of, keeping, labelled, rule
 from rerail.split.sizes import Size
 
@@ -66,8 +67,8 @@ def _is_worth_summing(shape: Sequence[Size], data: Tensor) -> bool:
 
 def _summed_widely(place: int) -> Local:
     def local(part: Slice, node: Node, cut: Cut) -> Sequence[Tensor]:
-        inputs = inputs_of(part, node, {place: part.build.widened(part.input(place))})
-        return [part.build.op(node.op, *inputs)]
+        widened = {place: part.build.widened(part.input(place))} if cut.outputs[0] is Combine.SUM else {}
+        return [part.build.op(node.op, *inputs_of(part, node, widened))]
 
     return local
 
@@ -79,7 +80,9 @@ def _segment_sum(node: Node) -> Ways | None:
         return None
     shape = [*counts, *data.shape[segments.rank :]]
     axes = range(segments.rank) if _is_worth_summing(shape, data) else []
-    return Ways([shape], [Cut({0: axis, 1: axis}, [Combine.SUM]) for axis in axes], _summed_widely(0))
+    cuts = [Cut({0: axis, 1: axis}, [Combine.SUM]) for axis in axes]
+    cuts += [Cut({0: axis}, [axis - segments.rank + 1]) for axis in range(segments.rank, data.rank)]
+    return Ways([shape], cuts, _summed_widely(0))
 
 
 @rule("ScatterNd")
@@ -91,9 +94,26 @@ def _scatter(node: Node) -> Ways | None:
     return Ways([shape], [Cut({0: axis, 1: axis}, [Combine.SUM]) for axis in axes], _summed_widely(1))
 
 
+@rule("DenseBincount")
+def _count_in_rows(node: Node) -> Ways | None:
+    """The weights are empty where there are none."""
+    given, bins, weights = node.inputs
+    if given.rank != 2 or weights.shape not in (given.shape, (0,)):
+        return None
+    shape = [given.shape[0], *(values.elements(bins) or [None])]
+    return keeping(node, [0, 2] if weights.rank == 2 else [0], [0], [shape])
+
+
 @rule("TensorScatterUpdate TensorScatterAdd TensorScatterMax TensorScatterMin")
 def _scatter_into(node: Node) -> Ways:
-    return Ways([node.inputs[0].shape])
+    """The axes that the indices leave alone can be cut."""
+    table, indices, updates = node.inputs
+    if not isinstance(depth := indices.shape[-1], int):
+        return Ways([table.shape])
+    shift = updates.rank - table.rank
+    return Ways(
+        [table.shape], [Cut({0: axis, 2: axis + shift}, [axis]) for axis in range(depth, table.rank)], empty.never_empty
+    )
 
 
 @rule("SparseToDense")

@@ -1,36 +1,32 @@
 """Products of matrices, and einsums."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import tensorflow as tf
 
 from rerail.split.graph import Combine, Node, Tensor
-from rerail.split.rules.table import HEAVY, Cut, Local, Slice, Ways, inputs_of, keeping, labelled, rule
+from rerail.split.rules.table import HEAVY, Cut, Slice, Ways, inputs_of, keeping, labelled, rule
 
 _HEADROOM = 8
 
 
-def with_headroom(place: int) -> Local:
-    """For an op that is linear in the input at this place, and that may sum over the rows.
+def with_headroom(part: Slice, node: Node, cut: Cut, replaced: Mapping[int, Tensor] | None = None) -> Sequence[Tensor]:
+    """For an op that is linear in its first input, and that may sum over the rows.
 
     One slice's term of a float16 sum can overflow although the whole sum does not, and loss scaling would then skip a
     step that one process makes. So the term is computed at a fraction of its size, and enlarged in float32.
     """
-
-    def local(part: Slice, node: Node, cut: Cut) -> Sequence[Tensor]:
-        build = part.build
-        if cut.outputs[0] is not Combine.SUM or node.output.dtype != tf.float16:
-            return build.copy(node, inputs_of(part, node, {})).outputs
-        shrunk = build.op("Mul", part.input(place), build.constant(1 / _HEADROOM, tf.float16))
-        term = build.copy(node, inputs_of(part, node, {place: shrunk})).output
-        return [build.op("Mul", build.widened(term), build.constant(_HEADROOM, tf.float32))]
-
-    return local
+    build, inputs = part.build, inputs_of(part, node, replaced or {})
+    if cut.outputs[0] is not Combine.SUM or node.output.dtype != tf.float16:
+        return build.copy(node, inputs).outputs
+    inputs[0] = build.op("Mul", inputs[0], build.constant(1 / _HEADROOM, tf.float16))
+    term = build.widened(build.copy(node, inputs).output)
+    return [build.op("Mul", term, build.constant(_HEADROOM, tf.float32))]
 
 
 def _product(node: Node, inputs: Sequence[Sequence[Hashable]], output: Sequence[Hashable]) -> Ways:
     ways = labelled(node, dict(enumerate(inputs)), [output], broadcasts=True, combine=Combine.SUM)
-    return Ways(ways.shapes, ways.cuts, with_headroom(0))
+    return Ways(ways.shapes, ways.cuts, with_headroom)
 
 
 @rule("MatMul", HEAVY)
@@ -62,6 +58,11 @@ def _einsum(node: Node) -> Ways | None:
     return _product(node, list(map(spelled, terms, implied)), output)
 
 
-@rule("MatrixBandPart")
-def _band(node: Node) -> Ways:
+@rule("MatrixBandPart MatrixInverse Cholesky")
+def _by_matrix(node: Node) -> Ways:
     return keeping(node, [0], range(node.inputs[0].rank - 2), [node.inputs[0].shape])
+
+
+@rule("MatrixSolve")
+def _solve(node: Node) -> Ways:
+    return keeping(node, [0, 1], range(node.inputs[0].rank - 2), [node.inputs[1].shape])

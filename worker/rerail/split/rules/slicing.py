@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from rerail.split import sizes, values
 from rerail.split.graph import Dims, Node, Tensor
+from rerail.split.rules.empty import never_empty
 from rerail.split.rules.table import Cut, Slice, Ways, keeping, linear, rule, with_own_shape
 from rerail.split.sizes import Size
 
@@ -51,7 +52,8 @@ def _pad(node: Node) -> Ways | None:
     added = [before + after for before, after in zip(paddings[::2], paddings[1::2], strict=True)]
     sign = -1 if node.op == "MirrorPadGrad" else 1
     shape = [dim + sign * more for dim, more in zip(node.inputs[0].shape, added, strict=True)]
-    return keeping(node, [0], [axis for axis, more in enumerate(added) if more == 0], [shape])
+    ways = keeping(node, [0], [axis for axis, more in enumerate(added) if more == 0], [shape])
+    return Ways(ways.shapes, ways.cuts, never_empty if node.op.startswith("Mirror") else None)
 
 
 @rule("Roll")

@@ -1,0 +1,317 @@
+"""Each rule that can cut an op does cut it, and gives what the whole op gives, also in a slice without rows."""
+
+import functools
+
+import pytest
+import tensorflow as tf
+
+from rerail.split.graph import SUM_TO, Graph
+from rerail.split.rules import elementwise
+from rerail.split.rules.table import RULES
+from rerail.split.schedule import Phase
+from tests.split.comparing import ROWS, assert_divided, compare, integers, normal, trace, uniform
+
+raw = tf.raw_ops
+CUBES, IMAGES, VOLUMES = uniform(ROWS, ROWS, 4), uniform(ROWS, 4, 4, 3), uniform(ROWS, 3, 3, 3, 2)
+LABELS = integers(4, ROWS, ROWS)
+SEED = [1, 2]
+
+ONLY_SHAPES = """Const Range RandomUniform RandomUniformInt RandomStandardNormal TruncatedNormal StatelessTruncatedNormalV2
+SparseToDense SparseTensorDenseMatMul RaggedTensorToTensor OptionalNone"""
+"""The ops whose rules cut nothing."""
+CASES = {}
+
+
+def cuts(ops, batch):
+    def enter(function):
+        CASES[ops] = function, batch
+        return function
+
+    return enter
+
+
+def with_gradients(function, *weights):
+    """The results, and the gradients of a sum in which each of their elements counts differently."""
+
+    def differentiated(rows):
+        constants = [tf.constant(weight) for weight in weights]
+        with tf.GradientTape() as tape:
+            tape.watch([rows, *constants])
+            results = function(rows, *constants)
+            total = tf.add_n([tf.reduce_sum(tf.sin(result)) for result in results])
+        return results, list(map(tf.convert_to_tensor, tape.gradient(total, [rows, *constants])))
+
+    return differentiated
+
+
+def differentiates(ops, batch, *weights):
+    return lambda function: cuts(ops, batch)(with_gradients(function, *weights))
+
+
+def applied(name, numbers):
+    """An elementwise op, on arguments of the first type that it takes."""
+    op, text = getattr(raw, name), tf.as_string(tf.cast(numbers * 50, "int32"))
+    required = {
+        "Bucketize": {"boundaries": [0.3, 0.6]},
+        "Cast": {"DstT": tf.float64},
+        "StaticRegexReplace": {"pattern": "1", "rewrite": "x"},
+        "StringToHashBucketFast": {"num_buckets": 7},
+        "StringToHashBucketStrong": {"num_buckets": 7, "key": SEED},
+    }.get(name, {})
+    definition = tf.Graph().op_def_for_type(name)
+    if "String" in name.removeprefix("AsString") or "Regex" in name:
+        given = text
+    elif name.startswith("Logical"):
+        given = numbers > 0.5
+    elif name.startswith(("Bitwise", "Invert", "TruncateDiv")) or name.endswith("Shift"):
+        given = tf.cast(numbers * 5 + 1, "int32")
+    elif name in ("Angle", "ComplexAbs", "Conj", "Imag", "Real"):
+        given = tf.complex(numbers, 1 - numbers)
+    else:
+        given = numbers + (name == "Acosh")
+    other = given[:, :1] if name in elementwise.BROADCASTING.split() else given[:, ::-1]
+    arguments = {
+        slot.name: [given, other] if slot.number_attr else (given, other, given)[place]
+        for place, slot in enumerate(definition.input_arg)
+    }
+    if name == "SelectV2":
+        arguments["condition"] = given[:, ::-1] > 0.5
+    return op(**arguments, **required)
+
+
+for family in (elementwise.UNARY, elementwise.BROADCASTING, elementwise.OF_ONE_SHAPE):
+    cuts(family, CUBES)(lambda rows, family=family: [applied(name, rows) for name in family.split()])
+
+
+@differentiates("Select EnsureShape BiasAdd BiasAddGrad Fill Empty BroadcastTo Tile", CUBES, normal(4))
+def _broadcasts(rows, bias):
+    count = tf.shape(rows)[0]
+    return [
+        tf.compat.v1.where(rows[:, 0, 0] > 0.5, rows, -rows),
+        tf.nn.bias_add(tf.ensure_shape(rows, [None, ROWS, 4]), bias) + tf.fill([count, 1, 4], 2.0),
+        rows * tf.tile(tf.ones([1, 2, 1]), [count, 3, 1]) * tf.broadcast_to(bias, tf.shape(rows)),
+        tf.tile(rows + raw.Empty(shape=tf.shape(rows), dtype=tf.float32, init=True), [1, 2, 1]),
+    ]
+
+
+@cuts("Sum Mean Max Min Any All Prod EuclideanNorm ArgMax ArgMin L2Loss Bitcast", CUBES - 2)
+def _reductions(rows):
+    over_rows = [
+        reduce(rows, axes)
+        for reduce in (tf.reduce_sum, tf.reduce_mean, tf.reduce_max, tf.reduce_min)
+        for axes in (0, (0, 2), 1)
+    ]
+    truths = [reduce(rows > -1.2, axis, keepdims=True) for reduce in (tf.reduce_any, tf.reduce_all) for axis in (0, -1)]
+    in_rows = [reduce(rows, 1) for reduce in (tf.reduce_prod, tf.math.reduce_euclidean_norm, tf.argmax, tf.argmin)]
+    return over_rows, truths, in_rows, tf.nn.l2_loss(rows), tf.bitcast(rows, tf.int32)
+
+
+@cuts(
+    "Softmax LogSoftmax Cumsum Cumprod CumulativeLogsumexp ReverseV2 TopKV2 InTopKV2 OneHot Roll ReverseSequence",
+    (CUBES, LABELS),
+)
+def _along_an_axis(batch):
+    rows, labels = batch
+    return [
+        *(function(rows, axis=1) for function in (tf.nn.softmax, tf.nn.log_softmax, tf.cumsum, tf.math.cumprod)),
+        *(tf.math.cumulative_logsumexp(rows, 2), tf.reverse(rows, [1]), tf.roll(rows, 1, 1), *tf.math.top_k(rows, 2)),
+        *(tf.math.in_top_k(labels[:, 0], rows[:, 0], 2), tf.one_hot(labels, 4, axis=0), tf.one_hot(labels, 4)),
+        tf.reverse_sequence(tf.transpose(rows, [1, 0, 2]), labels[:, 0], seq_axis=0, batch_axis=1),
+    ]
+
+
+@differentiates("SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits", CUBES)
+def _cross_entropies(rows):
+    return [
+        tf.nn.softmax_cross_entropy_with_logits(tf.nn.softmax(rows * 2), rows),
+        tf.nn.sparse_softmax_cross_entropy_with_logits(tf.argmin(rows, -1), rows),
+    ]
+
+
+@differentiates(
+    "MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3 Einsum MatrixBandPart MatrixInverse MatrixSolve Cholesky",
+    CUBES,
+    normal(4, ROWS),
+)
+def _products(rows, weight):
+    square = tf.matmul(rows, rows, transpose_a=True) + 3 * tf.eye(4)
+    return [
+        tf.matmul(weight, rows[:, 0], transpose_a=True, transpose_b=True),
+        raw.BatchMatMul(x=rows, y=rows, adj_y=True),
+        raw.BatchMatMulV3(x=rows, y=weight, Tout=tf.float32),
+        tf.einsum("...a,ab->b...", rows, weight),
+        tf.linalg.solve(square, square[..., :1] ** 2),
+        tf.einsum("abc,adc->bd", rows, rows),
+        *(tf.linalg.band_part(rows, 1, 0), tf.linalg.inv(square), tf.stop_gradient(tf.linalg.cholesky(square))),
+    ]
+
+
+@differentiates("Reshape ExpandDims Squeeze Transpose Pack Unpack", CUBES)
+def _reshapes(rows):
+    flat = tf.reshape(rows, [-1, 2])
+    return [
+        flat,
+        tf.reshape(flat, [-1, 8, 3]),
+        tf.squeeze(rows[:, :1], 1),
+        tf.expand_dims(rows, 0),
+        tf.stack([rows, -rows]),
+        *tf.unstack(tf.transpose(rows)),
+    ]
+
+
+@differentiates("ConcatV2 Split SplitV Pad PadV2 MirrorPad MirrorPadGrad Slice StridedSlice StridedSliceGrad", CUBES)
+def _slices(rows):
+    paddings = [[0, 0], [1, 2], [0, 1]]
+    return [
+        *(tf.concat([rows, -rows], 1), *tf.split(rows, 2, 1), *tf.split(rows, [1, -1], 2)),
+        *(tf.pad(rows, paddings), tf.pad(rows, paddings, constant_values=2), tf.pad(rows, paddings, "REFLECT")),
+        *(tf.slice(rows, [0, 1, 0], [-1, 2, -1]), rows[None, ..., 1], rows[:, ::-2, None], tf.transpose(rows)[1, 2:]),
+    ]
+
+
+@differentiates(
+    "Conv2D Conv2DBackpropInput Conv2DBackpropFilter DepthwiseConv2dNative DepthwiseConv2dNativeBackpropInput "
+    "DepthwiseConv2dNativeBackpropFilter MaxPool MaxPoolGrad AvgPool AvgPoolGrad",
+    IMAGES,
+    normal(2, 2, 3, 2),
+)
+def _convolutions(images, kernel):
+    convolved = [tf.nn.conv2d(images, kernel, 2, "SAME"), tf.nn.depthwise_conv2d(images, kernel, [1] * 4, "VALID")]
+    return [*convolved, tf.nn.max_pool2d(images, 2, 1, "SAME"), tf.nn.avg_pool2d(images, 2, 2, "VALID")]
+
+
+@differentiates(
+    "Conv3D Conv3DBackpropInputV2 Conv3DBackpropFilterV2 MaxPool3D MaxPool3DGrad AvgPool3D AvgPool3DGrad",
+    VOLUMES,
+    normal(2, 2, 2, 2, 1),
+)
+def _volumes(volumes, kernel):
+    return [
+        tf.nn.conv3d(volumes, kernel, [1] * 5, "SAME"),
+        tf.nn.max_pool3d(volumes, 2, 1, "SAME"),
+        tf.nn.avg_pool3d(volumes, 2, 1, "VALID"),
+    ]
+
+
+@differentiates(
+    "ResizeBilinear ResizeBilinearGrad ResizeBicubic ResizeBicubicGrad ResizeNearestNeighbor ResizeNearestNeighborGrad "
+    "ScaleAndTranslate ScaleAndTranslateGrad DepthToSpace SpaceToDepth",
+    IMAGES,
+)
+def _resizing(images):
+    resized = [tf.image.resize(images, (3, 6), method) for method in ("bilinear", "bicubic", "nearest", "lanczos3")]
+    return [*resized, tf.nn.space_to_depth(images, 2)]
+
+
+@cuts(
+    "ResizeArea ExtractImagePatches AdjustContrastv2 AdjustHue AdjustSaturation RGBToHSV HSVToRGB LRN ImageProjectiveTransformV3",
+    IMAGES,
+)
+def _retouching(images):
+    transforms = tf.reshape(images, [-1, 48])[:, :8]
+    return [
+        tf.image.resize(images, (3, 3), "area"),
+        tf.image.extract_patches(images, [1, 2, 2, 1], [1] * 4, [1] * 4, "VALID"),
+        *(
+            adjust(images, 0.3)
+            for adjust in (tf.image.adjust_contrast, tf.image.adjust_hue, tf.image.adjust_saturation)
+        ),
+        *(tf.image.rgb_to_hsv(images), tf.image.hsv_to_rgb(images), tf.nn.lrn(images)),
+        *(
+            raw.ImageProjectiveTransformV3(
+                images=images, transforms=given, output_shape=[3, 3], fill_value=0.0, interpolation="BILINEAR"
+            )
+            for given in (transforms, uniform(1, 8))
+        ),
+    ]
+
+
+@functools.cache
+def resources():
+    with tf.init_scope():
+        return tf.Variable(normal(4, ROWS)), tf.lookup.StaticHashTable(
+            tf.lookup.KeyValueTensorInitializer([1, 2], [5, 7]), -1
+        )
+
+
+@cuts("GatherV2 GatherNd ResourceGather LookupTableFindV2 UnsortedSegmentSum ScatterNd DenseBincount", (CUBES, LABELS))
+def _indexing(batch):
+    (rows, labels), (variable, table) = batch, resources()
+    return [
+        *(
+            tf.gather(rows, labels, batch_dims=1),
+            tf.gather(rows, [3, 0], axis=2),
+            tf.gather(normal(2, 4), labels, axis=1),
+        ),
+        *(tf.gather_nd(normal(4, 4, 2), labels[:, :2]), tf.gather(variable, labels), table.lookup(labels)),
+        *(
+            tf.math.unsorted_segment_sum(rows, labels, 4),
+            tf.math.unsorted_segment_sum(tf.transpose(rows), [0, 1, 0, 1], 2),
+        ),
+        *(
+            tf.scatter_nd(labels[..., None], rows, [4, 4]),
+            raw.DenseBincount(input=labels, size=4, weights=rows[..., 0]),
+        ),
+    ]
+
+
+@cuts("TensorScatterUpdate TensorScatterAdd TensorScatterMax TensorScatterMin", CUBES)
+def _scatters(rows):
+    table = tf.transpose(rows)
+    ops = (raw.TensorScatterUpdate, raw.TensorScatterAdd, raw.TensorScatterMax, raw.TensorScatterMin)
+    return [op(tensor=table, indices=[[2], [0]], updates=table[1:3]) for op in ops]
+
+
+@cuts("FFT IFFT RFFT IRFFT", CUBES)
+def _transforms(rows):
+    spectrum = tf.signal.rfft(rows)
+    return [tf.signal.fft(spectrum), tf.signal.ifft(spectrum), tf.signal.irfft(spectrum)]
+
+
+@cuts("StatelessRandomUniformV2 StatelessRandomNormalV2 StatelessRandomUniformIntV2", CUBES)
+def _draws(rows):
+    shape, first = [tf.shape(rows)[0], 3], rows[:, 0, :3]
+    drawn = [tf.random.stateless_uniform(shape, SEED), tf.random.stateless_normal(shape, SEED)]
+    return [
+        first + tf.cast(numbers, "float32")
+        for numbers in (*drawn, tf.random.stateless_uniform(shape, SEED, 0, 9, "int32"))
+    ]
+
+
+@differentiates(
+    "EmptyTensorList TensorListReserve TensorListFromTensor TensorListPushBack TensorListSetItem TensorListGetItem "
+    "TensorListPopBack TensorListStack TensorListLength",
+    CUBES,
+    normal(4, 4),
+)
+def _loops(rows, weight):
+    states = tf.scan(lambda state, step: tf.tanh(state @ weight + step), tf.transpose(rows, [1, 0, 2]), rows[:, 0])
+    return [states, tf.TensorArray(tf.float32, 2, element_shape=[None, 4]).write(0, rows[:, 1]).read(0)]
+
+
+@differentiates("OptionalFromValue OptionalGetValue", CUBES, normal(4))
+def _branches(rows, weight):
+    return [tf.cond(weight[0] * sign > 0, lambda: tf.exp(rows * weight) * rows, lambda: -rows) for sign in (1, -1)]
+
+
+def ops_for_each_slice(graph):
+    for node in graph.nodes:
+        if node.per_slice:
+            yield from (node.op, node.origin.op)
+        for callee in node.callees.values():
+            yield from ops_for_each_slice(callee) if isinstance(callee, Graph) else ()
+
+
+@pytest.mark.parametrize("open_axes", [(0,), pytest.param((), marks=pytest.mark.long)], ids=["open", "fixed"])
+@pytest.mark.parametrize("ops", CASES, ids=lambda ops: ops.split()[0])
+def test_the_ops_are_cut(ops, open_axes):
+    function, batch = CASES[ops]
+    plan = compare(trace(function, batch, open_axes), batch)
+    assert_divided(plan, rounds=2)
+    phases = [stage for stage in plan.program.stages if isinstance(stage, Phase)]
+    assert set(ops.split()) - {op for phase in phases for op in ops_for_each_slice(phase.graph)} == set()
+
+
+def test_every_rule_has_a_case():
+    """The op that undoes a broadcast needs open lengths, and so has its cases in `test_shapes.py`."""
+    assert {op for ops in (*CASES, ONLY_SHAPES, SUM_TO) for op in ops.split()} == set(RULES)
