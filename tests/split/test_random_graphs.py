@@ -1,4 +1,4 @@
-"""Random graphs, on tensors whose sizes are chosen to be mistaken for one another, give the same whole and in slices."""
+"""Random graphs, on tensors whose sizes are easy to mistake for one another, give the same whole and in slices."""
 
 import pytest
 import tensorflow as tf
@@ -32,7 +32,7 @@ def looped(tensor, _):
     return tf.while_loop(lambda _: True, lambda state: [tf.sin(state) * tensor], [tensor], maximum_iterations=2)[0]
 
 
-# Each takes a tensor of rank 3 and an axis, and gives a tensor of rank 3. None mixes rows unless it is given their axis.
+# Each takes a tensor of rank 3 and an axis, and gives a tensor of rank 3. None mixes rows unless given their axis.
 OPS = {
     "sum": lambda tensor, axis: tf.reduce_sum(tensor, axis, keepdims=True),
     "centre": lambda tensor, axis: tensor - tf.reduce_mean(tensor, axis, keepdims=True),

@@ -16,8 +16,8 @@ CUBES, IMAGES, VOLUMES = uniform(ROWS, ROWS, 4), uniform(ROWS, 4, 4, 3), uniform
 LABELS = integers(4, ROWS, ROWS)
 SEED = [1, 2]
 
-ONLY_SHAPES = """Const Range RandomUniform RandomUniformInt RandomStandardNormal TruncatedNormal StatelessTruncatedNormalV2
-SparseToDense SparseTensorDenseMatMul RaggedTensorToTensor OptionalNone"""
+ONLY_SHAPES = """Const Range RandomUniform RandomUniformInt RandomStandardNormal TruncatedNormal
+StatelessTruncatedNormalV2 SparseToDense SparseTensorDenseMatMul RaggedTensorToTensor OptionalNone"""
 """The ops whose rules cut nothing."""
 CASES = {}
 
@@ -204,7 +204,8 @@ def _resizing(images):
 
 
 @cuts(
-    "ResizeArea ExtractImagePatches AdjustContrastv2 AdjustHue AdjustSaturation RGBToHSV HSVToRGB LRN ImageProjectiveTransformV3",
+    "ResizeArea ExtractImagePatches AdjustContrastv2 AdjustHue AdjustSaturation RGBToHSV HSVToRGB LRN "
+    "ImageProjectiveTransformV3",
     IMAGES,
 )
 def _retouching(images):

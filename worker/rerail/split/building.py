@@ -30,7 +30,7 @@ class Builder:
     def node(self, op: str, *inputs: Tensor, **attrs: Attr) -> Node:
         """The attributes that follow from the inputs, and those with a default, may be left out."""
         inferred, dtypes = _signature(op, tuple(tensor.dtype for tensor in inputs), tuple(_hashable(attrs)))
-        protos = {key: value for key, value in attrs.items() if isinstance(value, AttrValue)}
+        protos = {key: value for key, value in attrs.items() if type(value) is AttrValue}
         self._made += 1
         return self._added(Node(f"{self._origin.name}/{op}_{self._made}", op, list(inputs), inferred | protos), dtypes)
 
@@ -84,7 +84,7 @@ def _constant(content: bytes, shape: tuple[int, ...], dtype: tf.DType) -> AttrVa
 
 
 def _hashable(attrs: Mapping[str, Attr]) -> list[tuple[str, Attr]]:
-    return [(key, value) for key, value in attrs.items() if not isinstance(value, AttrValue)]
+    return [(key, value) for key, value in attrs.items() if type(value) is not AttrValue]
 
 
 @functools.cache

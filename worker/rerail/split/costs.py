@@ -68,25 +68,18 @@ def whole_work(graph: Graph, lowering: Lowering) -> Iterator[Sized]:
         if any(tensor.node in from_gathered for tensor in node.inputs):
             from_gathered.add(node)
         if node.op in HEAVY or node.op in DRAWS or node.callees or "PyFunc" in node.op:
-            tensors = (*traced.inputs, *traced.outputs)
+            tensors, gathered = (*traced.inputs, *traced.outputs), node in from_gathered
             has_rows = any(setting.divides(dim) for tensor in tensors for dim in tensor.dims or ())
-            # Where the rows are a number, a weight's dim can be a multiple of it by chance.
-            certain = (
-                setting.rows == sizes.ROWS
-                or node in from_gathered
-                or any(tensor in layouts.drawn for tensor in tensors)
-            )
-            if (has_rows and certain) or any(
-                tensor.node.op == EXCHANGE and tensor.node in from_gathered and node.op in HEAVY
-                for tensor in node.inputs
-            ):
+            if setting.rows != sizes.ROWS:  # A weight's dim can be a multiple of a fixed number of rows by chance.
+                has_rows = has_rows and (gathered or any(tensor in layouts.drawn for tensor in tensors))
+            if has_rows or (gathered and node.op in HEAVY):
                 yield _largest_output(traced)
 
 
 def written_early(stages: Sequence[Phase | Exchanges]) -> set[Tensor]:
     """The handles of the resources that may be written before the last exchange."""
     last = max((place for place, stage in enumerate(stages) if isinstance(stage, Exchanges)), default=0)
-    written = set()
+    written: set[Tensor] = set()
     for stage in stages[:last]:
         for node in stage.graph.nodes if isinstance(stage, Phase) and not stage.per_slice else ():
             if node.stateful and node.op not in READS:

@@ -25,16 +25,16 @@ class Exchange(Protocol):
     def __call__(self, requests: Sequence[Request], /) -> Sequence[np.ndarray]:
         """Makes one round. For each request, it returns what `combined` makes of all slices' terms.
 
-        All workers make the same calls in the same order, one at a time. Terms that are combined have one shape, and are
-        never in half precision. Parts that are joined may be empty, and may hold strings as objects.
+        All workers make the same calls in the same order, one at a time. Terms that are combined have one shape, and
+        sums are never in half precision. Parts that are joined may be empty, and may hold strings as objects.
         """
 
 
 def combined(layout: int | Combine, terms: Sequence[np.ndarray]) -> np.ndarray:
     """The whole tensor, from all slices' terms in the order of their numbers.
 
-    Terms are combined in pairs, then the pairs in pairs, and so on. So the bits depend on the slices' numbers alone, and
-    a worker that has slices 4 to 7 can combine those before it sends anything.
+    Terms are combined in pairs, then the pairs in pairs, and so on. So the bits depend on the slices' numbers alone,
+    and a worker that has slices 4 to 7 can combine those before it sends anything.
     """
     if isinstance(layout, int):
         return np.concatenate(terms, layout)

@@ -30,8 +30,10 @@ class Measures:
             build, summands = self._builder(size), []
             for symbols, factor in sizes.terms(size):
                 alone = len(symbols) == 1 and size == sizes.of(symbols[0])
-                factors = [self._symbol(symbol) if alone else self.tensor(sizes.of(symbol)) for symbol in symbols]
-                summands.append(build.scalar(functools.reduce(build.times, factors, factor), tf.int64))
+                summand: Tensor | int = factor
+                for symbol in symbols:
+                    summand = build.times(summand, self._symbol(symbol) if alone else self.tensor(sizes.of(symbol)))
+                summands.append(build.scalar(summand, tf.int64))
             self._sizes[size] = functools.reduce(functools.partial(build.op, "AddV2"), summands)
         return self._sizes[size]
 

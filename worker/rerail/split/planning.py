@@ -1,4 +1,4 @@
-"""Planning how a traced step is computed in slices. A plan follows from the graph alone, and is the same on all workers."""
+"""Planning how a traced step is computed in slices. A plan follows from the graph, and not from a rank."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -53,7 +53,7 @@ class Plan:
 
 
 def plan(function: Traced, slices: int, multiples: Sequence[int] | None = None) -> Plan:
-    """Plans a function whose arguments are one whole batch. If it was traced with `jit_compile`, its phases are compiled.
+    """Plans a function whose arguments are one whole batch. If it has `jit_compile`, its phases are compiled.
 
     `multiples` has a number for each tensor of the batch: its rows for each row that the slices count, or 0 if every
     worker is given all of it. By default that is 1, and 0 for a scalar.
@@ -98,5 +98,6 @@ def _lowered(
                 [lowering.form(tensor, None, RESULTS) for tensor in inferred.graph.results]
             )
         except UncuttableError as error:
-            assert not error.names <= banned, error.names
+            if error.names <= banned:
+                raise
             banned |= error.names

@@ -101,7 +101,7 @@ def _node(op: tf.Operation, name: str, inputs: list[Tensor]) -> Node:
 
 @functools.cache
 def _traits(op: str) -> tuple[bool, list[str]]:
-    """Whether it has state, and its attributes that name functions. `Empty` only claims state, to get its own memory."""
+    """Whether it has state, and its attributes that name functions. `Empty` claims state only to get new memory."""
     definition = graph_protos.op_def(op)
     assert definition is not None, op
     return definition.is_stateful and op != "Empty", [attr.name for attr in definition.attr if "func" in attr.type]

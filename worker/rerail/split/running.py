@@ -23,8 +23,8 @@ Values = dict[int, dict[Tensor, tf.Tensor]]
 class SplitStep:
     """A plan's phases as TensorFlow functions. They serve any slices and any numbers of rows.
 
-    It can be called eagerly, or inside a `tf.function` that is not compiled. Its phases and rounds run one after another,
-    so it cannot deadlock however few threads TensorFlow has.
+    It can be called eagerly, or inside a `tf.function` that is not compiled. Its phases and rounds run one after
+    another, so it cannot deadlock however few threads TensorFlow has.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -131,7 +131,7 @@ def _run_phase(
 def _run_round(
     stage: Exchanges, layouts: list[int | Combine], values: Values, exchange: Exchange, extra: tf.Tensor | None
 ) -> tuple[tf.Tensor | None, list[tf.Operation]]:
-    """Returns the sum of `extra`, which counts as a term of the worker's first slice, and the op that makes the round."""
+    """Returns the sum of `extra`, which is a term of the worker's first slice, and the op that makes the round."""
     terms = [[own[node.inputs[0]] for own in values.values()] for node in stage.nodes]
     if extra is not None:
         extra = tf.convert_to_tensor(extra)

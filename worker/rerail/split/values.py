@@ -29,6 +29,12 @@ def elements(tensor: Tensor) -> list[Size] | None:
     return None if array is None else list(array.flat)
 
 
+def described(tensor: Tensor, count: int) -> Sequence[Size | None]:
+    """The elements of a tensor that has that many, or else None for each."""
+    found = elements(tensor)
+    return [None] * count if found is None else found
+
+
 def numbers(tensor: Tensor) -> list[int] | None:
     """The elements, if they are all constants."""
     if tensor.value is None or not all(isinstance(element, int) for element in tensor.value.flat):
@@ -61,7 +67,9 @@ def _results(node: Node) -> Sequence[object]:
         if any(tensor.dims is None or (tensor.dtype == tf.variant) != of_list for tensor in node.inputs):
             return []
         shapes = [tensor.shape for tensor in node.inputs]
-        return {"Size": [sizes.product(shapes[0])], "Rank": [len(shapes[0])]}.get(node.op, shapes)
+        if node.op in ("Size", "Rank"):
+            return [sizes.product(shapes[0]) if node.op == "Size" else len(shapes[0])]
+        return shapes
     if node.op not in _EVALUATORS or all(tensor.value is None for tensor in node.inputs):
         return []
     arrays = [_array(tensor) for tensor in node.inputs]
@@ -75,8 +83,10 @@ def _results(node: Node) -> Sequence[object]:
 
 
 def _array(tensor: Tensor) -> Array | None:
-    if tensor.dtype not in _FOLLOWED_TYPES or tensor.value is not None:
-        return tensor.value if tensor.dtype in _FOLLOWED_TYPES else None
+    if tensor.dtype not in _FOLLOWED_TYPES:
+        return None
+    if tensor.value is not None:
+        return tensor.value
     count = sizes.product(tensor.dims) if tensor.dims is not None else None
     if tensor.dtype == tf.bool or not isinstance(count, int) or count > _MOST_ELEMENTS:
         return None
@@ -147,7 +157,8 @@ def _gather(node: Node, array: Array, indices: Array, axis: Array) -> object:
 
 
 def _stitch(_: Node, *arrays: Array) -> Array:
-    half, found = len(arrays) // 2, {}
+    half = len(arrays) // 2
+    found: dict[int, Size] = {}
     for indices, data in zip(arrays[:half], arrays[half:], strict=True):
         found.update(zip(_ints(indices), data.flat, strict=True))
     if sorted(found) != list(range(len(found))):
@@ -221,7 +232,7 @@ _EVALUATORS: dict[str, Callable[..., object]] = {
     "ExpandDims": lambda _, array, axis: np.expand_dims(array, _ints(axis)[0]),
     "Squeeze": lambda node, array: np.squeeze(array, tuple(node.attrs["squeeze_dims"].list.i) or None),
     "Transpose": lambda _, array, order: np.transpose(array, _ints(order)),
-    "ReverseV2": lambda _, array, axes: np.flip(array, _ints(axes)),
+    "ReverseV2": lambda _, array, axes: np.flip(array, tuple(_ints(axes))),
     "InvertPermutation": lambda _, order: np.argsort(_ints(order)).astype(object),
     "BroadcastArgs": lambda _, *shapes: np.array(sizes.broadcast_shapes([list(shape) for shape in shapes]), object),
     "StridedSlice": _strided_slice,

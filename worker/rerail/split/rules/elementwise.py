@@ -19,16 +19,16 @@ from rerail.split.rules.table import (
     with_own_shape,
 )
 
-UNARY = """Abs Acos Acosh Angle AsString Asin Asinh Atan Atanh Bucketize Cast Ceil ComplexAbs Conj Cos Cosh Digamma Elu Erf
-Erfc Erfinv Exp Expm1 Floor Imag Invert IsFinite IsInf IsNan LeakyRelu Lgamma Log Log1p LogicalNot Neg OnesLike
-PreventGradient Real Reciprocal Relu Relu6 Rint Round Rsqrt Selu Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Square
-StaticRegexReplace StopGradient StringLength StringLower StringStrip StringToHashBucketFast StringToHashBucketStrong
-StringToNumber StringUpper Tan Tanh ZerosLike"""
+UNARY = """Abs Acos Acosh Angle AsString Asin Asinh Atan Atanh Bucketize Cast Ceil ComplexAbs Conj Cos Cosh Digamma
+Elu Erf Erfc Erfinv Exp Expm1 Floor Imag Invert IsFinite IsInf IsNan LeakyRelu Lgamma Log Log1p LogicalNot Neg
+OnesLike PreventGradient Real Reciprocal Relu Relu6 Rint Round Rsqrt Selu Sigmoid Sign Sin Sinh Softplus Softsign Sqrt
+Square StaticRegexReplace StopGradient StringLength StringLower StringStrip StringToHashBucketFast
+StringToHashBucketStrong StringToNumber StringUpper Tan Tanh ZerosLike"""
 BROADCASTING = """Add AddV2 Atan2 BitwiseAnd BitwiseOr BitwiseXor Complex Div DivNoNan Equal FloorDiv FloorMod Greater
-GreaterEqual LeftShift Less LessEqual LogicalAnd LogicalOr Maximum Minimum Mul MulNoNan NotEqual Pow RealDiv RightShift
-SelectV2 SquaredDifference Sub TruncateDiv Xdivy Xlog1py Xlogy"""
-OF_ONE_SHAPE = """AddN ClipByValue EluGrad LeakyReluGrad ReciprocalGrad Relu6Grad ReluGrad RsqrtGrad SeluGrad SigmoidGrad
-SoftplusGrad SoftsignGrad SqrtGrad StringJoin TanhGrad"""
+GreaterEqual LeftShift Less LessEqual LogicalAnd LogicalOr Maximum Minimum Mul MulNoNan NotEqual Pow RealDiv
+RightShift SelectV2 SquaredDifference Sub TruncateDiv Xdivy Xlog1py Xlogy"""
+OF_ONE_SHAPE = """AddN ClipByValue EluGrad LeakyReluGrad ReciprocalGrad Relu6Grad ReluGrad RsqrtGrad SeluGrad
+SigmoidGrad SoftplusGrad SoftsignGrad SqrtGrad StringJoin TanhGrad"""
 
 linear("AddN Add AddV2 Sub Neg Cast", slice(None))
 linear("Mul", 0, 1)

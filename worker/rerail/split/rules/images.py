@@ -57,7 +57,7 @@ def _resize_gradient(node: Node) -> Ways:
 @rule("ResizeNearestNeighborGrad")
 def _nearest_gradient(node: Node) -> Ways | None:
     rows, _, _, channels = node.inputs[0].shape
-    return keeping(node, [0], [0], [[rows, *(values.elements(node.inputs[1]) or [None, None]), channels]])
+    return keeping(node, [0], [0], [[rows, *values.described(node.inputs[1], 2), channels]])
 
 
 @rule("Conv2DBackpropInput Conv3DBackpropInputV2 DepthwiseConv2dNativeBackpropInput", HEAVY)

@@ -54,7 +54,7 @@ def _gather_nd(node: Node) -> Ways | None:
 def _one_hot(node: Node) -> Ways:
     given = node.inputs[0].shape
     place = node.attrs["axis"].i % (len(given) + 1)
-    (depth,) = values.elements(node.inputs[1]) or [None]
+    (depth,) = values.described(node.inputs[1], 1)
     cuts = [Cut({0: axis}, [axis + (axis >= place)]) for axis in range(len(given))]
     return Ways([[*given[:place], depth, *given[place:]]], cuts)
 
@@ -100,7 +100,7 @@ def _count_in_rows(node: Node) -> Ways | None:
     given, bins, weights = node.inputs
     if given.rank != 2 or weights.shape not in (given.shape, (0,)):
         return None
-    shape = [given.shape[0], *(values.elements(bins) or [None])]
+    shape = [given.shape[0], *values.described(bins, 1)]
     return keeping(node, [0, 2] if weights.rank == 2 else [0], [0], [shape])
 
 

@@ -109,7 +109,7 @@ def _along_axes(node: Node) -> Ways:
 @rule("TopKV2")
 def _top_k(node: Node) -> Ways:
     *leading, _ = node.inputs[0].shape
-    (count,) = values.elements(node.inputs[1]) or [None]
+    (count,) = values.described(node.inputs[1], 1)
     return keeping(node, [0], range(len(leading)), [[*leading, count]] * 2)
 
 

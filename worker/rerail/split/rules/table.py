@@ -15,7 +15,7 @@ from rerail.split.sizes import Size
 
 @dataclass(frozen=True)
 class Cut:
-    """One way to run an op for each slice. It is used only where the size of each cut axis is a multiple of the rows."""
+    """One way to run an op for each slice. It is used only where each cut axis is a multiple of the rows."""
 
     inputs: Mapping[int, int | Combine]
     """The layouts of the inputs, by their places. An input that is not named is whole."""
@@ -96,7 +96,8 @@ def rule(ops: str, *groups: set[str]) -> Callable[[Rule], Rule]:
 
 def linear(ops: str, *runs: slice | int) -> None:
     """Lets partial sums stay partial through these ops."""
-    LINEAR.update(dict.fromkeys(ops.split(), [slice(run, run + 1) if isinstance(run, int) else run for run in runs]))
+    for op in ops.split():
+        LINEAR[op] = [slice(run, run + 1) if isinstance(run, int) else run for run in runs]
 
 
 def labelled(
