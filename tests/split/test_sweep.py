@@ -23,12 +23,19 @@ LACKS_RULES = {
     "TextVectorization": "it makes ragged tensors",
 }
 """What gathers although it need not, and why."""
+LACKS_RULES_IN_KERAS_2 = {
+    "CenterCrop": "it slices inside a conditional, by offsets that its gradient cannot see",
+    "RandomCrop": "it draws with a stateful op inside a conditional",
+    "SimpleRNN": "with dropout, it draws with a stateful op inside its loop",
+}
 ROUNDS = {
     "BatchNormalization": 4,
     "MelSpectrogram": 3,
     **dict.fromkeys(["CategoryEncoding", "Dice", "Equalization", "Hinge", "SquaredHinge", "Tversky"], 2),
 }
 """What needs a sum or a maximum over the batch before it can go on."""
+UNWEIGHTED = ("BinaryIoU", "Dice", "F1Score", "FBetaScore", "Tversky")
+"""What Keras itself cannot compute here with a weight for each row."""
 SLOW = ("AugMix", "Bidirectional", "ContrastLimited", "ConvLSTM", "Equalization", "RandAugment", "RandomElastic", "RNN")
 """How the names begin of the layers that take Keras seconds to trace."""
 
@@ -79,8 +86,8 @@ def check(line, model, batch, name, open_axes):
     if name in SPARSE_GRADIENTS:
         assert found
         assert all("Scatter" in op or op in ("Unique", "UnsortedSegmentSum") for op in found), found
-    elif name in MIXES_ROWS or name in LACKS_RULES:
-        assert found or (name in LACKS_RULES and not open_axes), "it is divided now, so take it off the list"
+    elif name in MIXES_ROWS or name in LACKS_RULES or (line is tf_keras and name in LACKS_RULES_IN_KERAS_2):
+        assert found or not (open_axes or name in MIXES_ROWS), "it is divided now, so take it off the list"
         return
     else:
         assert not found, plan.gathers
@@ -97,6 +104,8 @@ def _seeded():
 
 @pytest.mark.parametrize(("line", "made", "open_axes"), cases("layers", "Layer"))
 def test_a_layer(line, made, open_axes):
+    if (line, made.__name__) == (tf_keras, "SpectralNormalization"):
+        pytest.skip("tf_keras builds this layer with Keras 3's InputSpec, unless it is `tf.keras` itself")
     case = catalog.LAYERS[made.__name__]
     arguments = [argument(line.layers) if callable(argument) else argument for argument in case.arguments]
     model = around(line, made(*arguments, **case.options), case.spread)
@@ -116,7 +125,7 @@ def classifier(line, name):
 def test_a_loss(line, made, open_axes):
     model, case, batch = classifier(line, made.__name__)
     model.compile(line.optimizers.SGD(0.5), made(*case.arguments, **case.options))
-    check(line, model, batch[:2] if made.__name__ in ("Dice", "Tversky") else batch, made.__name__, open_axes)
+    check(line, model, batch[:2] if made.__name__ in UNWEIGHTED else batch, made.__name__, open_axes)
 
 
 @pytest.mark.parametrize(("line", "made", "open_axes"), cases("metrics", "Metric"))
@@ -124,4 +133,4 @@ def test_a_metric(line, made, open_axes):
     model, case, batch = classifier(line, made.__name__)
     loss = "sparse_categorical_crossentropy" if case.batch.ndim == 1 else "mse"
     model.compile(line.optimizers.SGD(0.5), loss, weighted_metrics=[made(*case.arguments, **case.options)])
-    check(line, model, batch[:2] if made.__name__ == "BinaryIoU" else batch, made.__name__, open_axes)
+    check(line, model, batch[:2] if made.__name__ in UNWEIGHTED else batch, made.__name__, open_axes)

@@ -85,14 +85,5 @@ def written_early(stages: Sequence[Phase | Exchanges]) -> set[Tensor]:
             if node.stateful and node.op not in READS:
                 only_read = node.attrs.get("_read_only_resource_inputs")
                 places = set(range(len(node.inputs))) - set(only_read.list.i if only_read else ())
-                written.update(
-                    _handle(node.inputs[place]) for place in places if node.inputs[place].dtype == tf.resource
-                )
+                written.update(node.inputs[place] for place in places if node.inputs[place].dtype == tf.resource)
     return written
-
-
-def _handle(tensor: Tensor) -> Tensor:
-    """A loop returns the handles that it was given, in the same places."""
-    while tensor.node.op == "While":
-        tensor = tensor.node.inputs[tensor.index]
-    return tensor

@@ -23,6 +23,8 @@ RESULTS = Node("the step's results", "", [])
 @dataclass
 class Layouts:
     inferred: Inferred
+    banned: set[str]
+    """The names of the nodes that must run whole."""
     of: dict[Tensor, int | Combine] = field(default_factory=dict)
     """The layouts in which tensors are computed. The others are whole."""
     cuts: dict[Node, Cut] = field(default_factory=dict)
@@ -51,7 +53,7 @@ class Chooser:
         return layouts
 
     def _forward(self, inferred: Inferred, arguments: Sequence[Layout], *, nested: bool) -> Layouts:
-        graph, layouts = inferred.graph, Layouts(inferred)
+        graph, layouts = inferred.graph, Layouts(inferred, self._banned)
         _note(layouts.of, graph.arguments, arguments)
         uses = Counter(
             [
@@ -237,7 +239,7 @@ def _backward(layouts: Layouts, results: Sequence[Layout], skipped: Sequence[boo
 def _making(node: Node, layouts: Layouts, index: int, layout: Layout) -> Cut | None:
     """A cut by which a whole node makes this output in this layout."""
     ways = layouts.inferred.ways.get(node)
-    if ways is None or not isinstance(layout, int):
+    if ways is None or node.name in layouts.banned or not isinstance(layout, int):
         return None
     return next((cut for cut in ways.cuts if cut.outputs[index] == layout), None)
 

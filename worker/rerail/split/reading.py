@@ -84,7 +84,10 @@ class _Reader:
         if not node.stateful:
             return [(tensor, guards) for tensor in node.outputs], guards
         node.after = sorted(guards, key=lambda guard: guard.name)
-        return [(tensor, _NOTHING) for tensor in node.outputs], frozenset([node])
+        results, itself = [(tensor, _NOTHING) for tensor in node.outputs], frozenset([node])
+        for place in _handles_passed_on(op):
+            results[place] = node.inputs[place], itself
+        return results, itself
 
 
 def _node(op: tf.Operation, name: str, inputs: list[Tensor]) -> Node:
@@ -120,6 +123,17 @@ def _inlined(op: tf.Operation) -> tuple[tf.Graph, int] | None:
         # `tf.debugging.Assert` makes this op, whose second branch asserts the predicate. The first does nothing.
         return _called_graph(op, "else_branch"), 1
     return None
+
+
+def _handles_passed_on(op: tf.Operation) -> Iterator[int]:
+    """The places at which a loop returns the variable that it was given. Later ops can use it directly."""
+    if op.type == "While":
+        body = _called_graph(op, "body")
+        for place, (given, result) in enumerate(zip(body.inputs, body.outputs, strict=True)):
+            while result.op.type == "Identity":
+                result = result.op.inputs[0]
+            if result is given and given.dtype == tf.resource:
+                yield place
 
 
 def _called_graph(op: tf.Operation, attr: str) -> tf.Graph:

@@ -13,7 +13,9 @@ from rerail.split.sizes import Size
 
 SHAPE_OPS = frozenset({"Shape", "ShapeN", "Size", "Rank", "TensorListElementShape"})
 _FOLLOWED_TYPES = (tf.int32, tf.int64, tf.bool)
-_MOST_ELEMENTS = 32
+_MOST_ELEMENTS = 512
+"""Enough for the stacked shapes in the gradient of a concatenation of many tensors."""
+_MOST_SYMBOLS = 32
 _LIMIT = 2**31
 
 Array = np.ndarray
@@ -88,7 +90,7 @@ def _array(tensor: Tensor) -> Array | None:
     if tensor.value is not None:
         return tensor.value
     count = sizes.product(tensor.dims) if tensor.dims is not None else None
-    if tensor.dtype == tf.bool or not isinstance(count, int) or count > _MOST_ELEMENTS:
+    if tensor.dtype == tf.bool or not isinstance(count, int) or count > _MOST_SYMBOLS:
         return None
     symbols = [sizes.Symbol(f"{tensor}#{place}", "element", False, (), tensor, place) for place in range(count)]
     return np.array([sizes.of(symbol) for symbol in symbols], object).reshape(_ints(np.array(tensor.dims, object)))
