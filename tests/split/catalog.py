@@ -48,7 +48,8 @@ LAYERS = {
     **for_all("Add Average Concatenate Maximum Minimum Multiply Subtract", case(PAIR)),
     **for_all("AdditiveAttention Attention", case(PAIR, dropout=0.2)),
     **for_all("Dense TernaryDense", case(SEQUENCES, ROWS)),
-    **for_all("GRU LSTM SimpleRNN", case(SEQUENCES, ROWS, dropout=0.2)),
+    **for_all("GRU LSTM", case(SEQUENCES, ROWS, dropout=0.2)),
+    "SimpleRNN": case(SEQUENCES, ROWS),  # With dropout, Keras 2's own result differs from run to run.
     **by_rank("Conv{} Conv{}Transpose SeparableConv{} LocallyConnected{}", 2, 2),
     **by_rank("DepthwiseConv{} AveragePooling{} MaxPooling{} AdaptiveAveragePooling{} AdaptiveMaxPooling{}", 2),
     **by_rank("GlobalAveragePooling{} GlobalMaxPooling{} UpSampling{} ZeroPadding{}"),

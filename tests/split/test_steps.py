@@ -223,6 +223,27 @@ def test_control_flow_that_mixes_rows_or_writes_is_run_whole_and_once():
     assert sorted(work.op for work in plan.whole_work) == ["If", "StatelessWhile", "StatelessWhile"]
 
 
+def test_a_loop_with_stateful_draws_is_run_whole_and_takes_its_numbers_in_order():
+    def traced(overlap):
+        def function(rows):
+            with tf.GradientTape() as tape:
+                tape.watch(rows)
+                states = tf.scan(
+                    lambda state, step: tf.sin(state + step * tf.random.uniform([ROWS], seed=1)),
+                    tf.transpose(rows),
+                    parallel_iterations=overlap,
+                )
+                loss = tf.reduce_sum(tf.transpose(states) * rows)
+            return loss, tape.gradient(loss, rows)
+
+        return trace(function, batch)
+
+    batch = normal(ROWS, 200)
+    step = split.SplitStep(split.plan(traced(32), 4))
+    plan = compare(traced(1), batch, steps=3, step=step)
+    assert "While" in [work.op for work in plan.whole_work]
+
+
 def test_a_generator_of_random_rows_is_divided():
     weight, seeds = tf.Variable(normal(3, 2)), keras.random.SeedGenerator(1)
 
@@ -251,8 +272,8 @@ def test_the_plan_names_the_layer_that_is_gathered_for():
 def test_processes_with_one_thread_and_other_hashes_make_the_same_rounds():
     program = (
         "from tests.split.test_steps import *; function = trace(convolutional().train_step, IMAGES);"
-        "step = split.SplitStep(split.plan(function, 4));"
-        "print(step.plan.rounds, tf.function(lambda: step(shares(IMAGES, COUNTS), COUNTS, split.alone))())"
+        "step, own = split.SplitStep(split.plan(function, 4)), shares(IMAGES, COUNTS);"
+        "print(step.plan.rounds, tf.function(lambda: step(own, COUNTS, split.alone))())"
     )
     environments = [os.environ | {"PYTHONHASHSEED": seed, "TF_NUM_INTEROP_THREADS": "1"} for seed in "12"]
     first, second = (

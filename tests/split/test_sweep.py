@@ -26,7 +26,6 @@ LACKS_RULES = {
 LACKS_RULES_IN_KERAS_2 = {
     "CenterCrop": "it slices inside a conditional, by offsets that its gradient cannot see",
     "RandomCrop": "it draws with a stateful op inside a conditional",
-    "SimpleRNN": "with dropout, it draws with a stateful op inside its loop",
 }
 ROUNDS = {
     "BatchNormalization": 4,

@@ -34,6 +34,11 @@ class Inferred:
     bodies: "dict[Node, dict[str, Inferred]]" = field(default_factory=dict)
     """The functions of each loop and conditional, by the attributes that name them."""
 
+    def has_stateful_draws(self) -> bool:
+        inner = (body for bodies in self.bodies.values() for body in bodies.values())
+        own = any(node.stateful and node.op in DRAWS for node in self.graph.nodes)
+        return own or any(body.has_stateful_draws() for body in inner)
+
 
 @dataclass(frozen=True, eq=False)
 class _Facts:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
+from rerail.private.graph_protos import AttrValue
 from rerail.split import sizes, values
 from rerail.split.building import WIDENED, Builder, type_attr, types_attr
 from rerail.split.graph import EXCHANGE, READS, SUM_TO, Combine, Dims, Graph, Layout, Node, Tensor, argument, needed
@@ -156,6 +157,9 @@ class Lowering:
             ]
             return build.copy(node, inputs, {"T": types_attr(inputs[1:])}).outputs
         inputs = [self.form(tensor, None, node) for tensor in node.inputs]
+        if node.op == "While" and self.layouts.inferred.bodies[node]["body"].has_stateful_draws():
+            # Iterations that overlap would take their numbers in an order that differs from worker to worker.
+            return build.copy(node, inputs, {"parallel_iterations": AttrValue(i=1)}).outputs
         return [sum_to(build, *inputs)] if node.op == SUM_TO else build.copy(node, inputs).outputs
 
     def _from_value(self, build: Builder, tensor: Tensor) -> Tensor | None:

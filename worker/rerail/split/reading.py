@@ -17,6 +17,7 @@ _KEPT_PRIVATE_ATTRS = (
     "_lower_using_switch_merge",
     "_read_only_resource_inputs",
     "_kernel",
+    "_xla_propagate_compile_time_consts",
     "_input_hostmem",
     "_output_hostmem",
     graph_protos.MUST_COMPILE,
