@@ -75,7 +75,7 @@ LAYERS = {
     "Masking": case(SEQUENCES * (WORDS[..., None] > 0).astype("float32")),
     "MelSpectrogram": case(normal(ROWS, 64), 16, 8, num_mel_bins=4),
     "MultiHeadAttention": case(PAIR, 2, 3, dropout=0.2, spread=True),
-    "Normalization": case(SEQUENCES, mean=0.5, variance=2.0),
+    "Normalization": case(SEQUENCES, axis=None, mean=0.5, variance=2.0),
     "Permute": case(SEQUENCES, (2, 1)),
     "Pipeline": case(IMAGES, lambda layers: [layers.Rescaling(2.0), layers.CenterCrop(4, 4)]),
     "RNN": case(

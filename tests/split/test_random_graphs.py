@@ -87,7 +87,7 @@ def check(steps, counts, sizes, open_axes):
     return compare(trace(chained(steps), batch, open_axes), batch, counts, tolerance=3e-4)
 
 
-@pytest.mark.parametrize("examples", [30, pytest.param(1000, marks=pytest.mark.long)])
+@pytest.mark.parametrize("examples", [15, pytest.param(1000, marks=pytest.mark.long)])
 def test_any_graph_is_right(examples):
     @settings(max_examples=examples)
     @graphs(axes=[0, 1, 2])
@@ -97,7 +97,7 @@ def test_any_graph_is_right(examples):
     run()
 
 
-@pytest.mark.parametrize("examples", [20, pytest.param(300, marks=pytest.mark.long)])
+@pytest.mark.parametrize("examples", [10, pytest.param(300, marks=pytest.mark.long)])
 def test_a_graph_that_mixes_no_rows_is_divided(examples):
     @settings(max_examples=examples)
     @graphs(axes=[1, 2])

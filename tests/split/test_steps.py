@@ -123,6 +123,7 @@ def test_inside_a_function_that_makes_several_steps(compiled):
     assert [work.op for work in step.plan.whole_work] == ["StatelessRandomUniformV2"] * compiled
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("loss", "rounds"), [("mse", 1), ("dice", 2)])
 def test_a_recurrent_layer_is_compiled_unless_an_exchange_parts_it_from_its_gradient(loss, rounds):
     model = keras.Sequential([keras.Input((3, 2)), keras.layers.GRU(2, dropout=0.3)])

@@ -1,5 +1,7 @@
 """Each layer, loss and metric of both lines of Keras trains in slices as it does whole, and its work is divided."""
 
+import re
+
 import keras
 import pytest
 import tensorflow as tf
@@ -13,7 +15,7 @@ MIXES_ROWS = {"Circle", "CutMix", "MixUp", "Mosaic"}
 SPARSE_GRADIENTS = {"Embedding", "ReversibleEmbedding"}
 """What gathers the rows of a sparse gradient, in the step's one round."""
 LACKS_RULES = {
-    "AugMix": "it loops over the rows",
+    "AugMix": "it is made of loops and of layers that gather",
     "ContrastLimitedAdaptiveHistogramEqualization": "it looks values up in a table that has all rows, flattened",
     "CTC": "it scatters its labels' transitions by the rows' numbers; the loops over time are divided",
     "HashedCrossing": "it makes sparse tensors",
@@ -35,8 +37,10 @@ ROUNDS = {
 """What needs a sum or a maximum over the batch before it can go on."""
 UNWEIGHTED = ("BinaryIoU", "Dice", "F1Score", "FBetaScore", "Tversky")
 """What Keras itself cannot compute here with a weight for each row."""
-SLOW = ("AugMix", "Bidirectional", "ContrastLimited", "ConvLSTM", "Equalization", "RandAugment", "RandomElastic", "RNN")
-"""How the names begin of the layers that take Keras seconds to trace."""
+FURTHER = re.compile(
+    r"[13]D|Adaptive|Mix|Mosaic|Bidirectional|Contrast|ConvLSTM|Equaliz|Mel|RandAugment|Random(?!Rotation)|^RNN"
+)
+"""The layers that take seconds to trace, or whose ops a quicker case has too."""
 
 
 def cases(kind, base):
@@ -47,7 +51,7 @@ def cases(kind, base):
             made,
             open_axes,
             id=f"{line.__name__}-{name}-{'open' if open_axes else 'fixed'}",
-            marks=[] if line is keras and open_axes and not name.startswith(SLOW) else [pytest.mark.long],
+            marks=[] if line is keras and open_axes and not FURTHER.search(name) else [pytest.mark.long],
         )
         for line in (keras, tf_keras)
         for name, made in catalog.classes(getattr(line, kind), getattr(getattr(line, kind), base)).items()
