@@ -19,7 +19,6 @@ LACKS_RULES = {
     "ContrastLimitedAdaptiveHistogramEqualization": "it looks values up in a table that has all rows, flattened",
     "CTC": "it scatters its labels' transitions by the rows' numbers; the loops over time are divided",
     "HashedCrossing": "it makes sparse tensors",
-    "RandAugment": "it is made of layers that gather",
     "RandomElasticTransform": "it takes single rows by their numbers",
     "SparseCategoricalFocalCrossentropy": "the gradient of a gather for each row flattens the rows into the indices",
     "TextVectorization": "it makes ragged tensors",
@@ -32,7 +31,7 @@ LACKS_RULES_IN_KERAS_2 = {
 ROUNDS = {
     "BatchNormalization": 4,
     "MelSpectrogram": 3,
-    **dict.fromkeys(["CategoryEncoding", "Dice", "Equalization", "Hinge", "SquaredHinge", "Tversky"], 2),
+    **dict.fromkeys(["CategoryEncoding", "Dice", "Equalization", "Hinge", "RandAugment", "SquaredHinge", "Tversky"], 2),
 }
 """What needs a sum or a maximum over the batch before it can go on."""
 UNWEIGHTED = ("BinaryIoU", "Dice", "F1Score", "FBetaScore", "Tversky")
