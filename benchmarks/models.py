@@ -1,4 +1,4 @@
-"""Real models beside plain Keras and tf_keras: each by its name, `start`, `restart` and `options`."""
+"""Real models beside plain Keras and tf_keras: each by its name, `start`, `restart`, `options` and `links`."""
 
 import functools
 import json
@@ -12,7 +12,7 @@ from benchmarks.local import kills_in, running
 from benchmarks.trials import CONTESTANTS, record, record_recoveries
 from tests.launching import RERAIL, free_port, wait_for
 
-STEPS = {"resnet": 24, "transformer": 60, "recommender": 450}
+STEPS = {"resnet": 24, "transformer": 60, "recommender": 450, "lstm": 90}
 RUNS = int(os.environ.get("TRIALS", 3))
 
 
@@ -78,8 +78,16 @@ def options():
         compare(f"two layers, steps_per_execution={steps}", "step_ms", both, "dense", 9600, LAYERS=2, EXECUTION=steps)
 
 
+def links():
+    names = "rerail --no-heal", "rerail --no-heal --per-replica"
+    for delay in (0.2, 1):
+        compare(f"resnet, {delay} ms on the links", "step_ms", names, "resnet", STEPS["resnet"], DELAY_MS=delay)
+
+
 if __name__ == "__main__":
-    parts = {it: functools.partial(pace, it) for it in STEPS} | {it.__name__: it for it in (start, restart, options)}
+    parts = {it: functools.partial(pace, it) for it in STEPS} | {
+        it.__name__: it for it in (start, restart, options, links)
+    }
     with tempfile.TemporaryDirectory() as os.environ["FILES"]:
         subprocess.run([sys.executable, "-c", "import models; models.write_files()"], cwd=CONTESTANTS, check=True)
         for part in sys.argv[1:] or parts:

@@ -77,11 +77,10 @@ def measure(make):
     whole, tracing = timed(lambda: tf.function(model.train_step, autograph=False).get_concrete_function(specs))
     step, planning = timed(lambda: split.SplitStep(split.plan(whole, SLICES)))
     shares = {number: tuple(part[number * each :][:each] for part in batch) for number in range(SLICES)}
-    traced = tf.function(lambda own, exchange: step(own, [each] * SLICES, exchange), autograph=False)
     ways = {
         "unsplit": lambda: whole(batch),
-        "one slice": lambda: traced({0: shares[0]}, stand_in),
-        "all slices": lambda: traced(shares, split.alone),
+        "one slice": lambda: step({0: shares[0]}, [each] * SLICES, stand_in),
+        "all slices": lambda: step(shares, [each] * SLICES, split.alone),
     }
     with functions.few_passes(compiled=False):
         firsts = [timed(way)[1] for way in ways.values()]

@@ -45,7 +45,7 @@ model = keras.Sequential(
         keras.layers.MaxPool2D(),
         keras.layers.Flatten(),
         keras.layers.Dense(128, use_bias=False),
-        keras.layers.BatchNormalization(synchronized=True),
+        keras.layers.BatchNormalization(),
         keras.layers.ReLU(),
         keras.layers.Dropout(0.2),
         keras.layers.Dense(10, activation="softmax"),

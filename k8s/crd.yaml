@@ -153,12 +153,17 @@ spec:
                 type: boolean
               exchange:
                 default: tcp
-                description: 'How dense gradients are summed: `tcp`, or `nccl`, which needs a whole GPU for each
-                  worker and is not exact.'
+                description: 'How large tensors are summed: `tcp`, or `nccl`, which needs a whole GPU for each worker
+                  and is not exact.'
                 enum:
                 - tcp
                 - nccl
                 type: string
+              perReplica:
+                default: false
+                description: Each worker runs the step on its own rows, with BatchNorm local to them. Faster, but
+                  not one process's result.
+                type: boolean
               gpu:
                 type: boolean
                 description: Whether a worker that sees no GPU fails. By default it does if it asks for one, or
@@ -338,6 +343,12 @@ spec:
               loss:
                 description: The epoch's running mean.
                 type: string
+              stepSeconds:
+                additionalProperties:
+                  type: number
+                description: 'What a step of rank 0''s costs in input, compute, exchange, validation and callbacks:
+                  the session''s means.'
+                type: object
               notFinite:
                 type: string
                 description: 'While the weights are NaN or infinite: from which step on, and the command that goes

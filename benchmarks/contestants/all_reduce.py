@@ -26,11 +26,12 @@ else:
     import tensorflow as tf
 
     from rerail.exchange.group import Group
-    from rerail.exchange.traced import TracedSums
+    from rerail.exchange.rounds import Rounds
+    from rerail.split import Combine, Request
 
     group = Group(rank, peers, secret="benchmark")
-    gradients = [tf.fill((1000, 1000), float(it)) for it in range(25)]
-    step, barrier = tf.function(lambda it: TracedSums(group).total_gradients(it, lambda own: own)), group.barrier
+    gradients = [Request(Combine.SUM, {rank: tf.fill((1000, 1000), float(it))}) for it in range(25)]
+    step, barrier = Rounds(group), group.barrier
 
     def exchange():
         step(gradients)

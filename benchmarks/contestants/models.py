@@ -92,6 +92,16 @@ def recommender(keras):
     return tf.data.Dataset.from_tensor_slices(((users, items), ratings)).repeat().prefetch(2), build
 
 
+def lstm(keras):
+    def build():
+        model = keras.Sequential([keras.Input((LENGTH, 32)), keras.layers.LSTM(128), keras.layers.Dense(10, "softmax")])
+        return model, keras.optimizers.Adam(), "sparse_categorical_crossentropy"
+
+    random = np.random.default_rng(0)
+    rows, labels = random.normal(size=(16, 128, LENGTH, 32)).astype("float32"), random.integers(10, size=(16, 128))
+    return tf.data.Dataset.from_tensor_slices((rows, labels)).repeat(), build
+
+
 def dense(keras):
     """LAYERS small layers, with two variables each."""
 

@@ -2,6 +2,7 @@
 
 It is plain Keras under `python`, rerail under `rerail run --take-over`, and tf_keras under
 `MultiWorkerMirroredStrategy` if LEGACY is set. JIT and EXECUTION set `jit_compile` and `steps_per_execution`.
+With DELAY_MS, each exchange of messages between rerail's workers first sleeps that long.
 """
 
 import contextlib
@@ -18,6 +19,7 @@ import tensorflow as tf
 import workload
 
 import rerail
+from rerail.exchange.links import Links
 
 legacy, steps = "LEGACY" in os.environ, int(sys.argv[2])
 keras = importlib.import_module("tf_keras" if legacy else "keras")
@@ -25,6 +27,10 @@ strategy = tf.distribute.MultiWorkerMirroredStrategy() if legacy else None
 rank = (lambda: strategy.cluster_resolver.task_id) if strategy else rerail.rank
 log, readings = workload.step_logger(rank), {}
 sys.setrecursionlimit(10_000)  # Keras walks a deep model by recursion
+
+if delay := float(os.environ.get("DELAY_MS", 0)) / 1000:
+    swap = Links.swap
+    Links.swap = lambda *given: time.sleep(delay) or swap(*given)
 
 keras.utils.set_random_seed(0)
 data, build = getattr(models, sys.argv[1])(keras)

@@ -23,12 +23,12 @@ _WORKERS = 2
 
 
 def check(command: Command = None, seed: TrialSeed = 0, take_over: TakeOver = None, as_json: Json = False) -> None:
-    """Look for mistakes in the data, the update and the resume of a script's first fit."""
+    """Look for mistakes in the data and the resume of a script's first fit."""
     script = Script.parse(command)
     require_tensorflow()
     options = {"seed": seed, "take_over": take_over}
     with tempfile.TemporaryDirectory(prefix="rerail-check-") as folder:
-        say("1/2: reading the data, and comparing one worker's update with two workers'")
+        say("1/2: reading the data, and planning how the step is split")
         _probe(script, "examine", folder, options)
         if not (file := Path(folder, "examine", "files", FILE)).exists():
             fail(f"{NOTHING_TRAINED}, so there is nothing to check")

@@ -28,6 +28,7 @@ from rerail_cli.scripts import (
     Exchange,
     Heal,
     OpenPort,
+    PerReplica,
     Script,
     TakeOver,
     TrialSeed,
@@ -164,6 +165,7 @@ def drill(
     heal: Heal = True,
     understudy: Understudy = False,
     take_over: TakeOver = None,
+    per_replica: PerReplica = False,
     exchange: Exchange = "tcp",
     open_port: OpenPort = False,
     job: Annotated[str | None, typer.Option(help="Kill this live job's pods instead, and time each recovery.")] = None,
@@ -184,6 +186,7 @@ def drill(
     gpus.require_what_nccl_needs(exchange, workers, open_port=open_port)
     controls = Controls(workers=workers)
     both: dict[str, Any] = {"seed": seed, "take_over": take_over, "exchange": exchange, "heal": heal}
+    both["per_replica"] = per_replica
     with tempfile.TemporaryDirectory(prefix="rerail-drill-") as folder:
         say(f"1/2: training undisturbed with {workers} workers")
         leftovers = Leftovers(ignored=Path(folder))

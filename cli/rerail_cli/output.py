@@ -64,6 +64,10 @@ def size(count: float) -> str:
     return f"{count / 1000**unit:.{1 if unit else 0}f} {('B', 'kB', 'MB', 'GB', 'TB')[unit]}"
 
 
+def step_costs(seconds: dict[str, float]) -> str:
+    return ", ".join(f"{use} {1000 * it:,.1f} ms" for use, it in sorted(seconds.items(), key=lambda it: -it[1]) if it)
+
+
 def duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.{1 if seconds < 10 else 0}f} s"

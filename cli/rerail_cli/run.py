@@ -24,6 +24,7 @@ from rerail_cli.scripts import (
     KeepEvery,
     KeepHistory,
     OpenPort,
+    PerReplica,
     Script,
     Seed,
     TakeOver,
@@ -67,6 +68,7 @@ def run(
     heal: Heal = True,
     understudy: Understudy = False,
     take_over: TakeOver = None,
+    per_replica: PerReplica = False,
     exchange: Exchange = "tcp",
     open_port: OpenPort = False,
 ) -> None:
@@ -100,6 +102,7 @@ def run(
             heal=heal,
             understudy=understudy,
             take_over=take_over,
+            per_replica=per_replica,
             exchange=exchange,
             console=Console(descriptor=os.dup(0), pid=os.getpid()) if workers == 1 and sys.stdin else None,
         )

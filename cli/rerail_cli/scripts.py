@@ -50,9 +50,15 @@ TakeOver = Annotated[
         "A run directory keeps the meaning that it began with.",
     ),
 ]
+PerReplica = Annotated[
+    bool,
+    typer.Option(
+        help="Run the step on each worker's rows, with BatchNorm local to them. Faster, but not one process's result."
+    ),
+]
 Exchange = Annotated[
     Literal["tcp", "nccl"],
-    typer.Option(help="How dense gradients are summed. nccl needs a GPU for each worker, and is not exact."),
+    typer.Option(help="How large tensors are summed. nccl needs a GPU for each worker, and is not exact."),
 ]
 OpenPort = Annotated[
     bool,

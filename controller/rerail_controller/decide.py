@@ -83,5 +83,6 @@ def _can_wait(stored: Status, new: Status, interval: timedelta) -> bool:
     if not (stored.update_time and new.update_time) or new.update_time - stored.update_time >= interval:
         return False
     routine = {"step", "total_steps", "progress", "loss", "checkpoint", "seconds", "update_time", "sessions", "members"}
+    routine.add("step_seconds")
     facts = [(it.model_dump(exclude=routine), it.checkpoint is None) for it in (stored, new)]
     return facts[0] == facts[1]

@@ -159,7 +159,9 @@ class JobSpec(Controls):
     deterministic: bool = True
     """False gives up exactness, for ops that have no deterministic form."""
     exchange: Literal["tcp", "nccl"] = "tcp"
-    """How dense gradients are summed: `tcp`, or `nccl`, which needs a whole GPU for each worker and is not exact."""
+    """How large tensors are summed: `tcp`, or `nccl`, which needs a whole GPU for each worker and is not exact."""
+    per_replica: bool = False
+    """Each worker runs the step on its own rows, with BatchNorm local to them. Faster, but not one process's result."""
     gpu: bool | None = None
     """Whether a worker that sees no GPU fails. By default it does if it asks for one, or has a resource claim."""
     standby: bool = True

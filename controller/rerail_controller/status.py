@@ -111,6 +111,8 @@ class Status(Model):
     """The two as text."""
     loss: str = ""
     """The epoch's running mean."""
+    step_seconds: dict[str, float] = {}
+    """What a step of rank 0's costs in input, compute, exchange, validation and callbacks: the session's means."""
     not_finite: JobText | None = None
     """While the weights are NaN or infinite: from which step on, and the command that goes back."""
     checkpoint: CheckpointStatus | None = None

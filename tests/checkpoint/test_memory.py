@@ -5,7 +5,7 @@ import json
 import numpy as np
 import tensorflow as tf
 
-from rerail.state import tensors, variable_set
+from rerail.state import tensors
 from tests.launching import ROOT, rerail
 
 
@@ -19,10 +19,10 @@ def test_an_embedding_is_read_without_a_copy_and_training_on_leaves_the_reading_
     assert (first.sum(), table.numpy().sum()) == (32, 64)
 
 
-def test_a_large_tensors_fingerprint_covers_both_its_ends():
-    values = np.zeros((3, 10_000, 32), "float32")
-    values[1, :5] = values[2, -5:] = 1
-    assert len({variable_set._fingerprint(tf.constant(it)) for it in values}) == 3
+def test_a_checksum_covers_each_element_of_a_large_variable():
+    values = np.zeros((4, 10_000, 32), "float32")
+    values[1, 0, 0] = values[2, 4321, 7] = values[3, -1, -1] = 1e-30
+    assert len({tensors.checksum(tf.Variable(it)) for it in values}) == 4
 
 
 def test_the_copies_of_past_checkpoints_do_not_add_up(tmp_path):

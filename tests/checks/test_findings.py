@@ -96,6 +96,6 @@ def test_what_only_looks_like_one_is_not(restart, name):
 def test_the_command_finds_what_takes_two_workers_and_touches_nothing(tmp_path):
     result = rerail("check", "--json", SCRIPTS / "mistaken.py", cwd=tmp_path, expect=1).json()
     found = {it["kind"]: it for it in result["findings"]}
-    assert found.keys() == {"shards-overlap", "shards-miss-rows", "update-differs", "inexact-resume"}
-    assert "0.50 times its size" in found["update-differs"]["evidence"]
+    assert found.keys() == {"shards-overlap", "shards-miss-rows", "inexact-resume"}
+    assert "a step of 4 rows is split between the workers, with 1 round of exchange" in result["notes"]
     assert not list(tmp_path.iterdir())

@@ -31,6 +31,18 @@ def test_a_dead_trainer_gets_a_new_session_on_the_same_pods_in_the_same_turn(wor
     assert (world.status.phase, world.status.restarts) == ("Recovering", 1)
 
 
+def test_a_rank_whose_values_differ_is_replaced_and_a_second_difference_fails_the_job(world):
+    before = uids(world)
+    world.end(world.pod(1), "diverged")
+    assert [pod.uid for pod in world.decide().delete] == [before[1]]
+    after = uids(world.reach("Running"))
+    assert [old == new for old, new in zip(before, after, strict=True)] == [True, False, True]
+    assert (world.status.sessions[-1].survivors, world.status.causes) == ([], {"Diverged": 1})
+    world.train_to(25).end(world.pod(2), "diverged")
+    world.decide()
+    assert (world.status.phase, world.status.last_failure.reason) == ("Failed", "Diverged")
+
+
 def test_only_the_lost_pod_is_replaced_and_that_is_no_failure_of_the_jobs(world):
     before = uids(world)
     del world.pods[before[0]]

@@ -16,8 +16,9 @@ from rerail.agent.ports import Ports
 from rerail.exchange.group import Group
 from rerail.exchange.links import OutOfStepError
 from rerail.exchange.peer_loss import PeerLost
-from rerail.exchange.sums import Rows, Sums
-from rerail.exchange.traced import TracedSums
+from rerail.exchange.rounds import Rounds
+from rerail.exchange.sums import Sums
+from rerail.split import Combine, Request
 from tests.ranks import groups_of, on_each
 
 
@@ -42,11 +43,11 @@ def test_a_sum_has_the_bits_of_adding_in_the_order_of_the_ranks(workers, sizes):
     with groups_of(workers) as groups:
         for size in sizes:
             own = [values(rank, size) for rank in range(workers)]
-            found = on_each(groups, lambda it, own=own: Sums(it).total(tf.constant(own[it.rank])).numpy().tobytes())
+            found = on_each(groups, lambda it, own=own: Sums(it).total([own[it.rank]])[0].numpy().tobytes())
             assert found == [functools.reduce(np.add, own).tobytes()] * workers
 
 
-def test_buckets_change_no_bit_and_carry_other_numbers_along():
+def test_a_round_sums_joins_and_takes_maxima_with_the_bits_of_the_order_of_the_ranks():
     shapes = [(3, 2), (), (2_200_000,), (200, 1000), (100, 1000), (7,)]
     kinds = ["float32", "float64", *["float32"] * 4]
     own = [
@@ -55,45 +56,26 @@ def test_buckets_change_no_bit_and_carry_other_numbers_along():
     ]
 
     def run(group):
-        """In a session with threads of its own, since each rank's step holds one while it waits."""
-
-        @tf.function(autograph=False)
-        def step(gradients):
-            sums = TracedSums(group)
-            results = sums.total_gradients(gradients, lambda it: 2 * it), sums.append_to_gradients(tf.ones(2))
-            assert [it.type for it in gradients[0].graph.get_operations()].count("PyFunc") == 4
-            return results
-
-        config = tf.compat.v1.ConfigProto(use_per_session_threads=True)
-        with tf.Graph().as_default(), tf.compat.v1.Session(config=config) as session:
-            gradients = [tf.compat.v1.placeholder(it.dtype, it.shape) for it in own[0]]
-            return session.run(step(gradients), dict(zip(gradients, own[group.rank], strict=True)))
+        rank = group.rank
+        terms = [(Combine.MAX, np.array([rank, -rank])), (1, np.full((2, rank), b"%d" % rank, object))]
+        terms += [(Combine.SUM, tf.constant(it)) for it in own[rank]]
+        return Rounds(group)([Request(layout, {rank: term}) for layout, term in terms])
 
     with groups_of(3) as groups:
-        for summed, appended in on_each(groups, run):
-            assert appended.tolist() == [3, 3]
+        for largest, joined, *summed in on_each(groups, run):
+            assert (largest.tolist(), joined.tolist()) == ([2, 0], [[b"1", b"2", b"2"]] * 2)
             for found, *terms in zip(summed, *own, strict=True):
-                np.testing.assert_array_equal(found, 2 * functools.reduce(np.add, terms), strict=True)
+                np.testing.assert_array_equal(found, functools.reduce(np.add, terms), strict=True)
 
 
-@pytest.mark.parametrize(
-    ("indices", "for_each_row", "wanted"),
-    [
-        ([[4, 4], [], [1]], True, ([4, 4, 1], [1, 1, 3])),
-        ([[0, 1], [0, 1], []], True, ([0, 1, 0, 1], [1, 1, 2, 2])),
-        ([[0, 1], [0, 1], []], False, ([0, 1], [3, 3])),
-        ([[0, 1, 0, 1], [0, 1, 0, 1], []], False, ([0, 1] * 2, [3] * 4)),
-        ([[5], [5], [5]], None, ([5, 5, 5], [1, 2, 3])),
-    ],
-)
-def test_sparse_rows_are_those_of_one_process(indices, for_each_row, wanted):
+def test_sparse_rows_are_joined_in_the_order_of_the_ranks():
     def gathered(group):
-        own = tf.constant(indices[group.rank], tf.int32)
-        ((rows, places),) = Sums(group).all_rows([Rows(tf.fill([len(own), 3], group.rank + 1.0), own, for_each_row)])
-        return places.numpy().tolist(), rows.numpy()[:, 0].tolist()
+        own = tf.constant([[4, 4], [], [1]][group.rank], tf.int32)
+        total = Sums(group).total_rows(tf.IndexedSlices(tf.fill([len(own), 3], group.rank + 1.0), own))
+        return total.indices.numpy().tolist(), total.values.numpy()[:, 0].tolist()
 
     with groups_of(3) as groups:
-        assert on_each(groups, gathered) == [wanted] * 3
+        assert on_each(groups, gathered) == [([4, 4, 1], [1, 1, 3])] * 3
 
 
 def test_parts_larger_than_any_buffer_are_dealt_and_rank_zeros_bits_are_broadcast():

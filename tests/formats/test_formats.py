@@ -24,26 +24,37 @@ ROUNDING_NOISE = [9, 10, 15, 16]
 def stored_weights(prefix):
     reader = tf.train.load_checkpoint(str(prefix))
     names = [it for it in reader.get_variable_to_shape_map() if it.startswith("model/sequential/")]
-    return {it.removeprefix("model/"): reader.get_tensor(it).tobytes() for it in names}
+    return {it.removeprefix("model/"): reader.get_tensor(it) for it in names}
 
 
-@FORMATS
-def test_the_run_directory_resumes_to_the_undisturbed_result(folder, tmp_path):
+@pytest.mark.parametrize(("name", "step", "noise"), [("1", 8, ROUNDING_NOISE), ("1-additions", 8, [])])
+def test_the_run_directory_resumes_to_the_undisturbed_result(name, step, noise, tmp_path):
+    """The releases that wrote them made a step for each replica."""
+    folder = Path(__file__).with_name(name)
     run = shutil.copytree(folder / "run", tmp_path / "run")
     in_process("checkpoints", "verify", run)
     assert in_process("report", run, "--json").json()["sessions"][0]["cause"].endswith("killed by SIGKILL")
-    rerail("run", "--dir", run, SCRIPTS / f"format_{folder.name}_watched.py")
-    assert resumed_steps(run) == [0, 8]  # the write of step 12 was cut off
-
-    [checkpoint] = folder.glob("run/step-000000008_*")
-    for rank in (0, 1):
-        stored = stored_weights(checkpoint / "model") | stored_weights(checkpoint / f"worker-{rank}")
-        with np.load(run / f"files/resumed-{rank}.npz") as resumed:
-            assert {name: it.tobytes() for name, it in resumed.items()} == stored
+    rerail("run", "--dir", run, "--per-replica", SCRIPTS / "format_1_watched.py", name)
+    assert resumed_steps(run) == [0, step]
 
     wanted, got = (json.loads(it.read_text()) for it in (folder / "result.json", run / "files/result.json"))
     # On another kind of CPU the last bits differ.
-    assert np.delete(got, ROUNDING_NOISE) == pytest.approx(np.delete(wanted, ROUNDING_NOISE), abs=1e-5)
+    assert np.delete(got, noise) == pytest.approx(np.delete(wanted, noise), abs=1e-5)
+
+
+@pytest.mark.parametrize(("name", "step"), [("1", 8), ("1-additions", 8)])
+def test_every_rank_resumes_with_the_stored_weights_and_the_mean_of_the_statistics(name, step, tmp_path):
+    run = shutil.copytree(Path(__file__).with_name(name) / "run", tmp_path / "run")
+    [checkpoint] = run.glob(f"step-{step:09d}_*")
+    first, second = (stored_weights(checkpoint / f"worker-{rank}") for rank in (0, 1))
+    stored = stored_weights(checkpoint / "model") | {it: (first[it] + second[it]) / 2 for it in first}
+    assert any((first[it] != second[it]).any() for it in first)
+    rerail("run", "--dir", run, SCRIPTS / "format_1_watched.py", name)
+    for rank in (0, 1):
+        with np.load(run / f"files/resumed-{rank}.npz") as resumed:
+            assert {key: it.tobytes() for key, it in resumed.items()} == {
+                key: it.tobytes() for key, it in stored.items()
+            }
 
 
 @FORMATS

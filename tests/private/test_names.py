@@ -52,14 +52,11 @@ HOLDERS = [
     (lambda: tf.data.Dataset.sample_from_datasets([DATASET()] * 2), "_data_inputs _stop_on_empty_dataset"),
     (keras.Sequential, "_flatten_layers _distribute_strategy _flatten_metrics_in_order"),
     (lambda: keras.Variable(1.0), "_value"),
-    (keras.layers.Identity, "_losses"),
     (lambda: keras.callbacks.ModelCheckpoint, "_set_monitor_op"),
-    (keras.metrics.Mean, "_variables"),
-    (lambda: keras.layers.Masking()(tf.ones((1, 1, 1))), "_keras_mask"),
     (lambda: tf.Variable(1.0), "_unique_id"),
     (
         lambda: module("tf_keras")().Sequential(),
-        "_eager_losses _is_compiled _trainable_weights _non_trainable_weights _steps_per_execution",
+        "_is_compiled _trainable_weights _non_trainable_weights _steps_per_execution _train_counter _test_counter",
     ),
     (module("tf_keras.src.backend"), "_SEED_GENERATOR"),
     (lambda: (made := module("tf_keras")().optimizers.SGD()).build([tf.Variable(1.0)]) or made, "_index_dict"),
@@ -68,14 +65,13 @@ HOLDERS = [
         "_variable",
     ),
     (optimizer, "_var_key _trainable_variables _trainable_variables_indices _distribution_strategy _learning_rate"),
-    (lambda: keras.layers.BatchNormalization, "_moments"),
-    (lambda: (layer := keras.layers.BatchNormalization()).build((1, 1)) or layer, "_reduction_axes"),
+    (lambda: (model := keras.Sequential()).compile() or model, "_compile_config"),
+    (module("tensorflow.python.ops.summary_ops_v2"), "_summary_state"),
     (lambda: tf.function(lambda: 1), "_autograph"),
-    (module("tensorflow.python.ops.gradients_util"), "_GradientsHelper"),
     (module("tensorflow.python.framework.random_seed"), "_graph_to_seed_dict"),
     (module("tempfile"), "_sanitize_params"),
-    (lambda: tf.Graph(), "_functions _get_function _add_function_recursive"),
-    (lambda: tf.Operation, "_update_input"),
+    (lambda: tf.errors.OpError(None, None, "", 1), "_message"),
+    (lambda: tf.Graph(), "_functions _get_function"),
     (lambda: tf.function(lambda: 1).get_concrete_function(), "_inference_function _call_flat"),
     (
         lambda: module("tensorflow.python.distribute.cross_device_utils")().CollectiveReplicaLauncher,
@@ -98,11 +94,6 @@ HOLDERS = [
     (
         module("tensorflow.python.distribute.distribute_lib"),
         "_push_per_thread_mode _pop_per_thread_mode _get_default_replica_mode _get_default_strategy",
-    ),
-    (module("keras.src.backend.tensorflow.ops.nn"), "_compute_moments_sync"),
-    (
-        module("keras.src.losses.loss"),
-        "reduce_weighted_values scale_loss_for_distribution unscale_loss_for_distribution",
     ),
     (
         lambda: tf.random.set_seed(0) or module("tensorflow.python.eager.context")().context(),
@@ -167,6 +158,6 @@ def test_the_package_the_agent_the_controller_and_the_command_load_no_tensorflow
 
 
 def test_only_the_exchange_layer_runs_a_collective_or_knows_how_one_fails():
-    words = re.compile(r"raw_ops\.Collective|all_reduce\(|UnavailableError|AbortedError")
+    words = re.compile(r"raw_ops\.Collective|\.all_reduce\(|UnavailableError|AbortedError")
     users = {it.parent.name for it in (ROOT / "worker").rglob("*.py") if words.search(it.read_text())}
     assert users == {"exchange"}

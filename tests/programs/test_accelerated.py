@@ -15,18 +15,9 @@ def notes(tmp_path_factory):
 
 
 def test_xla_compiles_all_but_the_exchange_and_makes_plain_keras_update(notes):
-    found = [set(it["ops"]) for it in notes("ops") if it["compiled"]]
-    assert len(found) == 3
-    for ops in found:
-        assert {"_XlaRun", "PyFunc"} <= ops
-        assert not ops & {
-            "MatMul",
-            "_FusedMatMul",
-            "TanhGrad",
-            "Sqrt",
-            "AssignSubVariableOp",
-            "StatefulPartitionedCall",
-        }
+    kernels = {"MatMul", "_FusedMatMul", "TanhGrad", "Sqrt", "AssignSubVariableOp"}
+    ran = [(it["compiled"], bool(kernels & set(it["ops"]))) for it in notes("ops")]
+    assert sorted(ran) == [(False, True)] * 3 + [(True, False)] * 3
     assert notes("xla")[0]["distance"] < 1e-4
 
 

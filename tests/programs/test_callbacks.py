@@ -148,13 +148,11 @@ def test_what_a_callback_only_reads_is_not_saved_and_may_be_edited(restart, tmp_
 
 
 @pytest.mark.parametrize(
-    ("epoch", "anew", "eagerly", "named"),
-    [(0, False, False, True), (1, True, False, True), (1, False, False, False), (0, False, True, False)],
+    ("epoch", "anew", "eagerly"),
+    [(0, False, False), (1, True, False), (1, False, False), (0, False, True)],
     ids=["before the first step", "with a new train function", "too late for Keras too", "in an eager step"],
 )
-def test_a_callback_that_freezes_a_layer_acts_as_in_keras_or_is_named(
-    restart, tmp_path, capsys, epoch, anew, eagerly, named
-):
+def test_a_callback_that_freezes_a_layer_acts_as_in_keras(restart, tmp_path, capsys, epoch, anew, eagerly):
     def script(fit):
         def freeze(number, _):
             if number == epoch:
@@ -169,8 +167,8 @@ def test_a_callback_that_freezes_a_layer_acts_as_in_keras_or_is_named(
         return model.get_weights()[0]
 
     plain, ours = script(keras_fit), run(restart, tmp_path, script)
-    assert ("warning: a callback has changed of_2.trainable" in capsys.readouterr().err) == named
-    assert np.allclose(ours, plain, atol=1e-5) != named
+    assert "warning" not in capsys.readouterr().err
+    np.testing.assert_allclose(ours, plain, atol=1e-5)
 
 
 def test_a_log_that_is_a_variable_leaves_the_history_whole(restart, tmp_path):

@@ -1,4 +1,4 @@
-"""A step that cannot simply be split between workers gives plain Keras's result, or is named."""
+"""A step that cannot simply be split between workers gives plain Keras's result."""
 
 import re
 
@@ -32,35 +32,12 @@ def test_it_matches_plain_keras(run, name):
 
 def test_none_of_them_gets_a_warning(run):
     assert "warning" not in run[1]
+    assert run[1].count("an eager step has no graph to split") == 1
 
 
 def test_a_set_of_words_has_one_order_on_every_rank(run):
     orders = [it["words"] for it in read_lines(run[0] / "files/vocabulary.jsonl")]
     assert orders == [orders[0]] * 3
-
-
-def test_what_cannot_be_made_right_is_named_and_still_resumes_exactly(tmp_path):
-    said = rerail("run", "--dir", tmp_path, "--checkpoint-every=2steps", SCRIPTS / "diverging.py").stderr
-    assert re.findall(r"the step writes \w+/(\w+)/centre from each worker's own rows", said) == ["eager", "untrained"]
-    assert re.findall(r"gradients are \d+% away .* look in (\S+) for a sum", said)[:2] == [
-        "Centre.call",
-        "Summing.compute_loss",
-    ]
-    assert re.findall(r"the logged (\w+) is not one process's", said) == ["largest"]
-    assert said.count("how often RowByRow.train_step takes gradients depends on a worker's rows") == 1
-    assert said.count("not compared with one process's, because that would delay the start") == 1
-    assert re.search(r"the workers hold different values of model/\w+/trained/centre, so", said)
-    fixed, conditional, branching = (
-        it["message"] for it in read_lines(tmp_path / "files/refusals.jsonl") if it["session"] + it["rank"] == 1
-    )
-    assert "works only with the whole batch size of 8" in fixed
-    assert "takes its gradients inside tf.cond" in conditional
-    assert "needs the other workers' rows inside tf.cond" in branching
-
-    ends = {(it["killed"], it["rank"]): it["weights"] for it in read_lines(tmp_path / "files/ends.jsonl")}
-    assert ends[True, 0] == ends[True, 1] == ends[False, 0]
-    again = [it["batch"] for it in read_lines(tmp_path / "files/steps.jsonl") if it["session"] == 2]
-    assert 4 <= min(again) <= 8
 
 
 @pytest.mark.parametrize("eagerly", [False, True])
@@ -84,15 +61,26 @@ def test_models_that_fit_builds_get_the_first_weights_that_keras_gives_them(rest
     assert [first, second] == list(kernels(keras.Model.fit))
 
 
-def test_a_train_function_of_its_own_is_named(restart, capsys):
-    class Own(keras.Sequential):
-        def make_train_function(self, force=False):
-            return super().make_train_function(force)
-
-    model = Own([keras.layers.Dense(1)])
+@pytest.mark.parametrize("name", ["make_train_function", "make_test_function"])
+def test_a_function_maker_of_its_own_is_refused_before_the_first_step(restart, name):
+    model = type("Own", (keras.Sequential,), {name: lambda self, force=False: None})([keras.layers.Dense(1)])
     model.compile("sgd", "mse")
-    library.fit(model, np.ones((1, 1)), np.ones(1), verbose=0)
-    assert "the model's own make_train_function is not called" in capsys.readouterr().err
+    data = np.ones((1, 1)), np.ones(1)
+    with pytest.raises(library.RerailError, match=f"the model has its own {name}"):
+        library.fit(model, *data, verbose=0, validation_data=data)
+    assert model.optimizer.iterations == 0
+
+
+@pytest.mark.parametrize(("limit", "steps"), [("max_epochs", 8), ("max_steps_per_epoch", 6)])
+def test_the_limits_in_the_config_of_keras_hold(restart, limit, steps):
+    model = keras.Sequential([keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    getattr(keras.config, f"set_{limit}")(2)
+    try:
+        library.fit(model, np.ones((4, 1)), np.ones(4), batch_size=1, epochs=3, verbose=0)
+    finally:
+        getattr(keras.config, f"set_{limit}")(None)
+    assert model.optimizer.iterations == steps
 
 
 def test_a_subclass_gets_just_the_arguments_that_were_given(restart):

@@ -93,12 +93,13 @@ def test_a_healing_changes_no_bit_either(run, family):
 
 def test_uneven_shards_drop_and_double_nothing(run):
     counted = results(run, "inputs", "killed", "uneven_shards_and_a_worker_without_any")
-    assert [it["after"] for it in counted] == [3 * 30, 3 * 11, 0]
+    assert [it["after"] for it in counted] == [3 * (30 + 11)] * 3
 
 
-def test_dropout_masks_differ_between_ranks(run):
+def test_a_draw_that_has_no_rows_is_the_same_on_every_rank(run):
     first, second = results(run, "optimizers", "calm", "dropout_masks")
-    assert first["after"] != second["after"]
+    assert first["after"] == second["after"]
+    assert set(first["after"]) == {0, 2}
 
 
 def test_the_csv_log_has_each_epoch_once(run):
@@ -119,7 +120,7 @@ def test_one_rank_stops_all_and_a_tracker_gets_one_run(run):
         ("inputs", "up to its position, because it is a generator"),
         ("inputs", "not just its share, because it is a generator"),
         ("pipelines", "not just its share, because a map comes before or within `filter`"),
-        ("inputs", "pass synchronized=True"),
+        ("inputs", "each runs the step on its own rows, and the gradients are averaged"),
         ("pipelines", "because it draws random numbers"),
         ("pipelines", "because each checkpoint would hold its whole cache"),
     ],

@@ -24,53 +24,55 @@ class Counting(keras.layers.Layer):
 
 
 def made():
-    model = keras.Sequential([Counting(), keras.layers.Dense(1)])
+    model = keras.Sequential([Counting(), keras.layers.Dense(1, kernel_initializer=keras.initializers.Constant(rank))])
     model.compile("sgd", "mse", run_eagerly=True)
     return model
 
 
 seen, callbacks = [], []
 {second}
-made().fit(x, x, 8, verbose=0, callbacks=callbacks)
+(model := made()).fit(x, x, 8, verbose=0, callbacks=callbacks)
 pathlib.Path(f"rows-{{rank}}").write_text(str(seen[-1]))
+pathlib.Path(f"weights-{{rank}}").write_text(str(model.get_weights()))
 print("trained")
 """
 
 
 def run(folder, *options, first="", second="", **more):
-    """Returns the rows that each of two ranks had in its last step, and the output."""
+    """Returns whether two ranks, whose first weights differ, have trained one model, and the output."""
     (folder / "train.py").write_text(SCRIPT.format(first=first, second=second))
     result = rerail("run", *options, "train.py", cwd=folder, **more)
-    return [int((folder / f"rows-{rank}").read_text()) for rank in range(2)], result
+    return (folder / "weights-0").read_text() == (folder / "weights-1").read_text(), result
 
 
 @pytest.mark.parametrize(
-    ("options", "first", "rows"),
+    ("options", "first", "together"),
     [
-        ((), "", 4),
-        (("--no-take-over",), "", 8),
-        ((), "import helper", 8),
-        ((), "def never_called():\n    from rerail import rank", 8),
+        ((), "", True),
+        (("--no-take-over",), "", False),
+        ((), "import helper", False),
+        ((), "def never_called():\n    from rerail import rank", False),
     ],
 )
-def test_the_rule_and_its_override(tmp_path, options, first, rows):
+def test_the_rule_and_its_override(tmp_path, options, first, together):
     (tmp_path / "helper.py").write_text("import rerail")
     found, result = run(tmp_path, *options, first=first)
-    assert found == [rows] * 2
+    assert found == together
     assert result.stdout.count("trained") == 1
-    assert ("never called" in result.stderr) == (rows == 8)
+    assert ("never called" in result.stderr) != together
 
 
 def test_a_run_directory_keeps_its_meaning(tmp_path):
-    assert run(tmp_path, "--take-over", first="import rerail")[0] == [4, 4]
-    rows, result = run(tmp_path, "--no-take-over", first="import rerail", second="made().fit(x, x, 8, verbose=0)")
-    assert rows == [4, 4]
+    assert run(tmp_path, "--take-over", first="import rerail")[0]
+    together, result = run(tmp_path, "--no-take-over", first="import rerail", second="made().fit(x, x, 8, verbose=0)")
+    assert together
     assert "model.fit stays taken over" in result.stderr
 
 
 def test_a_fit_in_a_callback_stays_on_its_rank(tmp_path):
     probe = "lambda *_: rank or made().fit(x[:7], x[:7], 8, verbose=0)"
-    assert run(tmp_path, second=f"callbacks.append(keras.callbacks.LambdaCallback(on_train_end={probe}))")[0] == [7, 4]
+    assert run(tmp_path, second=f"callbacks.append(keras.callbacks.LambdaCallback(on_train_end={probe}))")[0]
+    assert [(tmp_path / f"rows-{rank}").read_text() for rank in range(2)] == ["7", "8"]
 
 
 def test_a_file_is_downloaded_once_and_whole(tmp_path):
@@ -89,6 +91,6 @@ def test_a_file_is_downloaded_once_and_whole(tmp_path):
             "assert len(json.loads(pathlib.Path(folder, 'rows.json').read_text())) == 300_000"
         )
         env = {"KERAS_HOME": str(tmp_path / "cache"), "no_proxy": "127.0.0.1"}
-        assert run(tmp_path, "--workers=2", "--backoff-limit=1", first=fetch, env=env, cold=True)[0] == [4, 4]
+        assert run(tmp_path, "--workers=2", "--backoff-limit=1", first=fetch, env=env, cold=True)[0]
         server.shutdown()
     assert asked == ["/data.tar.gz"]

@@ -10,7 +10,7 @@ from rerail.private import adapters
 from tests.launching import SCRIPTS, rerail
 
 SCRIPT = """
-import keras, numpy as np, rerail
+import keras, numpy as np, rerail, rerail.exchange.rounds
 keras.__version__ = "3.99.0"
 {damage}
 model = keras.Sequential([keras.layers.Dense(1)])
@@ -43,10 +43,14 @@ def test_the_self_test_warns_once_and_changes_no_bit(restart, monkeypatch, capsy
     ("damage", "status", "words"),
     [
         ("", 0, "keras 3.99.0 (only up to 3.16); its self-test has passed"),
-        ("rerail.private.adapters.KERAS_3.reducing = lambda _: []", 1, "did not give plain Keras's result"),
+        (
+            "rerail.exchange.rounds.collectives._add = lambda _, out: out.fill(1)",
+            1,
+            "did not give plain Keras's result",
+        ),
         ("del keras.src.losses.loss.scale_loss_for_distribution", 1, "its self-test raised NameError"),
     ],
-    ids=["nothing has changed", "a patch no longer takes hold", "a name is gone"],
+    ids=["nothing has changed", "the step goes wrong", "a name is gone"],
 )
 def test_several_workers_train_or_refuse(tmp_path, damage, status, words):
     (tmp_path / "train.py").write_text(SCRIPT.format(damage=damage))
@@ -56,9 +60,9 @@ def test_several_workers_train_or_refuse(tmp_path, damage, status, words):
 def test_a_private_name_that_cannot_be_imported_is_a_refusal(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import wrapt\n"
-        "wrapt.register_post_import_hook(lambda it: delattr(it.src.trainers.compile_utils, 'CompileLoss'), 'keras')"
+        "wrapt.register_post_import_hook(lambda k: delattr(k.src.optimizers.base_optimizer, 'BaseOptimizer'), 'keras')"
     )
     env = {"PYTHONPATH": str(tmp_path)}
     said = rerail("run", "--workers=1", SCRIPTS / "paced.py", cwd=tmp_path, env=env, cold=True, expect=1).stderr
-    assert "rerail cannot work with this TensorFlow or Keras (cannot import name 'CompileLoss'" in said
+    assert "rerail cannot work with this TensorFlow or Keras (cannot import name 'BaseOptimizer'" in said
     assert "Traceback" not in said

@@ -81,7 +81,7 @@ def test_what_a_newcomer_cannot_follow_is_named_and_restarted(tmp_path):
     causes = (
         "different values of model/sequential/dense/bias",
         "script has been edited",
-        "collectives of a tf.distribute",
+        "sums or gathers through a tf.distribute",
     )
     assert [cause in reason for cause, reason in zip(causes, reasons, strict=True)] == [True] * 3
     assert (status.restarts, status.step) == (3, 60)

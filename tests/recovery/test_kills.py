@@ -25,13 +25,13 @@ def killed(tmp_path_factory):
     return train(tmp_path_factory.mktemp("killed"), "mid-epoch", "restore", "edge", "write")
 
 
-def surviving_steps(folder, rank):
-    """Each step as it was last made."""
-    return {line["step"]: line for line in read_lines(folder / "files" / f"steps-{rank}.jsonl")}
+def surviving_steps(folder):
+    """Each step as it was last made, with the rows of all ranks."""
+    return {line["step"]: line for line in read_lines(folder / "files/steps-0.jsonl")}
 
 
 def ids_by_epoch(folder):
-    steps = [line for rank in range(3) for line in surviving_steps(folder, rank).values()]
+    steps = surviving_steps(folder).values()
     return [sorted(id for line in steps if line["epoch"] == epoch for id in line["ids"]) for epoch in range(EPOCHS)]
 
 
@@ -75,7 +75,7 @@ def test_each_row_is_trained_on_once_in_each_epoch(request, run):
 
 
 def test_each_epoch_has_another_order(calm):
-    steps = surviving_steps(calm, 0)
+    steps = surviving_steps(calm)
     assert len({tuple(steps[26 * epoch + 1]["ids"]) for epoch in range(EPOCHS)}) == EPOCHS
 
 
@@ -93,8 +93,8 @@ def test_a_resize_in_mid_epoch_keeps_every_global_batch(calm, tmp_path):
     assert resumed_steps(tmp_path)[1] % 26
 
     def batches(folder):
-        ranks = [surviving_steps(folder, rank) for rank in range(3)]
-        return [sorted(id for it in ranks if step in it for id in it[step]["ids"]) for step in range(1, LAST_STEP + 1)]
+        steps = surviving_steps(folder)
+        return [steps[step]["ids"] for step in range(1, LAST_STEP + 1)]
 
     assert batches(tmp_path) == batches(calm)
 

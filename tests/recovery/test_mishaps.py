@@ -34,7 +34,7 @@ def test_a_survivor_is_not_blamed_for_its_peers_death(run):
 def test_an_error_in_a_traced_step_is_summed_up_by_its_exception_and_the_scripts_line(run):
     assert re.fullmatch(r"rank \d: ValueError: Dimensions must be equal, but are 4 and 5 .*", run.causes[2])
     assert run.causes[2].endswith(line_of("# traced"))
-    assert run.causes[3] == f"rank 1: InvalidArgumentError: indices = 7 is not in [0, 3) {line_of('# run')}"
+    assert run.causes[3] == f"rank 1: InvalidArgumentError: indices[0,0] = 7 is not in [0, 3) {line_of('# run')}"
 
 
 def test_text_that_is_not_utf_8_is_reported(run):

@@ -1,6 +1,7 @@
-"""Runs the script of format 1, and notes each rank's weights before its first step after the resume."""
+"""Runs the script of a fixture, and notes each rank's weights before its first step after the resume."""
 
 import runpy
+import sys
 from pathlib import Path
 
 import keras
@@ -16,4 +17,4 @@ def note(callback, batch, logs=None):
 
 
 keras.callbacks.ReduceLROnPlateau.on_train_batch_begin = note
-runpy.run_path(str(Path(__file__).parents[1] / "formats/1/train.py"), run_name="__main__")
+runpy.run_path(str(Path(__file__).parents[1] / "formats" / sys.argv.pop() / "train.py"), run_name="__main__")

@@ -52,10 +52,10 @@ def an_error_while_tracing():
 
 def an_error_in_one_ranks_graph():
     def look_up(rows):
-        return rows + tf.gather(tf.ones(3), tf.cast(rows[0, 0], tf.int32))  # run
+        return rows + tf.gather(tf.ones(3), tf.cast(rows, tf.int32))  # run
 
     ids = np.zeros((8, 4), "float32")
-    ids[4:] = 7
+    ids[4, 0] = 7
     rerail.fit(classifier(layers.Lambda(look_up, (4,))), ids, Y[:8], batch_size=8, shuffle=False, verbose=0)
 
 

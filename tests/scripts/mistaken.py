@@ -3,7 +3,6 @@
 import keras
 import kit
 import numpy as np
-import tensorflow as tf
 
 import rerail
 
@@ -15,16 +14,11 @@ def shard(context):
     return mixed.shard(context.num_input_pipelines, context.input_pipeline_id).batch(4)
 
 
-class Summed(keras.Sequential):
-    def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
-        return tf.reduce_sum(keras.losses.sparse_categorical_crossentropy(y, y_pred, from_logits=True))
-
-
 def jitter(batch, logs):
     model.optimizer.learning_rate.assign(outside.uniform(0, 0.01))
 
 
-model = kit.classifier(kit.layers.Dropout(0.5), kind=Summed, optimizer=keras.optimizers.Adam())
+model = kit.classifier(kit.layers.Dropout(0.5), optimizer=keras.optimizers.Adam())
 callbacks = [keras.callbacks.LambdaCallback(on_train_batch_end=jitter), keras.callbacks.CSVLogger("log.csv")]
 rerail.fit(model, shard, epochs=100, callbacks=callbacks)
 model.save("model.keras")

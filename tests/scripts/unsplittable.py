@@ -304,6 +304,81 @@ def sparse_gradients_of_an_eager_step():
     return tagger(run_eagerly=True), {**ARRAYS, "x": TOKENS[:9], "y": Y[:9]}
 
 
+class Centre(layers.Layer):
+    def build(self, shape):
+        self.centre = self.add_weight(shape=shape[1:], initializer="zeros", trainable=False, name="centre")
+
+    def call(self, rows):
+        self.centre.assign(tf.reduce_max(rows, 0) - self.centre / 2)
+        return rows - self.centre
+
+
+@program
+def batch_norm_dropout_and_a_weight_that_is_set_from_the_rows():
+    dropout = [layers.Dropout(0.3), layers.GaussianNoise(0.1)] if keras.__name__ == "keras" else []
+    model = classifier(Centre(), layers.Dense(5), layers.BatchNormalization(momentum=0.5), *dropout)
+    return model, {**ARRAYS, "validation_data": (X, Y)}
+
+
+@program
+def a_loss_for_each_row_that_the_model_sums_and_a_log_that_is_a_maximum():
+    class Summing(keras.Sequential):
+        def compute_loss(self, x, y, y_pred, *_, **__):
+            each = keras.losses.SparseCategoricalCrossentropy(from_logits=True, reduction="none")(y, y_pred)
+            return 0.1 * tf.reduce_sum(each)
+
+        def train_step(self, data):
+            return {**super().train_step(data), "largest": tf.reduce_max(data[0])}
+
+    return classifier(kind=Summing), ARRAYS
+
+
+@program
+def a_stateful_rnn_and_a_hard_coded_batch_size():
+    model = keras.Sequential([keras.Input((4,), batch_size=8)])
+    model.add(layers.Lambda(lambda rows: tf.reshape(rows, (8, 2, 2))))
+    model.add(layers.GRU(3, stateful=True))
+    model.compile(sgd(), "mse")
+    return model, {**ARRAYS, "x": X[:40], "y": TARGETS["y"][:40]}
+
+
+@program
+def batch_norm_in_a_branch_and_python_on_the_rows():
+    class Branching(layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.norm = layers.BatchNormalization()
+
+        def build(self, shape):
+            self.norm.build(shape)
+
+        def call(self, rows, training=False):
+            ranks = tf.ensure_shape(
+                tf.numpy_function(lambda it: it.argsort(0).astype("f"), [rows], "float32"), rows.shape
+            )
+            return tf.cond(rows[0, 0] > 0, lambda: self.norm(rows, training=training), lambda: rows) + ranks / 8
+
+    return classifier(Branching()), ARRAYS
+
+
+@program
+def a_callback_that_freezes_a_layer_and_later_compiles_again():
+    class Changing(keras.callbacks.Callback):
+        def on_train_begin(self, logs=None):
+            self.model.layers[0].trainable = False
+
+        def on_epoch_begin(self, epoch, logs=None):
+            if epoch == 1:
+                self.model.layers[0].trainable = True
+                self.model.compile(keras.optimizers.SGD(0.1, momentum=0.9), self.model.loss, metrics=["accuracy"])
+                self.model.make_train_function()
+
+        def on_train_batch_end(self, batch, logs):
+            logs["of_the_batch_alone"] = 1.0
+
+    return classifier(), {**ARRAYS, "callbacks": [Changing()], "validation_data": (X, Y)}
+
+
 def trained(name, fit):
     keras.utils.set_random_seed(1)
     model, arguments = PROGRAMS[name]()

@@ -130,7 +130,7 @@ class Meeting:
         for alike in zip(*everyone, strict=True):
             (layout,) = {request.layout for request in alike}
             terms = {number: term for request in alike for number, term in request.terms.items()}
-            results.append(split.combined(layout, [terms[number] for number in range(len(terms))]))
+            results.append(split.combined(layout, [np.asarray(terms[number]) for number in range(len(terms))]))
         return results
 
 

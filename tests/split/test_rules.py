@@ -313,6 +313,21 @@ def test_the_ops_are_cut(ops, open_axes):
     assert set(ops.split()) - {op for phase in phases for op in ops_for_each_slice(phase.graph)} == set()
 
 
+@pytest.mark.parametrize("open_axes", [(0,), ()])
+@pytest.mark.parametrize("rows_first", [True, False])
+def test_the_gradient_of_a_gather_for_each_row_is_cut_only_where_the_rows_come_first(open_axes, rows_first):
+    def function(batch):
+        rows, labels = batch if rows_first else map(tf.transpose, batch)
+        with tf.GradientTape() as tape:
+            tape.watch(rows)
+            loss = tf.reduce_sum(tf.sin(tf.gather(rows, labels, batch_dims=1)))
+        return tf.reduce_sum(tape.gradient(loss, rows) * rows)
+
+    batch = normal(ROWS, 5), integers(5, ROWS, 5)
+    plan = compare(trace(function, batch, open_axes), batch)
+    assert bool(plan.gathers) != rows_first
+
+
 def test_every_rule_has_a_case():
     """The op that undoes a broadcast needs open lengths, and so has its cases in `test_shapes.py`."""
     assert {op for ops in (*CASES, ONLY_SHAPES, SUM_TO) for op in ops.split()} == set(RULES)

@@ -138,9 +138,9 @@ def test_parts_with_other_numbers_of_rows():
 def test_counts_that_do_not_fit_are_refused():
     batch = normal(ROWS, 4)
     open_step, fixed_step = (split.SplitStep(split.plan(trace(tf.reduce_mean, batch, axes), 2)) for axes in [(0,), ()])
-    with pytest.raises(tf.errors.InvalidArgumentError, match="reshape"):
+    with pytest.raises(ValueError, match="a slice of 2 rows was given 3"):
         open_step(shares(batch, (3, 3)), (2, 4), split.alone)
-    with pytest.raises(tf.errors.InvalidArgumentError, match="traced for other rows"):
+    with pytest.raises(ValueError, match="a step for 6 rows"):
         fixed_step(shares(batch, (2, 2)), (2, 2), split.alone)
     with pytest.raises(ValueError, match="needs some of the 2 slices"):
         open_step({}, (3, 3), split.alone)

@@ -19,7 +19,6 @@ from tests.split.comparing import (
     ROWS,
     Meeting,
     Recorder,
-    assert_close,
     assert_divided,
     compare,
     gathered_for,
@@ -87,14 +86,14 @@ def test_votes_are_summed_once_for_each_worker_in_the_last_round():
     function = trace(lambda rows: tf.reduce_sum(tf.abs(rows - tf.reduce_mean(rows))), batch)
     step, deal = split.SplitStep(split.plan(function, 4)), [(0, 1, 3), (2,)]
     tallies = in_threads(
-        lambda own: step(shares(batch, COUNTS, own), COUNTS, meeting, tf.constant([1, len(own)]))[1], deal
+        lambda own: step(shares(batch, COUNTS, own), COUNTS, meeting, np.array([1, len(own)]))[1], deal
     )
-    assert [tally.numpy().tolist() for tally in tallies] == [[2, 4]] * 2
-    step(shares(batch, COUNTS), COUNTS, exchange := Recorder(), tf.constant([1]))
+    assert [tally.tolist() for tally in tallies] == [[2, 4]] * 2
+    step(shares(batch, COUNTS), COUNTS, exchange := Recorder(), np.array([1]))
     assert list(map(len, exchange.rounds)) == [1, 2]
 
     idle = split.SplitStep(split.plan(trace(lambda rows: tf.shape(rows)[0], batch), 4))
-    results = in_threads(lambda own: idle(shares(batch, COUNTS, own), COUNTS, meeting, tf.constant([1])), deal)
+    results = in_threads(lambda own: idle(shares(batch, COUNTS, own), COUNTS, meeting, np.array([1])), deal)
     assert [(int(rows), int(tally[0])) for rows, tally in results] == [(ROWS, 2)] * 2
 
 
@@ -104,21 +103,12 @@ def test_with_one_slice_the_plan_is_the_function():
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_inside_a_function_that_makes_several_steps(compiled):
+def test_several_steps_with_an_empty_slice_after_optimizing_ahead(compiled):
     function = trace(convolutional().train_step, IMAGES, jit_compile=compiled)
-    step, counts = split.SplitStep(split.plan(function, 3)), (3, 0, 3)
-
-    @tf.function
-    def twice(own, counts):
-        for _ in tf.range(2):
-            step(own, counts, split.alone)
-        return step(own, counts, split.alone)[0]
-
-    def whole():
-        return [function(tensors(IMAGES)) for _ in range(3)][-1]
-
-    found = outcome(function, lambda: twice(shares(IMAGES, counts), tf.constant(counts)), 1)
-    assert_close(found, outcome(function, whole, 1), 2e-5)
+    step, before = split.SplitStep(split.plan(function, 3)), [it.numpy().tobytes() for it in function.variables]
+    step.optimize_ahead()
+    assert [it.numpy().tobytes() for it in function.variables] == before
+    compare(function, IMAGES, (3, 0, 3), steps=3, step=step)
     assert (step.plan.program.compiled, step.plan.gathers) == (compiled, [])
     assert [work.op for work in step.plan.whole_work] == ["StatelessRandomUniformV2"] * compiled
 
@@ -274,7 +264,7 @@ def test_processes_with_one_thread_and_other_hashes_make_the_same_rounds():
     program = (
         "from tests.split.test_steps import *; function = trace(convolutional().train_step, IMAGES);"
         "step, own = split.SplitStep(split.plan(function, 4)), shares(IMAGES, COUNTS);"
-        "print(step.plan.rounds, tf.function(lambda: step(own, COUNTS, split.alone))())"
+        "print(step.plan.rounds, step(own, COUNTS, split.alone))"
     )
     environments = [os.environ | {"PYTHONHASHSEED": seed, "TF_NUM_INTEROP_THREADS": "1"} for seed in "12"]
     first, second = (

@@ -6,6 +6,7 @@ import keras
 import pytest
 import tensorflow as tf
 import tf_keras
+from tensorflow.python.framework import config
 
 from tests.split import catalog
 from tests.split.comparing import ROWS, compare, gathered_for, normal, tensors, trace, uniform
@@ -20,7 +21,6 @@ LACKS_RULES = {
     "CTC": "it scatters its labels' transitions by the rows' numbers; the loops over time are divided",
     "HashedCrossing": "it makes sparse tensors",
     "RandomElasticTransform": "it takes single rows by their numbers",
-    "SparseCategoricalFocalCrossentropy": "the gradient of a gather for each row flattens the rows into the indices",
     "TextVectorization": "it makes ragged tensors",
 }
 """What gathers although it need not, and why."""
@@ -99,9 +99,15 @@ def check(line, model, batch, name, open_axes):
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
+def _seeded_and_deterministic():
+    """As in a worker. TensorFlow then writes some losses with other ops."""
+    was_enabled = config.is_op_determinism_enabled()
+    config.enable_op_determinism()
     keras.utils.set_random_seed(1)
     tf_keras.utils.set_random_seed(1)
+    yield
+    if not was_enabled:
+        config.disable_op_determinism()
 
 
 @pytest.mark.parametrize(("line", "made", "open_axes"), cases("layers", "Layer"))

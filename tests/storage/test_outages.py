@@ -67,7 +67,7 @@ def test_a_worker_waits_ten_minutes_says_for_what_and_stores_the_whole_file(disk
     [
         ("worker", ConnectionError(), 3600),
         ("worker", DeniedError(), 120),
-        ("worker", OSError(errno.ENOSPC, ""), 0),
+        ("worker", OSError(errno.ENOSPC, ""), 3600),
         ("worker", PermissionError(errno.EACCES, ""), 0),
         ("background", ConnectionError(), 3),
         ("ending", ConnectionError(), 0),

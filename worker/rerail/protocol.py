@@ -32,11 +32,13 @@ can go on. finish: publish the export. exit: the job is over.
 Activity = Literal["script", "restoring", "opening", "training", "evaluating", "callbacks", "saving"]
 """opening: up to the end of an epoch's first step, which may have to fill a shuffle buffer."""
 
-ExitKind = Literal["finished", "paused", "raised", "refused", "peer", "unhealed", "killed", "oom", "frozen", "stopped"]
+ExitKind = Literal[
+    "finished", "paused", "raised", "refused", "peer", "unhealed", "diverged", "killed", "oom", "frozen", "stopped"
+]
 """How a trainer ended.
 
 refused: a `RerailError`, which no retry mends. peer: it only lost touch with another rank. stopped: by its agent.
-unhealed: it could not do its part in a healing.
+unhealed: it could not do its part in a healing. diverged: its variables were not those of the other ranks.
 """
 
 
@@ -78,7 +80,9 @@ class Settings(Message):
     """None: a stored run keeps its own, and a new one draws one."""
     deterministic: bool = True
     exchange: Literal["tcp", "nccl"] = "tcp"
-    """How the ranks sum their dense gradients."""
+    """How the ranks sum a step's large tensors."""
+    per_replica: bool = False
+    """Whether each rank makes a step on its own rows alone, and only the gradients are averaged."""
     every: str = "auto"
     retention: Retention = Retention()
     threads: int = 1
@@ -158,6 +162,11 @@ class Progress(Message):
     """The steps this session has made."""
     step_seconds: float = 0
     input_seconds: float = 0
+    exchange_seconds: float = 0
+    """The part of `step_seconds` that went on sending to the other ranks, and on waiting for them."""
+    validation_seconds: float = 0
+    callback_seconds: float = 0
+    """Without those of a validation."""
     peer_wait_share: float = 0
     """The recent share of this rank's time in which it was inside a step and used no CPU."""
     checkpoint_seconds: float = 0
@@ -167,6 +176,17 @@ class Progress(Message):
     """Why the last write failed, until one succeeds."""
     spoilt: str | None = None
     """On rank 0, while the weights are NaN or infinite: since when, and how to go back."""
+
+    def seconds_by_step(self) -> dict[str, float]:
+        """The session's means, by use."""
+        totals = {
+            "input": self.input_seconds,
+            "compute": self.step_seconds - self.exchange_seconds,
+            "exchange": self.exchange_seconds,
+            "validation": self.validation_seconds,
+            "callbacks": self.callback_seconds,
+        }
+        return {use: round(seconds / self.steps_done, 6) for use, seconds in totals.items()} if self.steps_done else {}
 
 
 class Commit(Message):

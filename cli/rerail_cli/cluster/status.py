@@ -11,7 +11,7 @@ from rich.live import Live
 from rich.text import Text
 
 from rerail_cli.cluster.connection import Cluster, Context, JobName, Kubeconfig, Namespace, StoredJob, on_cluster
-from rerail_cli.output import FAILED, Json, duration, out, print_json, table, wide
+from rerail_cli.output import FAILED, Json, duration, out, print_json, step_costs, table, wide
 from rerail_controller.status import Status
 
 _COLOURS = {"Running": "green", "Succeeded": "green", "Failed": "red", "Recovering": "yellow"}
@@ -111,6 +111,8 @@ def screen(job: StoredJob) -> RenderableType:
         uses = ", ".join(f"{use} {duration(it)}" for use, it in sorted(status.seconds.items(), key=lambda it: -it[1]))
         recoveries = f"{status.restarts} restarts" + (f" ({status.healings} healed)" if status.healings else "")
         parts.append(Text(f"goodput: {share:.0%} ({uses}); {recoveries}, {status.steps_lost} steps redone"))
+    if status.step_seconds:
+        parts.append(Text(f"each step: {step_costs(status.step_seconds)}"))
     if status.members:
         ranks = [
             (f"{rank} (slow)" if rank == status.slow_rank else rank, it.pod, it.node)

@@ -56,6 +56,7 @@ def submit(
     heal: scripts.Heal = True,
     understudy: scripts.Understudy = False,
     take_over: scripts.TakeOver = None,
+    per_replica: scripts.PerReplica = False,
     exchange: scripts.Exchange = "tcp",
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print a new job's YAML and apply nothing.")] = False,
     as_json: Json = False,
@@ -80,7 +81,7 @@ def submit(
     checkpoint |= given(fresh=fresh, every=every, keep=keep, keep_every=keep_every)
     checkpoint |= given(keep_history=keep_history, keep_best=best)
     spec = given(workers=workers, min_workers=min_workers, spares=spares, image=image)
-    spec |= given(seed=seed, heal=heal, understudy=understudy, take_over=take_over)
+    spec |= given(seed=seed, heal=heal, understudy=understudy, take_over=take_over, per_replica=per_replica)
     spec |= given(exchange=None if exchange == "tcp" else exchange)  # an older controller's schema has no such field
     try:
         if command and command[0] and Path(command[0]).is_dir():

@@ -28,5 +28,6 @@ def report(
         sessions = [
             {"id": it.id, "resumed": it.resumed, "step": it.last_step, "cause": it.cause} for it in history.sessions
         ]
-        print_json({"path": str(target), "goodput": history.goodput, "seconds": history.seconds, "sessions": sessions})
+        times = {"goodput": history.goodput, "seconds": history.seconds, "stepSeconds": history.step_seconds}
+        print_json({"path": str(target), **times, "sessions": sessions})
     say(f"wrote {target}", None)

@@ -6,7 +6,7 @@ from datetime import datetime
 from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
 
-from rerail_cli.output import duration
+from rerail_cli.output import duration, step_costs
 from rerail_cli.report.run_history import USES, RunHistory
 
 _WIDTH, _HEIGHT, _LEFT, _BELOW = 480, 220, 52, 24
@@ -165,6 +165,8 @@ def _time(history: RunHistory) -> Iterator[Element]:
     yield _tag("h2", "Where the time went")
     yield _bar(used)
     yield _legend(*((use, label) for use, _, label in used))
+    if history.step_seconds:
+        yield _tag("p", f"Each step: {step_costs(history.step_seconds)}")
     yield _tag("h2", "Sessions, in time")
     yield _bar(
         [(use, end - start, f"{name}: {use} {duration(end - start)}") for name, use, start, end in history.spans]

@@ -54,6 +54,13 @@ class RunHistory:
     """If the weights are NaN or infinite, from which step on, and how to go back."""
 
     @property
+    def step_seconds(self) -> dict[str, float]:
+        """The mean cost of a step by use, in the session that has made the most."""
+        trained = [it for it in self.sessions if it.samples and it.samples[-1].step_seconds]
+        longest = max(trained, key=lambda it: (it.last_step or 0) - (it.resumed or 0), default=None)
+        return (longest and longest.samples[-1].step_seconds) or {}
+
+    @property
     def goodput(self) -> float | None:
         active = sum(self.seconds.values()) - self.seconds["stopped"]
         return self.seconds["training"] / active if active else None

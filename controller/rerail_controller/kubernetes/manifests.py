@@ -185,6 +185,7 @@ def _make_worker(owner: Owner, spec: Object, container: Object) -> None:
         seed=job.seed,
         deterministic=job.deterministic,
         exchange=job.exchange,
+        per_replica=job.per_replica,
         gpu=gpus.need(job, gpus.Request.of(spec, container)),
         every=job.checkpoint.every,
         retention=job.checkpoint.retention(),

@@ -13,9 +13,16 @@ _SHORTEST_HANG_SECONDS = 120.0
 _HANG_FACTOR, _START_FACTOR = 10, 3
 _LONGEST_PAUSE_SECONDS = 3600.0
 
-_EXITS = {"refused": "Refused", "raised": "ScriptFailed", "oom": "OutOfMemory", "killed": "Killed", "frozen": "Frozen"}
+_EXITS = {
+    "refused": "Refused",
+    "raised": "ScriptFailed",
+    "oom": "OutOfMemory",
+    "killed": "Killed",
+    "frozen": "Frozen",
+    "diverged": health.DIVERGED,
+}
 CAUSES = (
-    *("ScriptFailed", "OutOfMemory", "Killed", "Frozen", "Hung", "ExitedEarly", "PeerLost"),
+    *("ScriptFailed", "OutOfMemory", "Killed", "Frozen", "Hung", "ExitedEarly", "PeerLost", health.DIVERGED),
     *("PodDeleted", "PodFailed", "NodeLost", "NotTaken", "StatusLost"),
 )
 """Of restarts."""
@@ -52,8 +59,9 @@ def _trainer_failure(turn: Turn, agents: dict[int, AgentState]) -> Verdict | Non
         return Verdict("disrupted", turn.failure("PodDeleted", f"pod {pod.name} was deleted", rank))
     if how.kind == "oom" and pod and "limit" not in message:  # an older image's agent does not give it
         message += _limit(pod)
+    again = how.kind == "diverged" and any(it.reason == health.DIVERGED for it in turn.status.sessions)
     return Verdict(
-        "fatal" if how.kind == "refused" else "failed", turn.failure(_EXITS[how.kind], message, rank, how.code)
+        "fatal" if how.kind == "refused" or again else "failed", turn.failure(_EXITS[how.kind], message, rank, how.code)
     )
 
 

@@ -4,6 +4,8 @@ from datetime import timedelta
 
 from rerail_controller.model import Pod, Turn
 
+DIVERGED = "Diverged"
+"""Why a session ends in which one rank's variables were not the others'."""
 _CONFIRMED_AFTER = timedelta(seconds=10)
 _NOT_READY_AFTER = timedelta(seconds=20)
 _ALONE_AFTER = timedelta(seconds=30)
@@ -58,6 +60,8 @@ def ignores_its_session(turn: Turn, pod: Pod) -> bool:
 def usable(turn: Turn, pod: Pod) -> bool:
     """Whether it is, or may become, a worker of the next session."""
     if pod.leaving or pod.ended or pod.revision != turn.job.revision or cut_off(turn, pod):
+        return False
+    if (cause := turn.status.last_failure) and (cause.reason, cause.pod) == (DIVERGED, pod.name):
         return False
     if pod.unschedulable and any(turn.status.avoided_nodes.get(it, turn.now) <= turn.now for it in pod.avoided):
         return False  # its affinity cannot be changed, and that node may be back

@@ -48,6 +48,7 @@ def absorb(turn: Turn) -> None:
         status.step = session.last_step = max(progress.resumed_step, *(it.progress.step for it in agents.values()))
         status.total_steps = progress.total_steps or status.total_steps
         status.loss = f"{progress.logs['loss']:.4g}" if "loss" in progress.logs else status.loss
+        status.step_seconds = progress.seconds_by_step() or status.step_seconds
     if status.phase != "Running" and status.order == "train" and any(it.progress.steps_done for it in agents.values()):
         _note_first_step(turn, session)
     session.checkpoint_seconds += _move(

@@ -86,7 +86,7 @@ class Log:
             self._write(Entry(time=time.time(), event="healed", step=progress.resumed_step))
         if self._leads and progress.steps_done:
             now, facts = time.time(), progress.model_dump(include={"step", "logs", "checkpoint_seconds"})
-            self._waiting = Entry(time=now, event="progress", **facts)
+            self._waiting = Entry(time=now, event="progress", step_seconds=progress.seconds_by_step(), **facts)
             if now - self._sampled >= max(_SAMPLE_SECONDS, (now - self._started) / _THINNING):
                 self._sample()
 

@@ -26,6 +26,9 @@ COUNTERS = {
     "rerail_steps_total": ("steps_done", "Steps made by this worker, redone ones included."),
     "rerail_step_seconds_total": ("step_seconds", "Time spent in training steps."),
     "rerail_input_wait_seconds_total": ("input_seconds", "Time spent waiting for the next batch."),
+    "rerail_exchange_seconds_total": ("exchange_seconds", "The part of the steps' time spent on other workers."),
+    "rerail_validation_seconds_total": ("validation_seconds", "Time spent in validation."),
+    "rerail_callback_seconds_total": ("callback_seconds", "Time spent in callbacks, outside validation."),
     "rerail_checkpoint_blocked_seconds_total": ("checkpoint_seconds", "Time for which checkpoints held training up."),
     "rerail_checkpoint_failures_total": ("checkpoint_failures", "Checkpoints that could not be written."),
 }

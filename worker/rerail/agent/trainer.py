@@ -38,7 +38,10 @@ _NOTICE_LIMIT = 20
 _HELD_LIMIT = 1 << 20
 _STOPPED_SECONDS_IF_HEALED = 2.5
 """A process that a signal has stopped is then replaced with no step lost."""
-COUNTS = ("steps_done", "step_seconds", "input_seconds", "checkpoint_seconds", "checkpoint_failures")
+COUNTS = (
+    *("steps_done", "step_seconds", "input_seconds", "exchange_seconds", "validation_seconds", "callback_seconds"),
+    *("checkpoint_seconds", "checkpoint_failures"),
+)
 """The fields of `Progress` that only grow."""
 
 

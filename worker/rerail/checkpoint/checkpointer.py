@@ -129,7 +129,7 @@ class Checkpointer:
         self._follow_healing()
         if not self._idle():
             self._session.line.report(activity="saving")
-        self._wait_for_commit()
+        self.wait_for_commit()
         with self.timing_stall():
             self._requested, self._taken_step, self._taken_time = False, manifest.step, time.monotonic()
             self._pace.note_start(self._taken_time)
@@ -151,7 +151,7 @@ class Checkpointer:
         if self._urgent:
             self._session.line.report(activity="saving")
             with self._group.aside():
-                self._wait_for_commit()
+                self.wait_for_commit()
             self._urgent = False
         return excess_seconds
 
@@ -159,16 +159,18 @@ class Checkpointer:
         """Returns on every rank only once the last snapshot is committed."""
         self._urgent = True
         self._start_writing()
-        self._wait_for_commit()
+        self.wait_for_commit()
         self._urgent = False
         if error := self._group.from_rank_zero(self.error):
             raise SaveFailedError(f"could not save step {self._taken_step} to {self._directory}: {error}")
 
     def flush_for_leaving(self) -> None:
-        """The rank must go even if its checkpoint fails, which has been announced. The others hold its state."""
+        """The rank must go even if its checkpoint fails, which has been announced. The others hold its state,
+        so nobody waits for the end of an outage."""
         self._tally = dataclasses.replace(self._tally, leave=False)
-        with contextlib.suppress(SaveFailedError):
-            self.flush()
+        self._start_writing()
+        self.wait_for_commit()
+        self._group.barrier()
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
@@ -200,7 +202,7 @@ class Checkpointer:
                 self._thread.submit(writer.write, self._directory, self._session, manifest, snapshot),
             )
 
-    def _wait_for_commit(self) -> None:
+    def wait_for_commit(self) -> None:
         """That is no cost to `_pace`, whose own checkpoints never wait. An outage would put the next off for hours."""
         started = time.monotonic()
         if self._writing:

@@ -32,16 +32,24 @@ class SavedStage:
         self.stored.close()
 
     def snapshot(self, variables: VariableSet) -> Snapshot:
-        """With every variable, under the name that it has now."""
+        """With every variable, under the name that it has now.
+
+        Where a `fit` has stored BatchNorm's statistics and its seeds by rank, all get the mean, and rank 0's seeds.
+        """
         names = match(self.record.variables, variables.specs(), str(self.stored.name))
         entries, unshared = dict(zip(names, variables.entries, strict=True)), set(self.record.own)
         own_entries = {name: entry for name, entry in entries.items() if name in unshared}
         shared = self._load("model", {name: entry for name, entry in entries.items() if name not in unshared})
-        own = self._load(f"worker-{self._stored_rank}", own_entries)
-        weights: dict[Role, float] = {} if self.record.whole_metrics else {"total": 1}
+        one_for_all = variables.in_fit and not self.record.design
+        own = self._load(f"worker-{0 if one_for_all else self._stored_rank}", own_entries)
+        if one_for_all:
+            own |= self._load(f"worker-{self._stored_rank}", _having(own_entries, "own", "metric"))
+            floats = {name: it for name, it in _having(own_entries, "shared").items() if it.variable.dtype.is_floating}
+            own |= self._pooled({name: it for name, it in floats.items() if it.is_weight}, 1 / self.manifest.workers)
+        if not self.record.whole_metrics:
+            own |= self._pooled(_having(own_entries, "total"), 1)
         if self.resized:
-            weights |= {"statistic": 1 / self.manifest.workers, "metric": self._rank == 0}
-        own |= self._pooled({name: it for name, it in own_entries.items() if it.role in weights}, weights)
+            own |= self._pooled(_having(own_entries, "metric"), self._rank == 0)
         return Snapshot(self.record, shared, own, self.arrays(), finished=self.manifest.finished)
 
     def _load(self, part: str, entries: dict[str, Entry]) -> dict[str, tf.Tensor]:
@@ -49,14 +57,18 @@ class SavedStage:
         values = bundle.load(self.stored.prefix(part), {name: it.variable.dtype for name, it in entries.items()})
         return {entry.name: value for entry, value in zip(entries.values(), values, strict=True)}
 
-    def _pooled(self, entries: dict[str, Entry], weights: dict[Role, float]) -> dict[str, tf.Tensor]:
-        """The sums over the stored ranks, each times the weight of its role."""
+    def _pooled(self, entries: dict[str, Entry], weight: float) -> dict[str, tf.Tensor]:
+        """The sums over the stored ranks, times a weight."""
         ranks = [self._load(f"worker-{rank}", entries) for rank in range(self.manifest.workers if entries else 0)]
         pooled = {}
-        for name, variable, role, _ in entries.values():
-            total = np.sum([of_rank[name] for of_rank in ranks], axis=0, dtype="float64") * weights[role]
+        for name, variable, *_ in entries.values():
+            total = np.sum([of_rank[name] for of_rank in ranks], axis=0, dtype="float64") * weight
             pooled[name] = tf.constant(total.astype(variable.dtype.as_numpy_dtype))
         return pooled
+
+
+def _having(entries: dict[str, Entry], *roles: Role) -> dict[str, Entry]:
+    return {name: entry for name, entry in entries.items() if entry.role in roles}
 
 
 def match(saved: Sequence[VariableSpec], wanted: Sequence[VariableSpec], checkpoint: str) -> list[str]:

@@ -7,14 +7,19 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from rerail.aliases import Input, Leaf, Model
-from rerail.checks import contents, overlaps, row_order, samples, updates
+from rerail import split
+from rerail.aliases import Input, Leaf, Model, Nest
+from rerail.checks import contents, overlaps, row_order, samples
 from rerail.checks.findings import FATAL, Finding
 from rerail.checks.samples import Sample
 from rerail.errors import RerailError
 from rerail.feeds import inputs, randomness, rows, sharding
 from rerail.feeds.source import Place
 from rerail.loop.run import Run
+from rerail.step import costs
+from rerail.step.kinds import is_written_for_replicas
+from rerail.step.step import ModelStep, new_seeds
+from rerail.step.traces import Traces
 
 
 class Examination:
@@ -84,14 +89,9 @@ class Examination:
             self.findings += overlaps.leak(training, validation, (data, held_out))
         self.findings += row_order.sorting(training, validation, split=self._arguments.get("validation_data") is None)
 
-        if model is None:
-            self.notes.append("the update of a hand-written loop is not compared between one worker and two")
-        elif not agreed:
-            self.notes.append("the ranks' batches differ, so the update is not compared between one worker and two")
-        elif all(self._group.gather(self.trainable)):
+        if model is not None and all(self._group.gather(self.trainable)):
             weights = self._arguments["class_weight"]
-            batch = rows.with_class_weights(training.first, weights) if weights else training.first
-            self.findings += updates.compare(model, self._group, batch)
+            self.notes += _plan(model, rows.with_class_weights(training.first, weights) if weights else training.first)
 
     def _one_input(self, sample: Sample, source: Input, model: Model, *, training: bool) -> Iterator[Finding]:
         if isinstance(source, tf.data.Dataset):
@@ -113,6 +113,18 @@ class Examination:
         yield from row_order.zips(whole.name, dataset)
         yield from overlaps.overlap(own, list(keys))
         yield from overlaps.missed_rows(list(keys), whole, all(complete), dataset)
+
+
+def _plan(model: Model, batch: Nest) -> Iterator[str]:
+    """How two workers would divide a step on this batch, if they split its graph."""
+    if not (model.run_eagerly or is_written_for_replicas(model, "train_step")) and len(set(rows.sizes(batch))) == 1:
+        spec, own = rows.spec_of(batch), ModelStep(model, "train_step", new_seeds(0))
+        traces = Traces(own, own, compiled=bool(model.jit_compile))
+        try:
+            traced = traces.of(spec)
+        except (TypeError, ValueError):  # it needs to know its rows
+            traced = traces.of(rows.with_rows(spec, rows.count(batch)))
+        yield from costs.summary(split.plan(traced, 2), rows.count(batch))
 
 
 def _tensor(leaf: Leaf) -> Leaf:

@@ -1,6 +1,6 @@
 """Runs a script with its first `fit` or `batches` replaced, and ends it there: `probe MODE SETTINGS`.
 
-examine: look at the data and the update. calm: train a few steps. killed: the same, with a kill on the way.
+examine: look at the data and the step's plan. calm: train a few steps. killed: the same, with a kill on the way.
 The script's later lines, Keras's callbacks that write files, and `model.save` never run: the model is barely trained.
 """
 

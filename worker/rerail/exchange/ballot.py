@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+import numpy as np
+
 
 class Ballot(NamedTuple):
     """One rank's votes."""
@@ -21,8 +23,16 @@ class Ballot(NamedTuple):
     """This rank is to end after a checkpoint, and the others to heal."""
     slow: bool = False
     """Steps take so long that several in one call would gain nothing, and delay the next votes."""
+    next_uneven: bool = False
+    """The parts of this rank's next batch differ in rows, where the others cannot know that."""
     next_rows: int = 0
-    """This rank's rows in the next batch, where the others cannot know them."""
+    """This rank's rows in the next batch, likewise."""
+
+    def vector(self, rank: int, workers: int) -> np.ndarray:
+        """To be summed. Each rank's `next_rows` have a place of their own."""
+        vector = np.zeros(len(self) - 1 + workers, "float32")
+        vector[: len(self) - 1], vector[len(self) - 1 + rank] = self[:-1], self.next_rows
+        return vector
 
 
 @dataclass(frozen=True)
@@ -38,24 +48,26 @@ class Tally:
     resize: bool = False
     leave: bool = False
     slow: bool = False
-    next_rows: int = 0
+    next_uneven: bool = False
+    next_rows: tuple[int, ...] = ()
+    """By rank."""
 
     @classmethod
-    def of(cls, sums: Sequence[float], workers: int) -> Self:
-        """From the sum of the ballots, as vectors."""
-        count = dict(zip(Ballot._fields, map(int, sums), strict=True))
+    def of(cls, sums: Sequence[float] | np.ndarray) -> Self:
+        """From the sum of the ballots' vectors."""
+        *votes, _ = Ballot._fields
+        numbers = np.asarray(sums).astype(int).tolist()
+        count, rows = dict(zip(votes, numbers, strict=False)), tuple(numbers[len(votes) :])
         return cls(
             any_stop=count["stop"] > 0,
-            all_stop=count["stop"] == workers,
+            all_stop=count["stop"] == len(rows),
             checkpoint=count["checkpoint"] > 0,
             backup=count["backup"] > 0,
-            all_written=count["written"] == workers,
+            all_written=count["written"] == len(rows),
             pause=count["pause"] > 0,
             resize=count["resize"] > 0,
             leave=count["leave"] > 0,
             slow=count["slow"] > 0,
-            next_rows=count["next_rows"],
+            next_uneven=count["next_uneven"] > 0,
+            next_rows=rows,
         )
-
-
-BALLOT_SIZE = len(Ballot())

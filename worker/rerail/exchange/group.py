@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -44,7 +45,7 @@ class Group:
         """`peers` are the ranks' addresses as `TF_CONFIG` has them. The group's links use the next port of each.
 
         `waiting` is entered around each wait for the other ranks, which must prove that they hold `secret` too.
-        With `nccl`, that sums a traced step's gradients.
+        With `nccl`, that sums a split step's large tensors.
         """
         self._rank, self.workers, self._waiting, self.nccl = rank, len(peers) or 1, waiting, nccl
         self._secret = secret
@@ -52,6 +53,8 @@ class Group:
             self.channel = Channel(_links(peers, rank, secret))
         self._step_error: Exception | None = None
         self._optional = False
+        self.seconds = 0.0
+        """How long this rank has been in collectives."""
 
     @property
     def rank(self) -> int:
@@ -87,7 +90,14 @@ class Group:
 
     def make(self, kind: str, collective: Callable[[Links], Results]) -> Results:
         with self._waiting():
+            return self._run(kind, collective)
+
+    def _run(self, kind: str, collective: Callable[[Links], Results]) -> Results:
+        started = time.monotonic()
+        try:
             return self.channel.run(kind, collective)
+        finally:
+            self.seconds += time.monotonic() - started
 
     @functools.cached_property
     def strategy(self) -> tf.distribute.Strategy:
@@ -116,13 +126,13 @@ class Group:
 
         def run(*arrays: np.ndarray) -> list[np.ndarray]:
             try:
-                return self.channel.run("step", lambda links: collective(links, *map(np.asarray, arrays)))
+                return self._run("step", lambda links: collective(links, *map(np.asarray, arrays)))
             except Exception as error:
                 self._step_error = error  # TensorFlow keeps only its text
                 raise
 
         if not tf.executing_eagerly():
-            return host_calls.in_graph(run, tensors)
+            return host_calls.in_program_order(run, tensors)
         return list(map(tf.constant, self.make("step", lambda links: collective(links, *map(np.asarray, tensors)))))
 
     def gather(self, value: Json) -> list[Json]:
@@ -169,8 +179,8 @@ class Group:
         return self.make("broadcast", lambda links: [collectives.broadcast(links, array)])[0]
 
     def tally(self, ballot: Ballot) -> Tally:
-        """Counts ballots after a step that rerail has not traced, and so could not add them to."""
-        return Tally.of(self.total([np.array(ballot)])[0].tolist(), self.workers)
+        """Counts ballots after a step that has no exchange for them to travel in."""
+        return Tally.of(self.total([ballot.vector(self.rank, self.workers)])[0])
 
     def close(self) -> None:
         if self.workers > 1:

@@ -3,16 +3,13 @@
 They travel over the group's links. TensorFlow's own need its server, which lets anyone who reaches it run code.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import numpy as np
 import tensorflow as tf
 
-from rerail.exchange import collectives, parcels, sparse
 from rerail.exchange.group import Group
-from rerail.exchange.links import Links
 from rerail.exchange.peer_loss import PeerLost
 from rerail.exchange.sums import Collective, Sums
 from rerail.private import collective_server, host_calls, linked_strategies
@@ -43,16 +40,10 @@ class Launcher(Sums):
         return [summed for pack in packs for summed in self.total(pack)]
 
     def all_reduce_indexed_slices(self, own: tf.IndexedSlices, _: object = None) -> tf.IndexedSlices:
-        values, indices = self.run(functools.partial(sparse.all_rows, [True]), [own.values, own.indices])
-        values.set_shape(_any_length(own.values.shape, 0))
-        indices.set_shape([None])
-        return tf.IndexedSlices(values, indices, own.dense_shape)
+        return self.total_rows(own)
 
     def all_gather(self, own: tf.Tensor, axis: int | tf.Tensor, _: object = None) -> tf.Tensor:
-        own, axis = tf.convert_to_tensor(own), tf.convert_to_tensor(axis)
-        gathered, _ = self.run(_concatenated, [own, axis])
-        gathered.set_shape(_any_length(own.shape, tf.get_static_value(axis)))
-        return gathered
+        return self.joined([own], axis)[0]
 
     def from_rank_zero(self, own: tf.Tensor) -> tf.Tensor:
         """A healing's newcomer keeps its own value for now, and later takes the stage's variables from the backup."""
@@ -80,14 +71,3 @@ class Launcher(Sums):
         if tf.executing_eagerly():
             return list(map(tf.constant, call(*tensors)))
         return host_calls.in_program_order(call, tensors)
-
-
-def _concatenated(links: Links, own: np.ndarray, axis: np.ndarray) -> list[np.ndarray]:
-    parts = map(parcels.unpack, collectives.gather(links, parcels.pack(own)))
-    return [np.concatenate(list(parts), int(axis)), axis]
-
-
-def _any_length(shape: tf.TensorShape, axis: int | None) -> tf.TensorShape:
-    if shape.rank is None or axis is None:
-        return tf.TensorShape(None)
-    return tf.TensorShape([None if number == axis % shape.rank else size for number, size in enumerate(shape)])

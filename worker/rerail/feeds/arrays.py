@@ -52,6 +52,8 @@ class Arrays(Source):
         self._rows = self.size = rows.count(data)
         self.length = math.ceil(self._rows / batch_size)
         self.regular = not any(isinstance(leaf, tf.RaggedTensor) for leaf in rows.leaves(data))
+        if not (self._rows % batch_size or batch_size % place.workers):
+            self.share_rows = batch_size // place.workers
         self._order: np.ndarray | None = None
         self._key = self._index = 0
 
@@ -59,8 +61,7 @@ class Arrays(Source):
         if not self._rows:
             return None
         spec = rows.spec_of(self._gather(np.arange(1)))
-        even = self._rows % self._batch_size == 0 and self._batch_size % self._place.workers == 0
-        return rows.with_rows(spec, self._batch_size // self._place.workers) if even else spec
+        return spec if self._rows % self._batch_size else rows.with_rows(spec, self._batch_size)
 
     def held(self) -> Nest:
         return self._data

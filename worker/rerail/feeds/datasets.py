@@ -26,6 +26,9 @@ class GlobalDataset(Source):
         self.size = self.length = cardinality if cardinality >= 0 else None
         self.endless = cardinality == tf.data.INFINITE_CARDINALITY
         self.regular = all(map(_fixed_row_shape, rows.leaves(dataset.element_spec)))
+        sizes = {leaf.shape[0] for leaf in rows.leaves(dataset.element_spec)} if self.regular else set()
+        if len(sizes) == 1 and (size := sizes.pop()):
+            self.share_rows = self._own_rows(size)
         self.functions = pipelines.functions(dataset)
         self._batched = pipelines.makes_batches(dataset, pipelines.op_types(self.functions))
         self._zipped = pipelines.zips_batches(dataset)
@@ -80,11 +83,7 @@ class GlobalDataset(Source):
             self.open(0)
             first = self._next()
             return None if first is None else rows.spec_of(first)
-        sizes = [leaf.shape[0] for leaf in rows.leaves(spec)]
-        uncut = len(set(sizes)) > 1 and not self._zipped
-        if uncut or not all(size and self._own_rows(size) for size in sizes):
-            return rows.with_rows(spec, None)
-        return rows.each(lambda leaf: rows.with_rows(leaf, self._own_rows(leaf.shape[0])), spec)
+        return spec
 
     def held(self) -> Nest:
         """Not its counts, nor the names of its files, which may have moved."""
@@ -179,20 +178,21 @@ class WorkerDataset(GlobalDataset):
         self._ahead: Nest = None
         self._stand_in: Nest = None
         self._primed = False
-        self._total: int | None = None
+        self._expected: rows.Shards | None = None
         lengths, endless = zip(*gather([self.length, self.endless]), strict=True)
         self.size = self.length = None if None in lengths else max(lengths)
         self.endless = any(endless)
 
     def spec(self) -> NestSpec:
-        return super().spec() or rows.spec_of(self._zeros())
+        own = super().spec() or rows.spec_of(self._zeros())
+        return own if self._place.workers == 1 else rows.with_rows(own, None)
 
     def _own_rows(self, size: int) -> int:
         return size
 
     def open(self, number: int) -> None:
         super().open(number)
-        self._ahead, self._primed, self._total = None, False, None
+        self._ahead, self._primed, self._expected = None, False, None
 
     def _unused(self) -> Nest:
         return self._ahead
@@ -204,21 +204,23 @@ class WorkerDataset(GlobalDataset):
 
     def read(self) -> rows.Batch | None:
         data = self._advance()
-        own = 0 if data is None else rows.leading(data)
-        total, self._total = sum(self._gather(own)) if self._total is None else self._total, None
-        if not total:
+        shards, self._expected = self._expected, None
+        if shards is None:
+            counts, uneven = zip(*self._gather(_shard(data)), strict=True)
+            shards = rows.Shards(counts, any(uneven))
+        if not any(shards.rows):
             return None
         if data is not None:
             self._stand_in = data
         elif self._stand_in is None:
             self._stand_in = self._zeros()
-        return rows.Batch(self._stand_in, own, total, data)
+        return rows.Batch(self._stand_in, _shard(data)[0], sum(shards.rows), data, shards=shards)
 
-    def rows_ahead(self) -> int:
-        return 0 if self._ahead is None else rows.leading(self._ahead)
+    def rows_ahead(self) -> tuple[int, bool]:
+        return _shard(self._ahead)
 
-    def expect(self, total: int) -> None:
-        self._total = total
+    def expect(self, shards: rows.Shards | None) -> None:
+        self._expected = shards
 
     def resume(self, number: int, index: int, state: bytes | None) -> rows.Batch | None:
         """Alone, unlike `read`: one rank may replay while another restores."""
@@ -241,6 +243,10 @@ class WorkerDataset(GlobalDataset):
             return tf.sparse.from_dense(dense) if isinstance(leaf, tf.SparseTensorSpec) else dense
 
         return rows.each(zeros, self._dataset.element_spec)
+
+
+def _shard(data: Nest) -> tuple[int, bool]:
+    return (0, False) if data is None else (rows.leading(data), len(set(rows.sizes(data))) > 1)
 
 
 def _fixed_row_shape(spec: NestSpec) -> bool:

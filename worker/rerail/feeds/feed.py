@@ -59,6 +59,7 @@ class Feed:
         """What tells its data from other data, once that is known."""
         self._summary_due = False
         self._last: Nest = None
+        self._example: rows.Batch | None = None
         self._lost: list[str] = []
         self._expected: str | None = None
         self._spec = source.spec()
@@ -98,12 +99,18 @@ class Feed:
             check_types=False,
         )
 
+    def share_spec(self, batch: rows.Batch | None = None) -> NestSpec:
+        """Likewise, for a step that sees this rank's rows alone."""
+        return rows.with_rows(self.spec(batch), self.source.share_rows)
+
     def example(self) -> rows.Batch:
         """A first batch, for a trial before any is read. Every rank must ask."""
-        batch = self.source.example()
-        if batch is None:
+        if self._example is None and self._opened:
+            raise RerailError("a callback has made the step eager, which cannot be restored: make two calls of fit")
+        self._example = self._example or self.source.example()
+        if self._example is None:
             raise self._empty()
-        return self._weighted(batch)
+        return self._weighted(self._example)
 
     def summarize(self) -> None:
         """Before any batch is read. Every rank must ask."""

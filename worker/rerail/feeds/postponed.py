@@ -58,7 +58,7 @@ class PostponedDataset(GlobalDataset):
         return super().read()
 
     def begin_reads(self, count: int | None) -> None:
-        """The first batch of all is whole on every rank, for the feed to compare and for the step's self-check.
+        """The first batch of all is whole on every rank, for the feed to compare.
 
         So is a later epoch's, if the raw rows differ. They may still give the same batch, as copies of a file do.
         """

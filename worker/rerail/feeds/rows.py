@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -14,6 +15,15 @@ from rerail.errors import RerailError
 from rerail.private import adapters
 
 _SAMPLED = 4096
+
+
+class Shards(NamedTuple):
+    """The batches that the ranks have read, each from data of its own."""
+
+    rows: tuple[int, ...]
+    """By rank."""
+    uneven: bool
+    """Whether the parts of one of them differ in rows."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +41,7 @@ class Batch:
     """Whether the parts' sizes leave a worker without rows, though there are enough."""
     identity: Nest = None
     """What tells this batch from others, on every rank alike, where a rank need not have all of it."""
+    shards: Shards | None = None
 
 
 def span(total: int, rank: int, workers: int) -> range:
@@ -48,7 +59,7 @@ def leaves(data: Nest) -> list[Leaf]:
     return [leaf for leaf in tf.nest.flatten(data) if leaf is not None]
 
 
-def _sizes(data: Nest) -> list[int | None]:
+def sizes(data: Nest) -> list[int | None]:
     """Each leaf's rows, or None for a scalar."""
     return [int(leaf.shape[0] or 0) if len(leaf.shape) else None for leaf in leaves(data)]
 
@@ -63,25 +74,25 @@ def _no_batch(data: Nest) -> RerailError:
 
 def count(data: Nest) -> int:
     """The rows of data whose parts must all have as many."""
-    sizes = set(_sizes(data))
-    if len(sizes) != 1 or None in sizes:
+    lengths = set(sizes(data))
+    if len(lengths) != 1 or None in lengths:
         raise _no_batch(data)
-    return sizes.pop() or 0
+    return lengths.pop() or 0
 
 
 def leading(data: Nest) -> int:
     """The rows of the first part that has any."""
-    sizes = _sizes(data)
-    if all(size is None for size in sizes):
+    lengths = sizes(data)
+    if all(size is None for size in lengths):
         raise _no_batch(data)
-    return next(filter(None, sizes), 0)
+    return next(filter(None, lengths), 0)
 
 
 def require_batch(data: Nest) -> None:
     """Refuses what looks like a single row: only scalars, or a label whose shape has nothing of its features'."""
     leading(data)
     if isinstance(data, tuple) and len(data) in (2, 3) and not tf.nest.is_nested(data[1]) and data[1] is not None:
-        features, (label,) = _sizes(data[0]), _sizes(data[1])
+        features, (label,) = sizes(data[0]), sizes(data[1])
         agree = len(features) > 1 and len(set(features)) == 1 and None not in features
         if len(data[1].shape) < 2 and (label is None or label not in features) and not agree:
             raise _no_batch(data)
@@ -100,13 +111,17 @@ def take(data: Nest, rows: range) -> Nest:
     return each(lambda leaf: _cut(leaf, rows.start, rows.stop) if len(leaf.shape) else leaf, data)
 
 
+def as_tensors(data: Nest) -> Nest:
+    return each(lambda leaf: leaf if tf.is_tensor(leaf) else tf.convert_to_tensor(leaf), data)
+
+
 def writable(data: Nest) -> Nest:
     """A share that another rank has sent is a view of its message."""
     return each(lambda it: it.copy() if isinstance(it, np.ndarray) and not it.flags.writeable else it, data)
 
 
 def share(whole: Nest, rank: int, workers: int, *, zipped: bool = False) -> Batch:
-    """A rank's gradient is weighted by one fraction, so it must get that fraction of every part, and the scalars.
+    """A rank gets the same fraction of every part, and the scalars.
 
     So `zipped` batches are dealt out in the most units that all of them divide into. Other parts of unequal lengths
     may be no rows at all, like a graph's nodes and edges, and go to one rank uncut.
@@ -114,8 +129,8 @@ def share(whole: Nest, rank: int, workers: int, *, zipped: bool = False) -> Batc
     total = leading(whole)
     if workers == 1 or not total:
         return Batch(whole, total, total, whole)
-    sizes = set(_sizes(whole)) - {None}
-    units = math.gcd(*filter(None, sizes)) if zipped or len(sizes) == 1 else 1
+    lengths = set(sizes(whole)) - {None}
+    units = math.gcd(*filter(None, lengths)) if zipped or len(lengths) == 1 else 1
     own = span(units, rank, workers)
     taken = own or range(1)
 

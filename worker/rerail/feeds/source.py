@@ -55,6 +55,8 @@ class Source(ABC):
     same_on_all_ranks = True
     regular = True
     """Whether every batch fits `spec`."""
+    share_rows: int | None = None
+    """The rows of each rank's share of every batch, where that is one number."""
     replay_reason: str | None = None
     """Why a position is reached by reading up to it again, where the user would not expect that."""
     writes_files = False
@@ -80,7 +82,7 @@ class Source(ABC):
 
     @abstractmethod
     def spec(self) -> NestSpec:
-        """The type of this worker's batches, or None if there are none."""
+        """The type of a whole batch, or None if there are none."""
 
     @abstractmethod
     def open(self, number: int) -> None: ...
@@ -125,11 +127,11 @@ class Source(ABC):
         """For its `Position`."""
         return None
 
-    def rows_ahead(self) -> int:
-        """This worker's rows in the next batch, where the others cannot know them. Their sum goes to `expect`."""
-        return 0
+    def rows_ahead(self) -> tuple[int, bool]:
+        """This worker's part of the next batch's `Shards`, where the others cannot know it. All go to `expect`."""
+        return 0, False
 
-    def expect(self, total: int) -> None:  # noqa: B027
+    def expect(self, shards: rows.Shards | None) -> None:  # noqa: B027
         pass
 
     def capture(self) -> list[tf.Tensor] | None:

@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 
 from rerail.exchange import parcels
 from rerail.exchange.group import Group
+from rerail.feeds.rows import Shards
 from rerail.private import iterators
 from rerail.rundir.records import Manifest
 from rerail.state.snapshot import RankRecord, Snapshot
@@ -32,12 +33,12 @@ class Backup:
     """Each rank's other state, packed. It names its large arrays by their digests."""
     arrays: dict[str, np.ndarray]
     """By digest."""
-    next_rows: int
-    """Those of the next global batch."""
+    next_shards: Shards | None
+    """Those of the next batch."""
 
     @classmethod
     def gathered(
-        cls, group: Group, manifest: Manifest, snapshot: Snapshot, next_rows: int, iterator: bytes | None
+        cls, group: Group, manifest: Manifest, snapshot: Snapshot, next_shards: Shards | None, iterator: bytes | None
     ) -> Self:
         """Every rank must call this. A large array that all hold, as `EarlyStopping`'s best weights, stays here.
 
@@ -56,7 +57,7 @@ class Backup:
             first_here = (rare & set(arrays)).difference(*held[: group.rank])
             for packed in group.gather_packed({it: arrays[it] for it in first_here}):
                 arrays |= parcels.unpack(packed)
-        return cls(manifest, snapshot.shared, None if iterator else snapshot.iterator, ranks, arrays, next_rows)
+        return cls(manifest, snapshot.shared, None if iterator else snapshot.iterator, ranks, arrays, next_shards)
 
     def to_send(self) -> object:
         iterator = iterators.encode(self.iterator) if isinstance(self.iterator, list) else self.iterator
@@ -66,14 +67,15 @@ class Backup:
             "iterator": iterator and np.frombuffer(iterator, "uint8"),
             "ranks": self.ranks,
             "arrays": self.arrays,
-            "next_rows": self.next_rows,
+            "next_shards": self.next_shards and [list(self.next_shards.rows), self.next_shards.uneven],
         }
 
     @classmethod
     def received(cls, sent: dict[str, Any]) -> Self:
         shared = {name: tf.convert_to_tensor(sent["shared"].pop(name)) for name in list(sent["shared"])}
         manifest = Manifest.model_validate(sent["manifest"])
-        return cls(manifest, shared, _bytes(sent["iterator"]), sent["ranks"], sent["arrays"], sent["next_rows"])
+        shards = sent["next_shards"] and Shards(tuple(sent["next_shards"][0]), sent["next_shards"][1])
+        return cls(manifest, shared, _bytes(sent["iterator"]), sent["ranks"], sent["arrays"], shards)
 
 
 class HeldStage:
@@ -82,7 +84,7 @@ class HeldStage:
     resized = False
 
     def __init__(self, backup: Backup, rank: int) -> None:
-        self._backup, self.manifest, self.next_rows = backup, backup.manifest, backup.next_rows
+        self._backup, self.manifest, self.next_shards = backup, backup.manifest, backup.next_shards
         self._own = parcels.unpack(backup.ranks[rank])
         self.record = _RECORD.validate_python(json.loads(self._own["record"]))
 

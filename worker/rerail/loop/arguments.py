@@ -32,7 +32,7 @@ def prepared(model: Model, call: str) -> Iterator[None]:
             stack.enter_context(variables.as_one_process())
             stack.enter_context(variables.creating_plain())
         if adapter.is_mirrored(model):
-            adapter.unmirror(model)
+            adapter.make_plain(model)
         yield
 
 

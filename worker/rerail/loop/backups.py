@@ -2,13 +2,14 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import tensorflow as tf
 
 from rerail.exchange.ballot import Tally
 from rerail.exchange.group import Group
 from rerail.feeds.feed import Feed
+from rerail.feeds.rows import Shards
 from rerail.healing import free_memory
 from rerail.healing.backup import Backup
 from rerail.healing.healer import Healer
@@ -62,18 +63,16 @@ class Backups:
             iterator = feed.capture()
             return InputPlace(feed.position(), self._state.note(), iterator)
 
-    def take(self, place: InputPlace, manifest: Manifest, next_rows: int, diverged: Callable[[], list[str]]) -> None:
+    def take(self, place: InputPlace, manifest: Manifest, next_shards: Shards | None) -> None:
         """Every rank must call this, aside. Where it cannot be taken, the last one stays while it can serve."""
         self._wanted, copied, size = None, 0, self._state.variables.shared_bytes
         with self._timed():
             own = (
                 None if self._feed.source.same_on_all_ranks or not place.iterator else iterators.encode(place.iterator)
             )
-            if diverged():
-                self._healer.forget("the workers hold different values of the model's variables")
-            elif not self._healer.agreed_obstacle(self._obstacle(own)):
+            if not self._healer.agreed_obstacle(self._obstacle(own)):
                 snapshot = self._state.snapshot(place, whole=True)
-                self._healer.keep(Backup.gathered(self._group, manifest, snapshot, next_rows, own), size)
+                self._healer.keep(Backup.gathered(self._group, manifest, snapshot, next_shards, own), size)
                 # By the next step, as it updates each variable.
                 copied = 0 if tf.config.get_visible_devices("GPU") else size
         self._pace.note(time.monotonic(), self._cost + copied / _COPIED_BYTES_A_SECOND)

@@ -47,7 +47,7 @@ def batches(
         feed = stack.enter_context(
             opened_feed(run, data, "training data", batch_size=batch_size, steps=steps_per_epoch, shuffle=shuffle)
         )
-        variables = VariableSet([*discovery.of_tracked(run.tracked), discovery.keras_seed()], run.group)
+        variables = VariableSet([*discovery.of_tracked(run.tracked), discovery.keras_seed()], run.group, in_fit=False)
         data_state = DataState(feed, holders=run.tracked.values())
         state = State(variables, run.tracked, None, data_state, script_random)
         stage = Stage(run, state, feed, {"batch_size": batch_size, "steps_per_epoch": steps_per_epoch}, placement)

@@ -1,15 +1,15 @@
 """Keras's callbacks on several ranks."""
 
 import functools
+import inspect
 import sys
 import weakref
-import zlib
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
 import tensorflow as tf
 
-from rerail.aliases import Callback, Model
+from rerail.aliases import Callback, Logs, Model
 from rerail.errors import RerailError
 from rerail.private import adapters
 from rerail.session.identity import Session
@@ -67,10 +67,13 @@ class Callbacks:
             self.states.watch(name, callback)
 
         def attach_on_rank_zero(name: str, callback: Callback) -> None:
-            if session.rank:
-                del self._named[name]
-            else:
+            if not session.rank:
                 attach(name, callback)
+            elif _is(callback, "TensorBoard") and callback.update_freq != "epoch":
+                self._named[name] = _stand_in(callback, session)
+                self._named[name].set_model(model)
+            else:
+                del self._named[name]
 
         self._named: dict[str, Callback] = {}
         kinds = [type(it).__name__ for it in every]
@@ -83,19 +86,26 @@ class Callbacks:
                 attach(name, callback)
         session.when_begun(lambda: self.states.order_by(self._named))
         self.model_files = {str(it.filepath) for it in every if _is(it, "ModelCheckpoint")}
+        self.may_act_alone = not all(map(_acts_alike, every))
+        """Whether one of them could change the variables on this rank otherwise than on another."""
         self._hooks: dict[str, list[Callable[..., None]]] = {}
 
-    @property
-    def kinds(self) -> int:
-        """Differs between ranks whose callbacks may treat the model differently."""
-        return zlib.crc32(repr(list(self._without_writers())).encode())
-
     def call(self, hook: str, *arguments: object) -> None:
-        if hook not in self._hooks:
-            self._hooks[hook] = [getattr(callback, hook) for callback in self._named.values()]
-            self.states.note_hooks_run()
-        for method in self._hooks[hook]:
+        for method in self._methods(hook):
             method(*arguments)
+
+    def call_for_batch(self, hook: str, batch: int, logs: Logs) -> None:
+        """What these hooks add to the logs does not reach the epoch's."""
+        logs = dict(logs)
+        for method in self._methods(hook):
+            method(batch, logs)
+
+    def _methods(self, hook: str) -> list[Callable[..., None]]:
+        if hook not in self._hooks:
+            methods = [getattr(callback, hook) for callback in self._named.values()]
+            self._hooks[hook] = list(map(_with_logs_by_name, methods)) if "_batch_" in hook else methods
+            self.states.note_hooks_run()
+        return self._hooks[hook]
 
     def running(self) -> list[Callback]:
         return list(self._named.values())
@@ -105,7 +115,7 @@ class Callbacks:
 
     def leave_out_writers(self) -> None:
         """For a call that an earlier session has made: later stages may have added to the files that it wrote."""
-        self._named = self._without_writers()
+        self._named = {name: it for name, it in self._named.items() if not _is(it, *_WRITERS)}
 
     def warn_of_unrestored(self) -> None:
         for name, attribute in self.states.unrestored.items():
@@ -121,8 +131,27 @@ class Callbacks:
                 "keep numbers, text and arrays there, or give the callback get_state and set_state",
             )
 
-    def _without_writers(self) -> dict[str, Callback]:
-        return {name: it for name, it in self._named.items() if not _is(it, *_WRITERS)}
+
+def _acts_alike(callback: Callback) -> bool:
+    """Keras's own do, since all ranks have the same logs."""
+    hooks = [getattr(callback, name) for name in dir(callback) if name.startswith("on_")]
+    own_code = _is(callback, "LambdaCallback", "LearningRateScheduler") or not all(map(adapters.is_built_in, hooks))
+    return not (own_code or id(callback) in _rank_zero_only)
+
+
+def _stand_in(board: Callback, session: Session) -> Callback:
+    """Its writer puts the step's summaries into the graph, which must be the same on every rank."""
+    folder = str(session.folders.scratch() / "tensorboard")
+    return adapters.of(board).keras.callbacks.TensorBoard(folder, write_graph=False, update_freq=board.update_freq)
+
+
+def _with_logs_by_name(hook: Callable[..., None]) -> Callable[..., None]:
+    """Keras 3 passes them so, and Keras 2 by position."""
+    try:
+        inspect.signature(hook).bind(0, logs={})
+    except (TypeError, ValueError):
+        return hook
+    return lambda batch, logs: hook(batch, logs=logs)
 
 
 def _checked(callbacks: list[Callback], session: Session) -> list[Callback]:

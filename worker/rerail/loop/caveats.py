@@ -1,52 +1,41 @@
-"""What in a model keeps rerail from a promise. Each is said once, before step 1, with its mend."""
+"""What a user should know of a stage's step. Each is said once, at its first step."""
 
 from collections.abc import Iterator
 
-from rerail.aliases import AnyVariable
-from rerail.private import adapters, pipelines, variables
+from rerail.private import pipelines
 from rerail.protocol import Notice
+from rerail.step import costs
 from rerail.step.eager import EagerStep
+from rerail.step.replicas import ReplicaStep
 from rerail.step.step import Step
+from rerail.step.traced import TracedStep
+
+_FOR_REPLICAS = (
+    "the model has a step of its own and was built in a strategy's scope, so it runs as tf.distribute defines: on each "
+    "worker's rows, with the gradients added up"
+)
+_OWN_SHAPES = (
+    "the workers' batches can differ in shape, so each runs the step on its own rows, and the gradients are averaged"
+)
 
 
-def caveats(step: Step, from_rows: list[AnyVariable]) -> Iterator[Notice]:
-    model, workers = step.model, step.group.workers
-    if isinstance(step, EagerStep) and step.changed_attributes:
-        message = (
-            f"the step changes {', '.join(step.changed_attributes[:5])} in Python, where no checkpoint reaches, so a "
-            "resumed run will differ: keep that in a variable"
-        )
-        yield Notice(reason="Inexact", message=message)
+def caveats(step: Step, rows: int, *, per_replica: bool) -> Iterator[Notice]:
+    """`rows` are those of the first batch."""
     for op in sorted(filter(pipelines.is_random, pipelines.op_types([step.traced] if step.traced else []))):
         message = (
             f"the step draws from {op}, whose state no checkpoint can hold, so a resumed run will differ: "
             "use keras.random with a SeedGenerator"
         )
         yield Notice(reason="Inexact", message=message)
-    for name in ("make_train_function", "make_test_function"):
-        if not adapters.is_built_in(getattr(model, name)):
-            message = f"the model's own {name} is not called, since rerail runs the step: move its work into the step"
-            yield Notice(reason="Unfaithful", message=message)
-    if step.group.nccl and workers > 1:
+    if step.group.workers == 1:
+        return
+    if step.group.nccl:
         message = "NCCL chooses the order of its sums, so a resumed run may differ in the last bits"
         yield Notice(reason="Inexact", message=message, warning=False)
-    batch_norms = adapters.of(model).batch_norms(model)
-    if workers > 1 and (alone := [it.name for it in batch_norms if it.trainable and not it.synchronized]):
-        message = (
-            f"{alone[0]} normalizes each worker's rows by themselves, unlike one process: "
-            "pass synchronized=True to BatchNormalization if that matters"
-        )
-        yield Notice(reason="Unfaithful", message=message, warning=False)
-    if workers > 1 and from_rows:
-        message = (
-            f"the step writes {', '.join(map(variables.path, from_rows[:5]))} from each worker's own rows, unlike one "
-            "process: the workers' values are only averaged at each epoch's end. Use one worker if that matters"
-        )
-        yield Notice(reason="Unfaithful", message=message)
-    yield from (Notice(reason="Unfaithful", message=it) for it in step.unfaithful)
-    if step.densified:
-        message = (
-            "the step takes an embedding's gradient while another tape records, so it travels with the rows of equal "
-            "ids added up: clipping and Adam then see other values than in one process"
-        )
-        yield Notice(reason="Unfaithful", message=message)
+    if isinstance(step, EagerStep):
+        message = "an eager step has no graph to split, so every worker runs it on the whole batch"
+        yield Notice(reason="NotDivided", message=message, warning=False)
+    if isinstance(step, ReplicaStep) and (step.adds_up or not per_replica):
+        yield Notice(reason="PerReplica", message=_FOR_REPLICAS if step.adds_up else _OWN_SHAPES, warning=False)
+    if isinstance(step, TracedStep) and (plan := step.plan()) and (cost := costs.notice(plan, rows)):
+        yield Notice(reason="NotDivided", message=cost, warning=False)

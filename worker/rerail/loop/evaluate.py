@@ -1,23 +1,28 @@
 """`rerail.evaluate`."""
 
+import contextlib
 from typing import Any
 
 import keras
+import numpy as np
 
 from rerail.aliases import Input, Logs, Model, Nest
 from rerail.errors import RerailError
-from rerail.exchange.group import Group
 from rerail.feeds import inputs, randomness
 from rerail.feeds.feed import Feed
+from rerail.feeds.rows import Batch
 from rerail.loop import overrides
 from rerail.loop import run as runs
 from rerail.loop.arguments import opened_feed, prepared
 from rerail.loop.callbacks import Callbacks, GivenCallbacks
 from rerail.loop.lockstep import Lockstep
+from rerail.loop.run import Run
 from rerail.loop.stage import Stage
-from rerail.private import adapters
+from rerail.private import adapters, variables
+from rerail.state import tensors
 from rerail.step import logs as step_logs
-from rerail.step.kinds import step_for
+from rerail.step.design import Design
+from rerail.step.kinds import require_usual_function, step_for
 from rerail.step.step import Step, new_seeds
 
 
@@ -40,17 +45,21 @@ def evaluate(
         feed = stack.enter_context(opened_feed(run, data, "evaluation data", batch_size=batch_size, steps=steps))
         hooks = Callbacks(callbacks, run.session, model, verbose=verbose, epochs=1, steps=feed.steps, fit=False)
         run.session.line.report(activity="evaluating")
-        seeds = new_seeds(randomness.derive(run.seed, run.group.rank))
-        logs = Evaluation(model, run.group, seeds).run(feed, hooks)
+        seeds = new_seeds(randomness.derive(run.seed, 0))
+        logs = Evaluation(run, model, seeds).run(feed, hooks)
     return logs if return_dict else adapters.of(model).flatten_logs(model, logs)
 
 
 class Evaluation:
     """Passes of a model's `test_step`."""
 
-    def __init__(self, model: Model, group: Group, seeds: keras.random.SeedGenerator) -> None:
-        self.model, self._group, self._seeds = model, group, seeds
+    def __init__(self, run: Run, model: Model, seeds: keras.random.SeedGenerator) -> None:
+        require_usual_function(model, "test_step")
+        self.model, self._run, self._seeds = model, run, seeds
+        self.design: Design | None = None
+        """That of the `fit` which this validates."""
         self._steps: dict[tuple[bool, bool], Step] = {}
+        self._function: object = None
 
     @staticmethod
     def require_end(feed: Feed) -> None:
@@ -62,23 +71,38 @@ class Evaluation:
     def run(self, feed: Feed, callbacks: Callbacks, stage: Stage | None = None) -> Logs:
         """`stage` is the `fit` that this validates."""
         self.require_end(feed)
-        model, kind = self.model, (feed.source.regular, feed.own_shapes)
-        step = self._steps.get(kind) or step_for(model, "test_step", feed, self._group, self._seeds)
-        self._steps[kind] = step
-        step.prepare(feed)
+        model, counter = self.model, adapters.of(self.model).counters(self.model).get("test_step")
         model.stop_evaluating = False
         feed.source.begin_call()
         callbacks.call("on_test_begin", {})
         model.reset_metrics()
         logs: Logs = {}
-        for batch in (lockstep := Lockstep(feed, self._group, stage, trains=False)):
-            callbacks.call("on_test_batch_begin", feed.batch - 1, {})
+        for batch in (lockstep := Lockstep(feed, self._run.group, stage, trains=False)):
+            callbacks.call_for_batch("on_test_batch_begin", feed.batch - 1, {})
+            if counter is not None:
+                tensors.assign([variables.local(counter)], [np.array(feed.batch - 1)])
+            step = self._step(feed, batch).for_batch(batch)
             ballot = lockstep.ballot(stop=bool(model.stop_evaluating))
-            result = step(batch, feed.spec(batch), ballot, undo_if_no_rows=[])
+            result = step(batch, ballot)
             lockstep.conclude(batch, result)
-            callbacks.call("on_test_batch_end", feed.batch - 1, logs := result.logs)
+            callbacks.call_for_batch("on_test_batch_end", feed.batch - 1, logs := result.logs)
         feed.end_epoch(stopped=bool(model.stop_evaluating))
         feed.rewind()
         logs = step_logs.of_epoch(model, logs)
         callbacks.call("on_test_end", logs)
         return logs
+
+    def _step(self, feed: Feed, batch: Batch) -> Step:
+        """It is traced at its first batch, and again once Keras's own function is gone."""
+        model, run, kind = self.model, self._run, (feed.source.regular, feed.own_shapes)
+        if model.test_function is not self._function:
+            self._steps.clear()
+        if kind not in self._steps:
+            per_replica = run.session.settings.per_replica
+            step = step_for(model, "test_step", feed, run.group, self._seeds, per_replica=per_replica)
+            with self.design.tracing_test() if self.design else contextlib.nullcontext():
+                step.prepare(lambda: batch)
+            model.make_test_function()
+            self._steps[kind], self._function = step, model.test_function
+        self._steps[kind].feed = feed
+        return self._steps[kind]

@@ -52,7 +52,7 @@ def fit(
     if directory is not None:
         run.use_directory(os.fspath(directory))
     steps_per_epoch, validation_steps = adapter.steps(steps_per_epoch), adapter.steps(validation_steps)
-    script_random = ScriptRandom()
+    epochs, script_random = adapter.epochs(epochs), ScriptRandom()
     with script_random, prepared(model, "fit"), run.attempt(model), run.collective_call(defer_join=True) as stack:
         stack.enter_context(adapter.as_compiled(model))
         versions.check(run, model)
@@ -78,7 +78,7 @@ def fit(
             opening = opened_feed(run, held_out, "validation data", batch_size=size, steps=validation_steps)
             parts = keras.utils.unpack_x_y_sample_weight(held_out if validation_data is None else validation_data)
             passed = dict(zip(("x", "y", "sample_weight"), parts, strict=True), batch_size=size, steps=validation_steps)
-            validation = Validation(run, Evaluation(model, run.group, seeds), stack.enter_context(opening), passed)
+            validation = Validation(run, Evaluation(run, model, seeds), stack.enter_context(opening), passed)
 
         hooks = Callbacks(callbacks, run.session, model, verbose=verbose, epochs=epochs, steps=feed.steps, fit=True)
         soundness = None
@@ -89,7 +89,7 @@ def fit(
             }
             loop = EpochLoop(run, model, feed, hooks, validation, seeds, arguments, placement, script_random)
             stack.callback(loop.stage.close)
-            soundness = loop.stage.state.variables.soundness
+            soundness = loop.stage.state.soundness
             loop.run(range(0, epochs + 1, validation_freq) if isinstance(validation_freq, int) else validation_freq)
         else:
             feed.source.begin_call()

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from rerail.exchange.ballot import Ballot
 from rerail.exchange.group import Group
 from rerail.feeds.feed import Feed
-from rerail.feeds.rows import Batch
+from rerail.feeds.rows import Batch, Shards
 from rerail.loop.progress import StepTime
 from rerail.loop.stage import Stage
 from rerail.step.step import StepResult
@@ -36,7 +36,7 @@ class Lockstep:
         self._checkpointer = stage.checkpointer if stage else None
         self._backups = stage.backups if stage else None
         self._stopped, self._slow = False, True
-        self._input_seconds = self._started = self._cpu_started = 0.0
+        self._input_seconds = self._started = self._cpu_started = self._exchanged = 0.0
 
     def __iter__(self) -> Iterator[Batch]:
         while not self._stopped and (batch := self._next_batch()):
@@ -46,16 +46,17 @@ class Lockstep:
 
     def ballot(self, *, stop: bool = False) -> Ballot:
         """This rank's votes in the step that begins now."""
-        self._started, self._cpu_started = time.monotonic(), time.process_time()
+        self._begin_timing()
         ballot = self._checkpointer.ballot() if self._checkpointer else Ballot()
         backup = bool(self._backups and self._backups.vote())
-        return ballot._replace(stop=stop, backup=backup, slow=self._slow, next_rows=self._feed.source.rows_ahead())
+        rows, uneven = self._feed.source.rows_ahead()
+        return ballot._replace(stop=stop, backup=backup, slow=self._slow, next_rows=rows, next_uneven=uneven)
 
     def conclude(self, batch: Batch, result: StepResult) -> None:
         """A step in which all ranks voted to stop does not count."""
         tally = result.tally
         self._stopped = tally.any_stop
-        self._feed.source.expect(tally.next_rows)
+        self._feed.source.expect(Shards(tally.next_rows, tally.next_uneven))
         if self._stage and self._trains and not tally.all_stop:
             self._stage.note_step(batch.total, self._took(1), result.logs)
         elif self._stage:
@@ -73,13 +74,17 @@ class Lockstep:
     def without_votes(self, batches: list[Batch], make_steps: Callable[[], StepResult]) -> StepResult:
         """For batches that were held back, to be trained on together. Every rank must have held the same."""
         assert self._stage
-        self._started, self._cpu_started = time.monotonic(), time.process_time()
+        self._begin_timing()
         result = make_steps()
         self._stage.note_step(sum(it.total for it in batches), self._took(len(batches)), result.logs, len(batches))
         return result
 
+    def _begin_timing(self) -> None:
+        self._started, self._cpu_started, self._exchanged = time.monotonic(), time.process_time(), self._group.seconds
+
     def _took(self, steps: int) -> StepTime:
-        took = StepTime(time.monotonic() - self._started, time.process_time() - self._cpu_started, self._input_seconds)
+        seconds, cpu_seconds = time.monotonic() - self._started, time.process_time() - self._cpu_started
+        took = StepTime(seconds, cpu_seconds, self._input_seconds, self._group.seconds - self._exchanged)
         self._slow, self._input_seconds = took.seconds + took.input_seconds > steps * _SLOW_SECONDS, 0.0
         return took
 
@@ -99,7 +104,7 @@ class Lockstep:
         if batch and group.steady and group.healings == healings:
             with group.aside():
                 if place is not None or backup_place is not None:
-                    stage.take_due(backup=backup_place, checkpoint=place, next_rows=batch.total)
+                    stage.take_due(backup=backup_place, checkpoint=place, next_shards=batch.shards)
                 if leaving and not pausing:
                     stage.let_leave()
             if pausing and group.steady:

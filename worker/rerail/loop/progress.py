@@ -23,6 +23,8 @@ class StepTime:
     cpu_seconds: float
     input_seconds: float
     """The wait for its batch, before it."""
+    exchange_seconds: float = 0
+    """The part of `seconds` that went on sending to the other ranks, and on waiting for them."""
 
 
 def follow_wait(share: float, *, waited: float, seconds: float) -> float:
@@ -41,6 +43,7 @@ class ProgressReporter:
         self._line, self._cursor, self._checkpointer = line, cursor, checkpointer
         self._before = line.progress
         self._steps, self._step_seconds, self._input_seconds = 0, 0.0, 0.0
+        self._exchange_seconds = self.validation_seconds = self.callback_seconds = 0.0
         self._sent, self._last_step = 0.0, time.monotonic()
         self._usual_rows = self._usual_interval = self._usual_step_seconds = 0.0
         self._wait_share = self._before.peer_wait_share
@@ -57,6 +60,7 @@ class ProgressReporter:
         self._steps += steps
         self._step_seconds += took.seconds
         self._input_seconds += took.input_seconds
+        self._exchange_seconds += min(took.exchange_seconds, took.seconds)
         weight = 1.0 if self._steps <= 2 else _SMOOTHING  # the first step pays for optimizing the graph
         self._usual_rows += weight * (rows - self._usual_rows)
         self._usual_interval += weight * (interval - self._usual_interval)
@@ -89,6 +93,9 @@ class ProgressReporter:
             steps_done=before.steps_done + self._steps,
             step_seconds=before.step_seconds + self._step_seconds,
             input_seconds=before.input_seconds + self._input_seconds,
+            exchange_seconds=before.exchange_seconds + self._exchange_seconds,
+            validation_seconds=before.validation_seconds + self.validation_seconds,
+            callback_seconds=before.callback_seconds + self.callback_seconds,
             samples_per_second=self._usual_rows / self._usual_interval if self._usual_interval else 0.0,
             peer_wait_share=self._wait_share,
             logs=scalars(self._logs),

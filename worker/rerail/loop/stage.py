@@ -1,10 +1,8 @@
 """One `fit` call or hand-written loop: where it resumes, and its checkpoints."""
 
 import dataclasses
-import functools
 import math
 import time
-from collections.abc import Callable
 from typing import NoReturn
 
 from rerail.aliases import Logs
@@ -12,10 +10,12 @@ from rerail.checkpoint.checkpointer import Checkpointer
 from rerail.checkpoint.plan import StageCall, plan_resume
 from rerail.checkpoint.reader import SavedStage
 from rerail.feeds.feed import Feed
+from rerail.feeds.rows import Shards
 from rerail.feeds.source import STATE_LIMIT
 from rerail.healing.backup import HeldStage
 from rerail.loop import data_edits
 from rerail.loop.backups import Backups
+from rerail.loop.comparison import Comparison
 from rerail.loop.placement import Placement
 from rerail.loop.progress import ProgressReporter, StepTime
 from rerail.loop.run import Run
@@ -67,7 +67,7 @@ class Stage:
         self.cursor.epoch = saved.manifest.epoch if saved else epochs.start
         self.epoch_logs: Logs = dict(saved.manifest.logs) if saved else {}
         """The last whole epoch's."""
-        self._said_diverged = self._said_slow_replay = False
+        self._said_slow_replay = False
         self.checkpointer = None
         if run.directory and self.resume_plan.action in ("start", "resume"):
             self.checkpointer = Checkpointer(run.directory, self._session, run.group, self.cursor.step)
@@ -76,7 +76,8 @@ class Stage:
         self.backups = Backups(self.healer, self._session, run.group, state, feed) if self.healer else None
         self.progress = ProgressReporter(self._session.line, self.cursor, self.checkpointer)
         spoilt_step = saved.manifest.spoilt_step if saved else None
-        self._weights = WeightWatch(run, state.variables.soundness, self.checkpointer, spoilt_step)
+        self._weights = WeightWatch(run, state.soundness, self.checkpointer, spoilt_step)
+        self.comparison = Comparison(run, state, self.checkpointer)
 
     def warn_if_new(self, reason: str, message: str, *, warning: bool = True) -> None:
         """Says something about the script once in a run, not once in a session."""
@@ -88,9 +89,9 @@ class Stage:
         if self.saved:
             self._resume_input(self.saved)
             return
-        for notice in self.state.data.tables.caveats(self._run.group.workers):
+        for notice in self.state.data.tables.caveats():
             self.warn_if_new(notice.reason, notice.message)
-        self.state.variables.align("shared", "statistic", "seed")
+        self.state.variables.align("shared", "seed")
         self.state.variables.spread_seeds()
         if self.checkpointer:
             self.feed.capture()  # finds out, before step 1, whether it can be saved
@@ -110,7 +111,7 @@ class Stage:
             message = "the input did not give the same batches again, so this run is not exact: seed all that it draws"
             self._session.announce("Inexact", message)
         if isinstance(saved, HeldStage):
-            self.feed.source.expect(saved.next_rows)
+            self.feed.source.expect(saved.next_shards)
 
     def restore(self) -> None:
         """Brings the rest of the state to the checkpoint's."""
@@ -118,6 +119,10 @@ class Stage:
         self.state.restore(self.saved.snapshot(self.state.variables))
         if self.saved.resized:
             self.state.variables.spread_seeds()
+
+    @property
+    def steps_made(self) -> int:
+        return self.cursor.step - (self._first_step or 0)
 
     def remaining_epochs(self) -> range:
         return range(self.cursor.epoch, self.epochs)
@@ -151,22 +156,7 @@ class Stage:
             self._weights.note_step(logs)
         if self._first_step in [it + 1 - _STEPS_BEFORE_COMPARING for it in made]:
             with self._run.group.aside():
-                self._diverged()
-
-    def _diverged(self) -> list[str]:
-        """Compares the shared variables between the ranks, and names those that differ."""
-        names = self.state.variables.diverged()
-        if names and self.healer and self._run.group.healings:  # the script may hold state that no snapshot has
-            self.healer.give_up(f"the workers held different values of {names[0]} after the healing")
-        if names and not self._said_diverged:
-            self._said_diverged = True
-            more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-            self._session.announce(
-                "Diverged",
-                f"the workers hold different values of {', '.join(names[:5])}{more}, so they no longer train one "
-                "model: look for a step that assigns these from its rows, or a callback that sets them on one rank",
-            )
-        return names
+                self.comparison.diverged()
 
     def end_epoch(self, logs: Logs) -> None:
         self.cursor.epoch += 1
@@ -183,18 +173,18 @@ class Stage:
             iterator = self.feed.capture()
             return InputPlace(self.feed.position(), self.state.note(), iterator)
 
-    def take_due(self, *, backup: InputPlace | None, checkpoint: InputPlace | None, next_rows: int) -> None:
-        """Takes whichever has a place. The ranks compare their variables once for both."""
-        diverged = functools.cache(self._diverged)
+    def take_due(self, *, backup: InputPlace | None, checkpoint: InputPlace | None, next_shards: Shards | None) -> None:
+        """Takes whichever has a place."""
+        diverged = [] if checkpoint is None else self.comparison.diverged()
         if self.backups and backup is not None:
-            self.backups.take(backup, self._manifest(backup, finished=False), next_rows, diverged)
+            self.backups.take(backup, self._manifest(backup, finished=False), next_shards)
         if checkpoint is not None:
             self._take_checkpoint(checkpoint, diverged, finished=False)
 
-    def _take_checkpoint(self, place: InputPlace, diverged: Callable[[], list[str]], *, finished: bool) -> Manifest:
+    def _take_checkpoint(self, place: InputPlace, diverged: list[str], *, finished: bool) -> Manifest:
         assert self.checkpointer
         manifest = self._manifest(place, finished=finished)
-        self.checkpointer.take(manifest, lambda: self.state.snapshot(place, finished=finished, diverged=diverged()))
+        self.checkpointer.take(manifest, lambda: self.state.snapshot(place, finished=finished, diverged=diverged))
         return manifest
 
     def _manifest(self, place: InputPlace, *, finished: bool) -> Manifest:
@@ -250,7 +240,7 @@ class Stage:
         elif self.checkpointer and (self.saved or self.cursor.step != self._first_step):
             self.progress.send(activity="saving")
             place = InputPlace(self.feed.position(), self.state.note())
-            manifest = self._take_checkpoint(place, self._diverged, finished=True)
+            manifest = self._take_checkpoint(place, self.comparison.diverged(), finished=True)
             self.checkpointer.flush()
             self._run.stage_ends.append(manifest.name)
             self._session.folders.pull_files()

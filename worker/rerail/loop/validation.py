@@ -23,12 +23,12 @@ class Validation:
     def __init__(self, run: Run, evaluation: Evaluation, feed: Feed, arguments: dict[str, object]) -> None:
         """`arguments` are those of `evaluate` that say what `feed` reads."""
         evaluation.require_end(feed)
-        self.feed, self._run, self._evaluation, self._arguments = feed, run, evaluation, arguments
+        self.feed, self._run, self.evaluation, self._arguments = feed, run, evaluation, arguments
 
     def run(self, callbacks: Callbacks, stage: Stage) -> Logs:
-        model = self._evaluation.model
+        model = self.evaluation.model
         if not (overrides.has_own(model, "evaluate") and _takes_keras_arguments(model.evaluate)):
-            return self._evaluation.run(self.feed, callbacks, stage)
+            return self.evaluation.run(self.feed, callbacks, stage)
         adapter, run = adapters.of(model), self._run
         handed_on = adapter.keras.callbacks.CallbackList(callbacks.running())
 
@@ -38,7 +38,7 @@ class Validation:
                 hooks = of_fit
                 if callbacks is not handed_on:
                     hooks = Callbacks(callbacks, run.session, model, verbose=0, epochs=1, steps=feed.steps, fit=False)
-                logs = self._evaluation.run(feed, hooks, stage)
+                logs = self.evaluation.run(feed, hooks, stage)
             return logs if return_dict else adapter.flatten_logs(model, logs)
 
         of_fit = callbacks

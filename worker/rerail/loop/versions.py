@@ -11,11 +11,14 @@ from rerail.errors import RerailError
 from rerail.exchange.ballot import Ballot
 from rerail.exchange.group import Group
 from rerail.exchange.peer_loss import PeerLost
-from rerail.feeds import randomness, rows
+from rerail.feeds import randomness
+from rerail.feeds.arrays import Arrays
+from rerail.feeds.feed import Feed
+from rerail.feeds.source import Place
 from rerail.loop.run import Run
 from rerail.private import adapters, variables
 from rerail.private.adapters.adapter import Adapter
-from rerail.step.step import new_seeds
+from rerail.step.step import ModelStep, new_seeds
 from rerail.step.traced import TracedStep
 
 NEWEST_TENSORFLOW = "2.22"
@@ -23,7 +26,7 @@ _passed: set[str] = set()
 
 
 def check(run: Run, model: Model) -> None:
-    """On such a version, the patches must first train a small model as plain Keras does. Every rank must call this."""
+    """On such a version, rerail must first train a small model as plain Keras does. Every rank must call this."""
     adapter = adapters.of(model)
     newer = list(_newer(adapter))
     if not newer or adapter.name in _passed:
@@ -73,8 +76,8 @@ def _trains_as_keras(adapter: Adapter, group: Group) -> bool:
 
     plain, shared = made(), made()
     wanted = plain.train_on_batch(*data, return_dict=True)
-    batch = rows.share(data, group.rank, group.workers)
-    step = TracedStep(shared, "train_step", group, new_seeds(0))
-    logs = step(batch, rows.spec_of(batch.data), Ballot(), undo_if_no_rows=[]).logs
+    source = Arrays(data, Place(group.rank, group.workers, 0), batch_size=count, shuffle=False)
+    feed = Feed(source, name="self-test's data", steps=None, gather=group.gather)
+    logs = TracedStep(ModelStep(shared, "train_step", new_seeds(0)), group, feed)(feed.example(), Ballot()).logs
     pairs = [*zip(plain.get_weights(), shared.get_weights(), strict=True), *((wanted[it], logs[it]) for it in wanted)]
     return all(np.allclose(first, second, rtol=1e-3, atol=1e-5) for first, second in pairs)

@@ -61,15 +61,18 @@ def _with_few_passes(usual: context.FunctionCallOptions, compiled: bool) -> cont
 
 
 def prepare(function: Traced, *, compiled: bool = False) -> None:
-    """Has TensorFlow optimize the graph, as it does in a first call. A call that is already cancelled runs no op."""
+    """Has TensorFlow optimize the graph, as it does in a first call."""
     slots = function.inputs[: len(function.inputs) - len(function.captured_inputs)]
     if any(slot.dtype == tf.variant for slot in slots):
         return
     inputs = [tf.zeros([], slot.dtype) for slot in slots]
-    (manager := cancellation.CancellationManager()).start_cancel()
-    with (
-        contextlib.suppress(tf.errors.CancelledError),
-        cancellation.CancellationManagerContext(manager),
-        few_passes(compiled=compiled),
-    ):
+    with cancelled(), few_passes(compiled=compiled):
         function._inference_function.call_flat(*inputs, *function.captured_inputs)
+
+
+@contextlib.contextmanager
+def cancelled() -> Iterator[None]:
+    """A function that is called inside is optimized, and then ends the block before any of its ops has run."""
+    (manager := cancellation.CancellationManager()).start_cancel()
+    with contextlib.suppress(tf.errors.CancelledError), cancellation.CancellationManagerContext(manager):
+        yield

@@ -50,28 +50,22 @@ def register(definition: FunctionDef, callees: Sequence[Registered]) -> Register
     )
 
 
-def call(
-    function: Registered, arguments: Sequence[tf.Tensor], results: Sequence[tf.DType], *, compiled: bool
-) -> tuple[list[tf.Tensor], tf.Operation | None]:
-    """Returns the results and, inside a trace, the op that makes the call.
+def call(function: Registered, arguments: list[tf.Tensor], results: int) -> Sequence[tf.Tensor]:
+    """Eagerly. TensorFlow's own way would first build a Python object for each of its ops, which takes seconds."""
+    return context.context().call_function(function.name, arguments, results) or ()
 
-    TensorFlow's own way to call it would first build a Python object for each of its ops, which takes seconds.
-    """
-    runtime = context.context()
-    if runtime.executing_eagerly():
-        return list(runtime.call_function(function.name, list(arguments), len(results)) or ()), None
-    tf.compat.v1.get_default_graph()._add_function_recursive(function)
-    options = runtime.function_call_options.as_attrs()
-    op = atomic_function.partitioned_call_op(
-        function.name,
-        arguments,
-        is_stateful=True,
-        tout=[dtype.as_datatype_enum for dtype in results],
-        config=options["config_proto"],
-        executor_type=options["executor_type"],
-        xla_compile_attr=AttrValue(b=True) if compiled else None,
-    )
-    return list(op.outputs), op
+
+def add_origin(error: tf.errors.OpError, names: Sequence[str], traced: tf.types.experimental.ConcreteFunction) -> None:
+    """Puts the frames that made these ops of a trace into the error's message, as a call of the trace itself would."""
+    function = traced._inference_function
+    interpolation = atomic_function.InterpolateRuntimeError(function)
+    error._message = interpolation.interpolate(error.message, names, function.graph_debug_info)
+
+
+def stays_whole(function: Registered) -> bool:
+    """Whether it is marked as one that is not to be copied into its callers."""
+    attrs = function.cached_definition.attr
+    return "_noinline" in attrs and bool(attrs["_noinline"].b)
 
 
 def is_compiled(function: tf.types.experimental.ConcreteFunction) -> bool:

@@ -10,26 +10,20 @@ from tensorflow.python.eager import record
 _NAME = "rerail_exchange"
 
 
-def in_graph(function: Callable[..., list[np.ndarray]], tensors: list[tf.Tensor]) -> list[tf.Tensor]:
-    """Such ops run in the order in which they were made, beside whatever else is ready. Neither way copies a tensor."""
-    with record.stop_recording(), tf.device("CPU:0"), tf.xla.experimental.jit_scope(False):
-        return list(tf.numpy_function(function, tensors, [it.dtype for it in tensors], name=_NAME))
-
-
 def in_program_order(function: Callable[..., list[np.ndarray]], tensors: list[tf.Tensor]) -> list[tf.Tensor]:
-    """Like `in_graph`, but the order holds across branches, loops and nested functions too.
+    """Such calls run in the order in which they were traced, across branches, loops and nested functions too.
 
     Between those TensorFlow orders only the writes of one variable, so the call stands between two such writes.
     """
 
     def write() -> tf.Operation:
-        with tf.device("CPU:0"):
-            return tf.raw_ops.AssignVariableOp(resource=_turn(), value=0.0)
+        return tf.raw_ops.AssignVariableOp(resource=_turn(), value=0.0)
 
-    with tf.control_dependencies([write()]):
-        results = in_graph(function, tensors)
-    with tf.control_dependencies(results):
-        write()
+    with record.stop_recording(), tf.device("CPU:0"), tf.xla.experimental.jit_scope(False):
+        with tf.control_dependencies([write()]):
+            results = list(tf.numpy_function(function, tensors, [it.dtype for it in tensors], name=_NAME))
+        with tf.control_dependencies(results):
+            write()
     return results
 
 

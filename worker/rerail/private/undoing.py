@@ -54,9 +54,8 @@ def undone() -> Iterator[list[Use]]:
             yield uses
     finally:
         for variable, value in before.values():
-            result = tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
             tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
-            uses.append(Use(variable, id(variable) in written, result))
+            uses.append(Use(variable, id(variable) in written))
 
 
 @contextlib.contextmanager

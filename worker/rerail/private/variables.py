@@ -2,8 +2,7 @@
 
 import contextlib
 import random
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -60,22 +59,6 @@ def _evaluated(traced: tf.Tensor) -> tf.Tensor:
         return lift_to_graph.lift_to_graph([traced], tf.compat.v1.get_default_graph())[traced]
 
     return tf.function(copied, autograph=False).get_concrete_function()()
-
-
-def with_thread_state(function: Callable[..., Any], states: Sequence[threading.local]) -> Callable[..., Any]:
-    """A strategy runs a step in a thread of its own, which must see and change the caller's `states`."""
-    homes = [vars(it) for it in states]
-
-    def carried(*arguments: Any) -> Any:
-        for state, home in zip(states, homes, strict=True):
-            vars(state).update(home)
-        try:
-            return function(*arguments)
-        finally:
-            for state, home in zip(states, homes, strict=True):
-                home.update(vars(state))
-
-    return carried
 
 
 def local(variable: AnyVariable) -> tf.Variable:
@@ -147,8 +130,6 @@ class Use(NamedTuple):
 
     variable: tf.Variable
     written: bool
-    result: tf.Tensor | None = None
-    """What a trial, which has no graph to tell by, had left in it."""
 
 
 def captured(function: Traced) -> list[Use]:

@@ -19,6 +19,8 @@ class Entry(Message):
     step: int | None = None
     logs: dict[str, float] | None = None
     checkpoint_seconds: float | None = None
+    step_seconds: dict[str, float] | None = None
+    """The mean cost of a step so far, by use."""
     kind: str | None = None
     """How the trainer ended."""
     message: str | None = None

@@ -24,10 +24,10 @@ class BatchPart:
     multiple: int
     """Its rows for each row that the slices count, or 0 if every worker is given all of it."""
 
-    def pieces(self, leaf: Leaf, first_row: tf.Tensor, own_rows: tf.Tensor, rows: tf.Tensor) -> list[tf.Tensor]:
+    def pieces(self, leaf: Leaf, first_row: int, own_rows: int, rows: int) -> list[tf.Tensor]:
         """One slice's arguments for this part."""
-        if isinstance(self.spec, tf.TensorSpec):
-            leaf = tf.convert_to_tensor(leaf, self.spec.dtype)
+        if not tf.is_tensor(leaf):
+            leaf = tf.constant(leaf, self.spec.dtype)
         if not self.multiple:
             return list(tf.nest.flatten(leaf, expand_composites=True))
         if isinstance(self.spec, tf.RaggedTensorSpec):
@@ -36,8 +36,9 @@ class BatchPart:
             is_first = tf.one_hot(0, self.spec.shape.rank, dtype=tf.int64)
             shape = tf.concat([[rows * self.multiple], leaf.dense_shape[1:]], 0)
             return [leaf.indices + is_first * first_row * self.multiple, leaf.values, shape]
-        # This fails if the slice has other rows than it is said to have, which would else spoil each mean in silence.
-        return [tf.reshape(leaf, tf.concat([[own_rows * self.multiple], tf.shape(leaf, tf.int64)[1:]], 0))]
+        if len(leaf) != own_rows * self.multiple:  # which would else spoil each mean in silence
+            raise ValueError(f"a slice of {own_rows * self.multiple} rows was given {len(leaf)}")
+        return [leaf]
 
 
 def parts_of(function: tf.types.experimental.ConcreteFunction, multiples: Sequence[int] | None) -> list[BatchPart]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
+import tensorflow as tf
 
 from rerail.split.graph import Combine
 
@@ -17,13 +18,15 @@ class Request:
 
     layout: int | Combine
     """The axis along which the slices' parts are joined, or how their terms are combined."""
-    terms: Mapping[int, np.ndarray]
-    """This worker's parts or terms, by the slices' numbers. They are views of tensors, and must not be changed."""
+    terms: Mapping[int, tf.Tensor | np.ndarray]
+    """This worker's parts or terms, by the slices' numbers."""
 
 
 class Exchange(Protocol):
-    def __call__(self, requests: Sequence[Request], /) -> Sequence[np.ndarray]:
+    def __call__(self, requests: Sequence[Request], /) -> Sequence[np.ndarray | tf.Tensor]:
         """Makes one round. For each request, it returns what `combined` makes of all slices' terms.
+
+        It may add them in another order, if that depends on the slices' numbers alone.
 
         All workers make the same calls in the same order, one at a time. Terms that are combined have one shape, and
         sums are never in half precision. Parts that are joined may be empty, and may hold strings as objects.
@@ -47,4 +50,4 @@ def combined(layout: int | Combine, terms: Sequence[np.ndarray]) -> np.ndarray:
 
 def alone(requests: Sequence[Request]) -> list[np.ndarray]:
     """The exchange of a worker that computes all slices."""
-    return [combined(request.layout, [term for _, term in sorted(request.terms.items())]) for request in requests]
+    return [combined(it.layout, [np.asarray(it.terms[number]) for number in sorted(it.terms)]) for it in requests]

@@ -113,7 +113,7 @@ def _has_rule(node: Node) -> bool:
 
 def _fits(node: Node, cut: Cut, setting: Setting) -> bool:
     cut_tensors = [(node.inputs[place], axis) for place, axis in cut.inputs.items()]
-    return all(
+    return all(map(setting.divides, cut.multiples)) and all(
         tensor.dims is not None and setting.divides(tensor.dims[axis])
         for tensor, axis in (*cut_tensors, *zip(node.outputs, cut.outputs, strict=True))
         if isinstance(axis, int)

@@ -115,6 +115,8 @@ def _inlined(op: tf.Operation) -> tuple[tf.Graph, int] | None:
     """The function whose ops take the place of this op, and how many of the op's inputs precede its arguments."""
     if op.type in _CALLS:
         function = _called_graph(op, "f")
+        if graph_protos.stays_whole(graph_protos.called(op.graph, op.get_attr("f").name)):
+            return None
         if graph_protos.MUST_COMPILE in op.node_def.attr and _gains_by_compiling(function):
             return None
         return function, 0

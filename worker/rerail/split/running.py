@@ -1,15 +1,13 @@
 """Running a plan on one worker."""
 
-import contextlib
 import functools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-import numpy.typing as npt
 import tensorflow as tf
 
 from rerail.aliases import Nest
-from rerail.private import graph_protos
+from rerail.private import functions, graph_protos
 from rerail.split import sizes, writing
 from rerail.split.exchanging import Exchange, Request
 from rerail.split.graph import Combine, Tensor
@@ -19,12 +17,14 @@ from rerail.split.schedule import Exchanges, Phase
 Values = dict[int, dict[Tensor, tf.Tensor]]
 """The tensors that have been computed, for each of this worker's slices. Whole ones are there for every slice."""
 
+_WORTH_SHARING_BYTES, _ALIGNMENT = 1 << 16, 64
+
 
 class SplitStep:
     """A plan's phases as TensorFlow functions. They serve any slices and any numbers of rows.
 
-    It can be called eagerly, or inside a `tf.function` that is not compiled. Its phases and rounds run one after
-    another, so it cannot deadlock however few threads TensorFlow has.
+    It is called eagerly. Its phases and rounds run one after another, and the rounds in the calling thread, so it
+    cannot deadlock however few threads TensorFlow has.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -42,12 +42,8 @@ class SplitStep:
                 self._last_uses.setdefault(last[tensor], []).append(tensor)
 
     def __call__(
-        self,
-        shares: Mapping[int, Nest],
-        counts: npt.ArrayLike | tf.Tensor,
-        exchange: Exchange,
-        extra: tf.Tensor | None = None,
-    ) -> tuple[Nest, tf.Tensor | None]:
+        self, shares: Mapping[int, Nest], counts: Sequence[int], exchange: Exchange, extra: np.ndarray | None = None
+    ) -> tuple[Nest, np.ndarray | None]:
         """Makes one step, and returns the function's results and the sum of all workers' `extra`.
 
         `shares` has the rows of each of this worker's slices, by the slices' numbers, and `counts` has every slice's
@@ -57,104 +53,114 @@ class SplitStep:
             raise ValueError(f"a worker needs some of the {self.plan.slices} slices, and was given {sorted(shares)}")
         if (program := self.plan.program) is None:
             return self.plan.function(tf.nest.map_structure(_as_tensor, shares[0])), extra
-        values = self._arguments(program, shares, counts)
-        rounds = iter(self.plan.rounds)
-        left = len(self.plan.rounds)
-        earlier: list[tf.Operation] = []
+        values, rounds, left = self._arguments(program, shares, counts), iter(self.plan.rounds), len(self.plan.rounds)
         for place, stage in enumerate(program.stages):
-            with tf.control_dependencies(earlier) if earlier else contextlib.nullcontext():
-                if isinstance(stage, Phase):
-                    earlier = _run_phase(stage, self._functions[place], values, compiled=program.compiles(stage))
-                else:
-                    left -= 1
-                    layouts = [transfer.layout for transfer in next(rounds)]
-                    summed, earlier = _run_round(stage, layouts, values, exchange, None if left else extra)
-                    extra = extra if left else summed
+            if isinstance(stage, Phase):
+                try:
+                    _run_phase(stage, self._functions[place], values)
+                except tf.errors.OpError as error:
+                    graph_protos.add_origin(error, writing.traced_names(error.message), self.plan.function)
+                    raise
+            else:
+                left -= 1
+                layouts = [transfer.layout for transfer in next(rounds)]
+                summed = _run_round(stage, layouts, values, exchange, None if left else extra)
+                extra = extra if left else summed
             for tensor in self._last_uses.get(place, ()):
                 for own in values.values():
                     del own[tensor]  # A variable whose value is still held would be copied when it is written.
         if extra is not None and not self.plan.rounds:
-            extra, _ = _run_round(Exchanges([]), [], values, exchange, extra)
+            extra = _run_round(Exchanges([]), [], values, exchange, extra)
         return self._packed([values[min(shares)][tensor] for tensor in program.results]), extra
 
-    def _arguments(self, program: Program, shares: Mapping[int, Nest], counts: npt.ArrayLike | tf.Tensor) -> Values:
-        counts = tf.ensure_shape(tf.cast(counts, tf.int64), [self.plan.slices])
-        rows, firsts = tf.reduce_sum(counts), tf.cumsum(counts, exclusive=True)
-        if self.plan.rows is not None:
-            tf.debugging.assert_equal(rows, tf.constant(self.plan.rows, tf.int64), "the step was traced for other rows")
+    def optimize_ahead(self) -> None:
+        """Has TensorFlow optimize each phase, as it does in a first step. XLA would need a batch for that."""
+        if not (program := self.plan.program):
+            return
+        captured = dict(zip(program.arguments[::-1], self.plan.function.captured_inputs[::-1], strict=False))
+        for place, function in self._functions.items():
+            phase = program.stages[place]
+            assert isinstance(phase, Phase)
+            made = [tensor for tensor in phase.graph.arguments if tensor not in captured]
+            if not (program.compiles(phase) or any(tensor.dtype in (tf.variant, tf.resource) for tensor in made)):
+                given = captured | {tensor: _zero(tensor.dtype) for tensor in made}
+                with functions.cancelled():
+                    graph_protos.call(function, [given[it] for it in phase.graph.arguments], len(phase.graph.results))
+
+    def _arguments(self, program: Program, shares: Mapping[int, Nest], counts: Sequence[int]) -> Values:
+        rows = sum(counts)
+        if len(counts) != self.plan.slices or self.plan.rows not in (None, rows):
+            raise ValueError(f"a step for {self.plan.rows} rows in {self.plan.slices} slices was given {counts}")
         values: Values = {}
         for number, share in sorted(shares.items()):
-            first, count = firsts[number], counts[number]
+            first, count = sum(counts[:number]), counts[number]
             leaves = [leaf for leaf in tf.nest.flatten(share) if leaf is not None]
             pieces = [
                 piece
                 for part, leaf in zip(program.parts, leaves, strict=True)
                 for piece in part.pieces(leaf, first, count, rows)
             ]
-            values[number] = dict(zip(program.arguments, [*pieces, *self.plan.function.captured_inputs], strict=True))
-            given = {
-                sizes.ROWS: rows,
-                sizes.SLICE: tf.constant(number, tf.int64),
-                sizes.FIRST_ROW: first,
-                sizes.OWN_ROWS: count,
-            }
-            values[number].update((program.counts[size], value) for size, value in given.items())
+            values[number] = dict(zip(program.arguments, [*pieces, *self._captured], strict=True))
+            given = {sizes.ROWS: rows, sizes.SLICE: number, sizes.FIRST_ROW: first, sizes.OWN_ROWS: count}
+            values[number].update((program.counts[size], _count(value)) for size, value in given.items())
         return values
+
+    @functools.cached_property
+    def _captured(self) -> list[tf.Tensor]:
+        return list(self.plan.function.captured_inputs)
 
     def _packed(self, results: list[tf.Tensor]) -> Nest:
         structure, found = self.plan.function.structured_outputs, iter(results)
-        leaves = [
-            None if traced is None else tf.ensure_shape(next(found), traced.shape)
-            for traced in tf.nest.flatten(structure, expand_composites=True)
-        ]
+        leaves = [None if it is None else next(found) for it in tf.nest.flatten(structure, expand_composites=True)]
         return tf.nest.pack_sequence_as(structure, leaves, expand_composites=True)
+
+
+@functools.lru_cache(1024)
+def _count(value: int) -> tf.Tensor:
+    return tf.constant(value, tf.int64)
+
+
+@functools.cache
+def _zero(dtype: tf.DType) -> tf.Tensor:
+    return tf.zeros([], dtype)
 
 
 def _as_tensor(leaf: Nest) -> Nest:
     return tf.convert_to_tensor(leaf) if isinstance(leaf, np.ndarray | np.generic) else leaf
 
 
-def _run_phase(
-    phase: Phase, function: graph_protos.Registered, values: Values, *, compiled: bool
-) -> list[tf.Operation]:
+def _run_phase(phase: Phase, function: graph_protos.Registered, values: Values) -> None:
     """A whole phase takes its arguments from the first slice, since all that it uses is the same in each."""
-    slices, dtypes, calls = list(values.values()), [tensor.dtype for tensor in phase.graph.results], []
+    slices, graph = list(values.values()), phase.graph
     for own in slices if phase.per_slice else slices[:1]:
-        arguments = [own[tensor] for tensor in phase.graph.arguments]
-        results, op = graph_protos.call(function, arguments, dtypes, compiled=compiled)
-        calls += [] if op is None else [op]
+        results = graph_protos.call(function, [own[tensor] for tensor in graph.arguments], len(graph.results))
         for receiver in [own] if phase.per_slice else slices:
-            receiver.update(zip(phase.graph.results, results, strict=True))
-    return calls
+            receiver.update(zip(graph.results, results, strict=True))
 
 
 def _run_round(
-    stage: Exchanges, layouts: list[int | Combine], values: Values, exchange: Exchange, extra: tf.Tensor | None
-) -> tuple[tf.Tensor | None, list[tf.Operation]]:
-    """Returns the sum of `extra`, which is a term of the worker's first slice, and the op that makes the round."""
-    terms = [[own[node.inputs[0]] for own in values.values()] for node in stage.nodes]
+    stage: Exchanges, layouts: list[int | Combine], values: Values, exchange: Exchange, extra: np.ndarray | None
+) -> np.ndarray | None:
+    """Returns the sum of `extra`, which counts as a term of the worker's first slice."""
+    requests = [
+        Request(layout, {number: own[node.inputs[0]] for number, own in values.items()})
+        for node, layout in zip(stage.nodes, layouts, strict=True)
+    ]
     if extra is not None:
-        extra = tf.convert_to_tensor(extra)
-        terms.append([extra, *[tf.zeros_like(extra)] * (len(values) - 1)])
-        layouts = [*layouts, Combine.SUM]
-    with tf.device("CPU:0"):
-        results = tf.numpy_function(
-            functools.partial(_ask, exchange, layouts, list(values)),
-            [term for own_terms in terms for term in own_terms],
-            [own_terms[0].dtype for own_terms in terms],
-            name="rerail_exchange",
-        )
-    results = tf.nest.flatten(results)
-    for own in values.values():
-        own.update(zip((node.output for node in stage.nodes), results, strict=False))
-    summed = None if extra is None else tf.ensure_shape(results[-1], extra.shape)
-    return summed, [] if tf.executing_eagerly() else [results[0].op]
+        requests.append(Request(Combine.SUM, dict.fromkeys(values, np.zeros_like(extra)) | {min(values): extra}))
+    wholes = exchange(requests)
+    for node, whole in zip(stage.nodes, wholes, strict=False):
+        tensor = _without_copy(whole, node.output.dtype)
+        for own in values.values():
+            own[node.output] = tensor
+    return None if extra is None else np.asarray(wholes[-1])
 
 
-def _ask(
-    exchange: Exchange, layouts: Sequence[int | Combine], numbers: list[int], *terms: np.ndarray
-) -> list[np.ndarray]:
-    given = iter(terms)
-    return list(
-        exchange([Request(layout, {number: np.asarray(next(given)) for number in numbers}) for layout in layouts])
-    )
+def _without_copy(whole: np.ndarray | tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """Where TensorFlow can use the array's own memory, and that saves time."""
+    if not isinstance(whole, np.ndarray):
+        return whole
+    fits = whole.nbytes >= _WORTH_SHARING_BYTES and dtype == tf.float32 and whole.flags.carray
+    if fits and whole.flags.writeable and not whole.ctypes.data % _ALIGNMENT:
+        return tf.experimental.dlpack.from_dlpack(whole.__dlpack__())
+    return tf.constant(whole, dtype)

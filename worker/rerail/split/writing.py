@@ -46,6 +46,11 @@ def register(graph: Graph, *, compiled: bool = False, inlined: bool = False) -> 
     return graph_protos.register(definition, callees)
 
 
+def traced_names(message: str) -> list[str]:
+    """The names in the trace of the written nodes that an error's message names."""
+    return re.findall(r"\{\{node (\S+)\.[0-9]+\}\}", message)
+
+
 def _outputs(node: Node) -> list[str]:
     """How a function's other nodes refer to each of this node's outputs."""
     definition = graph_protos.op_def(node.op)

@@ -6,15 +6,13 @@ from typing import Literal, NamedTuple
 import tensorflow as tf
 
 from rerail.aliases import AnyVariable, Model, Optimizer
-from rerail.private import adapters, dataflow, variables
-from rerail.private.functions import Traced
+from rerail.private import adapters, variables
 from rerail.private.variables import Use
 
-Role = Literal["shared", "statistic", "seed", "total", "metric", "own"]
-"""shared: the same on all ranks. statistic: each rank's estimate of one thing, as BatchNorm's. total: a metric's, over
-all ranks' rows. metric: a metric's in a hand-written loop, over one rank's rows. own: anything else."""
-
-_SMALL = 1024
+Role = Literal["shared", "seed", "total", "metric", "own"]
+"""shared: the same on all ranks, or else a fault. seed and total: a step keeps these alike too, a total being a
+metric's. But one rank's callback may draw or evaluate, so each rank saves its own. metric: a metric's over one rank's
+rows, as in a hand-written loop. own: anything else that is tracked, and that no step of a `fit` uses."""
 
 
 class Entry(NamedTuple):
@@ -27,61 +25,34 @@ class Entry(NamedTuple):
     """Whether it is a part of the model that would be exported."""
 
 
-class OwnWrites(NamedTuple):
-    """The variables that a step writes by itself: no weight, seed, metric or statistic of BatchNorm's."""
-
-    alike: set[int]
-    """The ids of those that it computes from the weights alone, as spectral normalization does."""
-    from_rows: list[AnyVariable]
-    """Those of the model's that it fills from a rank's own rows."""
-
-
-def own_writes(
-    model: Model, optimizers: list[Optimizer], step: Traced | None, used: list[Use], alike: set[int]
-) -> OwnWrites:
-    """Of a step that has no graph, all that are not known to be `alike` count as filled from the rows."""
+def of_fit(
+    model: Model, optimizers: list[Optimizer], used: list[Use], seeds: AnyVariable, tracked: Mapping[str, object]
+) -> Iterator[Entry]:
+    """`used` are the variables that the step touches, some of which the model may not know of."""
     adapter = adapters.of(model)
-    usual = [*model.trainable_variables, *adapter.metric_variables(model)]
-    usual += [variable for each in optimizers for variable in adapters.of(each).optimizer_variables(each)]
-    usual += [variable for layer in adapter.batch_norms(model) for variable in layer.variables]
-    seeds = [use.variable for use in used if variables.is_random(use.variable)]
-    written = {id(use.variable) for use in used if use.written} - {id(variables.local(it)) for it in (*usual, *seeds)}
-    differing = written & dataflow.written_from_rows(step, seeds) if written and step else written - alike
-    return OwnWrites(
-        written - differing, [it for it in adapter.variables(model) if id(variables.local(it)) in differing]
-    )
-
-
-def of_model(model: Model, optimizers: list[Optimizer], used: list[Use], alike: set[int]) -> Iterator[Entry]:
-    adapter = adapters.of(model)
-    written = {id(use.variable) for use in used if use.written} - alike
-    synchronized = {id(v) for it in adapter.layers(model) if getattr(it, "synchronized", False) for v in it.weights}
     for variable in adapter.variables(model):
-        own = variables.local(variable)
-        role: Role = "statistic" if own.dtype.is_floating else "own"
-        if variables.is_random(variable):
-            role = "seed"
-        elif variable.trainable or id(variable) in synchronized or id(own) not in written:
-            role = "shared"
-        yield Entry(f"model/{variables.path(variable)}", variable, role, is_weight=True)
+        yield Entry(f"model/{variables.path(variable)}", variable, _role_in_step(variable), is_weight=True)
     for optimizer in optimizers:
         for variable in adapters.of(optimizer).optimizer_variables(optimizer):
             yield Entry(f"optimizer/{variables.path(variable)}", variable, "shared")
     yield from (Entry(f"metrics/{variables.path(it)}", it, "total") for it in adapter.metric_variables(model))
     yield keras_seed()
+    yield Entry("seeds/tensorflow", seeds, "seed")
+    counters = {id(variables.local(it)) for it in adapter.counters(model).values()}
+    of_step = {id(use.variable): use.variable for use in used if id(use.variable) not in counters}
+    for entry in of_tracked(tracked):
+        if id(variables.local(entry.variable)) in of_step:
+            entry = entry._replace(role="total" if entry.role == "metric" else _role_in_step(entry.variable))
+        yield entry
+    yield from (Entry(f"step/{it.name.removesuffix(':0')}", it, _role_in_step(it)) for it in of_step.values())
+
+
+def _role_in_step(variable: AnyVariable) -> Role:
+    return "seed" if variables.is_random(variable) else "shared"
 
 
 def keras_seed() -> Entry:
     return Entry("seeds/keras", variables.global_seed(), "seed")
-
-
-def of_step(used: list[Use]) -> Iterator[Entry]:
-    """Those that the traced step touches, which finds variables that the model does not know of."""
-    for variable, written, _ in used:
-        # One that the step only reads may be set by a callback, as a loss's weight or a target network is.
-        role: Role = "own" if written or variable.shape.num_elements() <= _SMALL else "shared"
-        name = f"step/{variable.name.removesuffix(':0')}"
-        yield Entry(name, variable, "seed" if variables.is_random(variable) else role)
 
 
 def of_tracked(tracked: Mapping[str, object]) -> Iterator[Entry]:

@@ -14,11 +14,15 @@ class Soundness:
 
     def __init__(self, entries: Iterable[Entry]) -> None:
         """While the variables hold the script's own values."""
+        self.follow(entries)
+        values = zip(self._weights, tensors.read(self._weights.values()), strict=True)
+        self._unbounded = {name for name, value in values if np.isinf(_extremes(value)).any()}
+
+    def follow(self, entries: Iterable[Entry]) -> None:
+        """These are the stage's variables from now on."""
         floats = [entry for entry in entries if entry.variable.dtype.is_floating and entry.role != "total"]
         self._weights = {entry.name: entry.variable for entry in floats if entry.is_weight}
         self._judged = {entry.name for entry in floats if entry.is_weight or entry.role == "shared"}
-        values = zip(self._weights, tensors.read(self._weights.values()), strict=True)
-        self._unbounded = {name for name, value in values if np.isinf(_extremes(value)).any()}
 
     def weights_are_sound(self) -> bool:
         return self.are_sound(dict(zip(self._weights, tensors.read(self._weights.values()), strict=True)))

@@ -5,10 +5,11 @@ import dataclasses
 import functools
 import json
 import warnings
+from collections.abc import Callable
 
 import numpy as np
 
-from rerail.aliases import Logs, Model
+from rerail.aliases import Json, Logs, Model
 from rerail.feeds.feed import Feed
 from rerail.private import adapters
 from rerail.state import values
@@ -19,10 +20,11 @@ from rerail.state.snapshot import RankRecord, Snapshot
 class FitState:
     """The callbacks' attributes, the place in the validation data, and how far the epoch under way has come."""
 
-    def __init__(self, model: Model, callbacks: CallbackStates, validation: Feed | None) -> None:
+    def __init__(
+        self, model: Model, callbacks: CallbackStates, validation: Feed | None, design: Callable[[], Json]
+    ) -> None:
+        self._design = design
         self._model, self.callbacks, self._validation = model, callbacks, validation
-        self.rows = 0
-        """Those that this rank has trained on in the epoch."""
         self.logs: Logs = {}
         """The last step's."""
 
@@ -30,7 +32,7 @@ class FitState:
         return dataclasses.replace(
             record,
             stop_training=bool(self._model.stop_training),
-            rows=self.rows,
+            design=self._design(),
             whole_metrics=True,
             keras=adapters.of(self._model).name,
             logs=values.encode(self.logs, arrays),
@@ -43,7 +45,7 @@ class FitState:
         self.callbacks.restore(values.decode(record.callbacks, snapshot.arrays) or {})
         if not snapshot.finished:  # a finished stage that is given more epochs goes on, even if it had stopped early
             self._model.stop_training = record.stop_training
-            self.rows, self.logs = record.rows, values.decode(record.logs, snapshot.arrays) or {}
+            self.logs = values.decode(record.logs, snapshot.arrays) or {}
 
     @functools.cached_property
     def _architecture(self) -> str | None:

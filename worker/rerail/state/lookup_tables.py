@@ -21,24 +21,18 @@ class LookupTables:
         held = [it for holder in holders for it in (holder, *getattr(holder, "__dict__", {}).values())]
         found = [*tables.used_by([*step, *pipelines]), *(it for it in held if isinstance(it, tables.MUTABLE))]
         self._tables = list({id(it): it for it in found}.values())
-        self._step, self._pipelines = step, pipelines
+        self._pipelines = pipelines
 
     def __bool__(self) -> bool:
         return bool(self._tables)
 
-    def caveats(self, workers: int) -> Iterator[Notice]:
+    def caveats(self) -> Iterator[Notice]:
         for table in tables.written_by(self._pipelines, self._tables):
             message = (
                 f"the input pipeline changes the lookup table {tables.name(table)}, and runs ahead of the step, "
                 "so a resumed run may differ: change the table before training, or in a callback"
             )
             yield Notice(reason="Inexact", message=message)
-        for table in tables.written_by(self._step, self._tables) if workers > 1 else ():
-            message = (
-                f"the step changes the lookup table {tables.name(table)}, and each worker's gets only its own rows, "
-                "unlike one process's: use one worker if that matters"
-            )
-            yield Notice(reason="Unfaithful", message=message)
 
     def capture(self) -> Contents:
         return [tuple(map(tensors.as_bytes, table.export())) for table in self._tables]

@@ -60,8 +60,8 @@ class RankRecord:
     # The rest is only in the record of a `fit`.
     callbacks: Json = None
     stop_training: bool = False
-    rows: int = 0
-    """Those that this rank has trained on in the epoch."""
+    design: Json = None
+    """What callbacks have changed of the model's settings. Without it, each rank had its own statistics and seeds."""
     logs: Json = None
     """The last step's."""
     architecture: str | None = None

@@ -11,6 +11,7 @@ from rerail.feeds import randomness
 from rerail.state import tensors, values
 from rerail.state.data_state import DataState
 from rerail.state.discovery import Entry
+from rerail.state.finite import Soundness
 from rerail.state.fit_state import FitState
 from rerail.state.script_random import ScriptRandom
 from rerail.state.snapshot import InputPlace, Noted, RankRecord, Snapshot
@@ -30,6 +31,12 @@ class State:
     ) -> None:
         self.variables, self._tracked, self._fit = variables, tracked, fit
         self.data, self.script_random = data, script_random
+        self.soundness = Soundness(variables.entries)
+
+    def follow(self, variables: VariableSet) -> None:
+        """After the step has been traced again."""
+        self.variables = variables
+        self.soundness.follow(variables.entries)
 
     def note(self) -> Noted:
         """Before the next batch is read."""
@@ -46,7 +53,7 @@ class State:
     ) -> Snapshot:
         """The input's place is passed in, because the loop has read a batch ahead by now.
 
-        `diverged` names shared variables that differ between the ranks after all. Each rank then keeps its own.
+        `diverged` names shared variables that a hand-written loop has let differ. Each rank then keeps its own.
         Unless `whole`, the snapshot has only this rank's part of the shared ones.
         """
         unshared = [it for it in self.variables.entries if it.role != "shared" or it.name in diverged]
@@ -67,7 +74,7 @@ class State:
         record = self._fit.added_to(record, arrays) if self._fit else record
         part = self.variables.shared if whole else self.variables.part_of_shared()
         shared, own = _read([it for it in part if it.name not in diverged]), _read(unshared)
-        return Snapshot(record, shared, own, arrays, place.iterator, finished, self.variables.soundness.are_sound)
+        return Snapshot(record, shared, own, arrays, place.iterator, finished, self.soundness.are_sound)
 
     def restore(self, snapshot: Snapshot) -> None:
         """All but the input's place, which its feed resumes."""

@@ -8,7 +8,6 @@ import tensorflow as tf
 
 LARGE = 1 << 18
 """From so many elements on, a copy costs more than another eager op or two."""
-_FINGERPRINT_SIZE = 4096
 
 
 def read(variables: Iterable[tf.Variable]) -> list[tf.Tensor]:
@@ -21,15 +20,15 @@ def assign(variables: Iterable[tf.Variable], values: Iterable[tf.Tensor | np.nda
         tf.raw_ops.AssignVariableOp(resource=variable.handle, value=tf.convert_to_tensor(value, variable.dtype))
 
 
-def fingerprint(value: tf.Tensor) -> int:
-    """Of evenly spaced elements of a large tensor, since training waits for this."""
-    stride = (size := value.shape.num_elements()) // _FINGERPRINT_SIZE | 1
-    if size >= LARGE:  # sampled where it lies, since NumPy would fetch all of it from a GPU
-        flat = tf.raw_ops.Reshape(tensor=value, shape=[-1])  # Python's slicing takes many times as long
-        begin, end, strides = np.array([[0], [size], [stride]])
-        value, stride = tf.raw_ops.StridedSlice(input=flat, begin=begin, end=end, strides=strides), 1
-    sample = np.asarray(value).reshape(-1)[::stride]
-    return zlib.crc32(repr(sample.tolist()).encode() if sample.dtype.kind == "O" else sample.tobytes())
+def arrays(variables: Iterable[tf.Variable]) -> list[np.ndarray]:
+    """Views of those on the CPU, and copies of those on a GPU."""
+    return list(map(np.asarray, read(variables)))
+
+
+def checksum(variable: tf.Variable) -> int:
+    """Of every element."""
+    (array,) = arrays([variable])
+    return zlib.crc32(repr(array.tolist()).encode() if array.dtype.kind == "O" else np.ravel(array).view("uint8").data)
 
 
 def as_bytes(tensor: tf.Tensor) -> np.ndarray:

@@ -1,74 +1,72 @@
 """A step that runs as Python code, for `run_eagerly=True`."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import tensorflow as tf
 
-from rerail.aliases import Layer, Nest, NestSpec
+from rerail.aliases import Layer
 from rerail.exchange.ballot import Ballot
-from rerail.exchange.eager import EagerSums
-from rerail.feeds import digests, rows
-from rerail.feeds.feed import Feed
+from rerail.feeds import rows
+from rerail.feeds.rows import Batch
 from rerail.private import adapters, undoing, variables
 from rerail.private.variables import Use
-from rerail.step.step import Step
+from rerail.step import division
+from rerail.step.step import ModelStep, Step, StepResult
 
 _PLAIN = (bool, int, float, str)
 
 
 class EagerStep(Step):
-    """It runs in the script's own thread, where a debugger can stop it."""
+    """There is no graph to split, so every rank runs it on the whole batch, in the script's own thread."""
 
-    changed_attributes: tuple[str, ...] = ()
-    """Those of the model's layers that a step has set to another number or text."""
+    def prepare(self, example: Callable[[], Batch]) -> None:
+        if self.own.method == "train_step" or not self.feed.source.same_on_all_ranks:
+            self.used = found_by_trial(self.own, lambda: self(example(), Ballot()))
 
-    def prepare(self, feed: Feed) -> None:
-        """There is no graph to look at, so a training step is made once in silence, and undone.
+    def __call__(self, batch: Batch, ballot: Ballot) -> StepResult:
+        data, tally = division.whole(batch, ballot, self.group)
+        return StepResult(self.own.logs(self.own(rows.as_tensors(data))), tally)
 
-        That step may apply no gradients, as under accumulation, so the model's other optimizers count too.
-        """
-        if self._method != "train_step":
-            return
-        with self.trial() as uses:
-            self(feed.example(), None, Ballot(), undo_if_no_rows=[])
-        written = [it for it in uses if it.written]
-        results = self.group.gather([digests.of(it.result).checksum for it in written])
-        self.alike = {id(it.variable) for it, *each in zip(written, *results, strict=False) if len(set(each)) == 1}
-        self.used = [it._replace(result=None) for it in uses]
-        held = self._adapter.optimizers(self.model)
-        inner = [getattr(it, "inner_optimizer", None) for it in held]
-        if not self.optimizers and [it for it in held if it not in inner] == [self.model.optimizer]:
-            self._adapter.build_optimizer(self.model)
-        self.optimizers += [it for it in held if self._adapter.is_built(it) and it not in self.optimizers]
 
-    @contextlib.contextmanager
-    def trial(self) -> Iterator[list[Use]]:
-        """Around steps that must leave nothing behind. Afterwards the list has the variables that they used."""
-        found = [(layer, *it) for layer in self._adapter.layers(self.model) for it in vars(layer).items()]
-        plain = [(layer, name, value) for layer, name, value in found if _is_plain(layer, name, value)]
-        lists = [(it, len(it)) for _, name, it in found if isinstance(it, list) and not name.startswith("_")]
-        try:
-            with variables.op_seeds_preserved(), undoing.unheard(), undoing.undone() as uses:
-                yield uses
-        finally:
-            changed = [(layer, name, value) for layer, name, value in plain if vars(layer).get(name) is not value]
-            for layer, name, value in changed:
+def found_by_trial(own: ModelStep, make_step: Callable[[], object]) -> list[Use]:
+    """The variables that an eager step uses. It is made once in silence, and undone.
+
+    That step may apply no gradients, as under accumulation, so the model's other optimizers count too.
+    """
+    adapter, model = own.adapter, own.model
+    with (
+        _attributes_kept(adapter.layers(model)),
+        variables.op_seeds_preserved(),
+        undoing.unheard(),
+        undoing.undone() as uses,
+    ):
+        make_step()
+    held = adapter.optimizers(model)
+    inner = [getattr(optimizer, "inner_optimizer", None) for optimizer in held]
+    if own.method == "train_step":
+        if not own.optimizers and [optimizer for optimizer in held if optimizer not in inner] == [model.optimizer]:
+            adapter.build_optimizer(model)
+        own.optimizers += [it for it in held if adapter.is_built(it) and it not in own.optimizers]
+    return uses
+
+
+@contextlib.contextmanager
+def _attributes_kept(layers: list[Layer]) -> Iterator[None]:
+    """The layers' numbers, text and lists of such are afterwards as they were."""
+    found = [(layer, *attribute) for layer in layers for attribute in vars(layer).items()]
+    plain = [(layer, name, value) for layer, name, value in found if _is_plain(layer, name, value)]
+    lists = [(value, len(value)) for _, name, value in found if isinstance(value, list) and not name.startswith("_")]
+    try:
+        yield
+    finally:
+        for layer, name, value in plain:
+            if vars(layer).get(name) is not value:
                 object.__setattr__(layer, name, value)
-            for grown, size in lists:
-                while len(grown) > size and isinstance(grown[-1], (*_PLAIN, np.generic, np.ndarray, tf.Tensor)):
-                    grown.pop()
-            self.changed_attributes = tuple(f"{layer.name}.{name}" for layer, name, _ in changed)
-
-    def _run(self, data: Nest, spec: NestSpec, numbers: np.ndarray) -> tf.Tensor:
-        return self._run_with(EagerSums(self.group), data, numbers)
-
-    def _run_with(self, sums: EagerSums, data: Nest, numbers: np.ndarray) -> tf.Tensor:
-        alone = self.group.workers == 1
-        with contextlib.nullcontext() if alone else tf.distribute.ReplicaContext(self.group.strategy, self.group.rank):
-            data = rows.each(lambda leaf: leaf if tf.is_tensor(leaf) else tf.constant(leaf), data)
-            return self._on_each_rank(data, tf.constant(numbers), sums)
+        for grown, size in lists:
+            while len(grown) > size and isinstance(grown[-1], (*_PLAIN, np.generic, np.ndarray, tf.Tensor)):
+                grown.pop()
 
 
 def _is_plain(layer: Layer, name: str, value: object) -> bool:

@@ -1,29 +1,59 @@
 """Choosing how a model's step is run."""
 
+import functools
+
 import keras
 import tensorflow as tf
 
 from rerail.aliases import Model
+from rerail.errors import RerailError
 from rerail.exchange.group import Group
 from rerail.feeds import rows
 from rerail.feeds.feed import Feed
 from rerail.private import adapters
 from rerail.step.eager import EagerStep
 from rerail.step.repeated import RepeatedStep
-from rerail.step.step import Method, Step
+from rerail.step.replicas import ReplicaStep
+from rerail.step.step import Method, ModelStep, Step
 from rerail.step.traced import TracedStep
 
 
-def step_for(model: Model, method: Method, feed: Feed, group: Group, seeds: keras.random.SeedGenerator) -> Step:
-    if model.run_eagerly or tf.config.functions_run_eagerly():
-        return EagerStep(model, method, group, seeds, own_shapes=feed.own_shapes)
-    kind = RepeatedStep if method == "train_step" and _repeats(model, feed, group) else TracedStep
-    return kind(model, method, group, seeds, own_shapes=feed.own_shapes, regular=feed.source.regular)
+def step_for(
+    model: Model, method: Method, feed: Feed, group: Group, seeds: keras.random.SeedGenerator, *, per_replica: bool
+) -> Step:
+    """`per_replica` is the run's option."""
+    own, eagerly = ModelStep(model, method, seeds), bool(model.run_eagerly or tf.config.functions_run_eagerly())
+    require_usual_function(model, method)
+    adds_up = is_written_for_replicas(model, method)
+    if group.workers > 1 and (adds_up or per_replica or feed.own_shapes):
+        return ReplicaStep(own, group, feed, adds_up=adds_up, eagerly=eagerly)
+    repeats = method == "train_step" and group.workers == 1 and _repeats(model, feed)
+    step = (EagerStep if eagerly else RepeatedStep if repeats else TracedStep)(own, group, feed)
+
+    def by_replicas() -> Step:
+        replicas = ReplicaStep(own, group, feed, adds_up=False, eagerly=eagerly)
+        replicas.used = step.used
+        return replicas
+
+    step.for_uneven = functools.cache(by_replicas) if group.workers > 1 else None
+    return step
 
 
-def _repeats(model: Model, feed: Feed, group: Group) -> bool:
-    """The batches must stack. A step that XLA compiles in parts is called directly."""
-    stacks = feed.source.regular and all(isinstance(it, tf.TensorSpec) for it in rows.leaves(feed.spec()))
-    return (
-        stacks and adapters.of(model).steps_per_execution(model) > 1 and not (model.jit_compile and group.workers > 1)
-    )
+def require_usual_function(model: Model, method: Method) -> None:
+    name = f"make_{method.removesuffix('_step')}_function"
+    if not adapters.is_built_in(getattr(model, name)):
+        raise RerailError(
+            f"the model has its own {name}, and rerail runs {method} itself: move that work into {method}"
+        )
+
+
+def is_written_for_replicas(model: Model, method: Method) -> bool:
+    """Keras's own step suits one process and replicas alike. The script's is for the strategy that it built under."""
+    own_code = not all(adapters.is_built_in(getattr(model, name)) for name in (method, "compute_loss"))
+    return own_code and adapters.of(model).was_mirrored(model)
+
+
+def _repeats(model: Model, feed: Feed) -> bool:
+    """The batches must stack."""
+    stacks = feed.source.regular and all(isinstance(spec, tf.TensorSpec) for spec in rows.leaves(feed.spec()))
+    return stacks and adapters.of(model).steps_per_execution(model) > 1

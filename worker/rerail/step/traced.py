@@ -1,112 +1,86 @@
-"""A step as a graph."""
+"""The usual step: traced for the whole batch as one process would trace it, and then split along the rows."""
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable
 
-import keras
 import numpy as np
 import tensorflow as tf
 
-from rerail.aliases import Model, Nest, NestSpec
-from rerail.errors import RerailError
+from rerail import split
+from rerail.aliases import Nest, NestSpec
+from rerail.exchange.ballot import Ballot, Tally
 from rerail.exchange.group import Group
-from rerail.exchange.traced import TracedSums
+from rerail.exchange.rounds import Rounds
 from rerail.feeds import rows
 from rerail.feeds.feed import Feed
-from rerail.private import adapters, functions, variables
+from rerail.feeds.rows import Batch
+from rerail.private import functions, variables
 from rerail.private.functions import Traced
-from rerail.private.patches import lookups, updates
-from rerail.private.patches.replacement import replaced
-from rerail.step.step import NUMBERS, Method, Step
+from rerail.step import division, traces
+from rerail.step.step import ModelStep, Step, StepResult
 
 
 class TracedStep(Step):
-    """It is traced once for each type of batch."""
+    """Each rank computes one slice. A lone worker, and a batch that cannot be cut, run the graph as it was traced."""
 
-    def __init__(
-        self,
-        model: Model,
-        method: Method,
-        group: Group,
-        seeds: keras.random.SeedGenerator,
-        *,
-        own_shapes: bool = False,
-        regular: bool = False,
-    ) -> None:
-        """`regular`: all batches have one type."""
-        super().__init__(model, method, group, seeds, own_shapes=own_shapes)
-        self._regular, self._compiled = regular, bool(model.jit_compile)
-        self._traces: list[tuple[NestSpec, Traced]] = []
+    def __init__(self, own: ModelStep, group: Group, feed: Feed) -> None:
+        super().__init__(own, group, feed)
+        self._compiled = bool(self.model.jit_compile)
+        self._traces = traces.Traces(own, lambda data: own(data, traces.shortcuts(own)), compiled=self._compiled)
+        self._splits: dict[tuple[Traced, tuple[int, ...]], split.SplitStep] = {}
+        self._rounds = Rounds(group)
+        self._needs_sizes = False
+        """Whether the step can be traced only for a known number of rows, as Keras 3 traces its first batch."""
 
-    def prepare(self, feed: Feed) -> None:
-        self.traced = self.trace(feed.spec())
+    def prepare(self, example: Callable[[], Batch]) -> None:
+        try:
+            self.traced = self._traces.of(self.feed.spec())
+        except (TypeError, ValueError):
+            if None not in (leaf.shape[0] for leaf in rows.leaves(self.feed.spec()) if leaf.shape.rank):
+                raise
+            self._needs_sizes = True
+        self.traced = self.traced or self._traces.of(self._spec(example()))
+        self.used = variables.captured(self.traced)
 
-    def _run(self, data: Nest, spec: NestSpec, numbers: np.ndarray) -> tf.Tensor:
-        function, inputs = self.trace(spec), (data, numbers)
-        with self._running():
-            return functions.call(function, inputs) if self._regular else function(*inputs)
+    def plan(self) -> split.Plan | None:
+        """That of a batch whose parts all have as many rows, unless the trace says that they differ."""
+        assert self.traced
+        specs = rows.leaves(self.traced.structured_input_signature[0])
+        if self.group.workers == 1 or len({spec.shape[0] for spec in specs if spec.shape.rank} - {None}) > 1:
+            return None
+        return self._split(self.traced, tuple(int(spec.shape.rank > 0) for spec in specs)).plan
 
     def optimize_ahead(self) -> None:
-        functions.prepare(self.traced, compiled=self._compiled)
+        assert self.traced
+        self.plan()
+        if self.group.workers == 1 and not self._compiled:
+            functions.prepare(self.traced)
+        with functions.few_passes(compiled=False):
+            for step in self._splits.values():
+                step.optimize_ahead()
 
-    @contextlib.contextmanager
-    def _running(self) -> Iterator[None]:
+    def __call__(self, batch: Batch, ballot: Ballot) -> StepResult:
+        group, function = self.group, self._traces.of(self._spec(batch))
+        if group.workers == 1 or not (cut := division.of(batch, group.workers)):
+            data, tally = division.whole(batch, ballot, group)
+            return StepResult(self.own.logs(self._run_whole(function, data)), tally)
+        step, votes = self._split(function, cut.multiples), ballot.vector(group.rank, group.workers)
+        with group.running_step(), functions.few_passes(compiled=False):
+            logs, sums = step({group.rank: division.own_rows(batch)}, cut.counts, self._rounds, votes)
+        return StepResult(self.own.logs(logs), Tally.of(np.asarray(sums)))
+
+    def _run_whole(self, function: Traced, data: Nest) -> tf.Tensor:
         with self.group.running_step(), functions.few_passes(compiled=self._compiled):
-            yield
+            return functions.call(function, [data]) if self.feed.source.regular else function(data)
 
-    def _call_method(self, data: Nest) -> object:
-        faster = lookups.replacement(), *updates.replacements(self._adapter, compiled=self._compiled)
-        with replaced(faster):
-            return self._adapter.step_function(getattr(self.model, self._method))(data)
+    def _spec(self, batch: Batch) -> NestSpec:
+        spec = self.feed.spec(batch)
+        if not self._needs_sizes:
+            return spec
+        own = rows.leading(batch.data)
+        sizes = iter(rows.sizes(batch.data))
+        return rows.each(lambda leaf: rows.with_rows(leaf, (next(sizes) or 0) * batch.total // own), spec)
 
-    def trace(self, spec: NestSpec) -> Traced:
-        for known, function in self._traces:
-            if known is spec or known == spec:
-                return function
-        try:
-            function = self._trace_anew(spec)
-        except Exception as error:
-            if (size := self._batch_size_it_needs(spec)) is None:
-                raise
-            raise RerailError(
-                f"the step works only with the whole batch size of {size}, and each of {self.group.workers} workers "
-                "gets a part of a batch: take the size from the input's shape, or for a stateful RNN use one worker"
-            ) from error
-        self._traces.append((spec, function))
-        self.used = self.used or variables.captured(function)
-        return function
-
-    def _batch_size_it_needs(self, spec: NestSpec) -> int | None:
-        """The global batch's, if one process can trace the step for that size and not for this rank's."""
-
-        def traces(size: int) -> bool:
-            with contextlib.suppress(Exception):
-                TracedStep(self.model, self._method, Group(), self.seeds).trace(rows.with_rows(spec, size))
-                return True
-            return False
-
-        own, workers = rows.leaves(spec)[0].shape[0], self.group.workers
-        return own * workers if own and workers > 1 and not traces(own) and traces(own * workers) else None
-
-    def _trace_anew(self, spec: NestSpec) -> Traced:
-        """XLA cannot compile the exchange. So with several workers each op is marked, and TensorFlow compiles the runs
-        of them that lie between the exchanges."""
-        strategy, compiled = self.group.strategy, self._compiled
-        alone = compiled and self.group.workers == 1
-
-        def on_each_rank(data: Nest, numbers: tf.Tensor) -> tf.Tensor:
-            with tf.xla.experimental.jit_scope() if compiled and not alone else contextlib.nullcontext():
-                return self._on_each_rank(data, numbers, TracedSums(self.group))
-
-        def step(data: Nest, numbers: tf.Tensor) -> tf.Tensor:
-            states = [it.thread_state for it in adapters.loaded()]
-            return strategy.run(variables.with_thread_state(on_each_rank, states), (data, numbers))
-
-        # Code that creates variables on the way, such as a loss scale, acts otherwise once they exist.
-        for _ in range(2):
-            self._created.clear()
-            traceable = functions.whole(step, compiled=alone)
-            function = traceable.get_concrete_function(spec, NUMBERS)
-            if not self._created:
-                break
-        return function
+    def _split(self, function: Traced, multiples: tuple[int, ...]) -> split.SplitStep:
+        if (function, multiples) not in self._splits:
+            self._splits[function, multiples] = split.SplitStep(split.plan(function, self.group.workers, multiples))
+        return self._splits[function, multiples]

@@ -25,7 +25,7 @@ class OwnLoopWatch:
         self._run = run
         self._updates = 0
         self._seen: dict[int, int] = {}
-        """The fingerprints of a few small variables, by id."""
+        """The checksums of a few small variables, by id."""
 
     def start(self) -> None:
         own_updates.watch(self._is_wanted, self._note_gradients)
@@ -35,7 +35,7 @@ class OwnLoopWatch:
 
     def _note_gradients(self, sources: list[AnyVariable]) -> None:
         smallest = sorted(map(variables.local, sources), key=lambda it: it.shape.num_elements() or 0)[:_COMPARED]
-        now = dict(zip(map(id, smallest), map(tensors.fingerprint, tensors.read(smallest)), strict=True))
+        now = dict(zip(map(id, smallest), map(tensors.checksum, smallest), strict=True))
         self._updates += any(self._seen.get(key, value) != value for key, value in now.items())
         self._seen |= now
         if self._updates == _UPDATES:

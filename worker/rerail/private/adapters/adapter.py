@@ -4,14 +4,14 @@ import abc
 import collections
 import contextlib
 import random
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
-from typing import Any, Literal, TypeAlias
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from rerail.aliases import AnyVariable, Callback, Layer, Logs, Metric, Model, Nest, Optimizer
+from rerail.aliases import AnyVariable, Callback, Layer, Logs, Model, Nest, Optimizer
 from rerail.private import variables
 from rerail.private.patches.replacement import Replacement
 
@@ -19,14 +19,10 @@ Gradients: TypeAlias = list[tf.Tensor | None]
 Apply: TypeAlias = Callable[[Gradients], object]
 InterceptApply: TypeAlias = Callable[[Optimizer, Gradients, Apply], object]
 """Is given a function that applies gradients as the optimizer would have."""
-Reduction: TypeAlias = Literal["mean", "sum", "none"]
-InterceptLoss: TypeAlias = Callable[[tf.Tensor, tf.Tensor, Reduction, tf.Tensor | None], tf.Tensor]
-"""Is given a loss, the values that it was reduced from, how, and what a mean is over if not those values."""
-Moments: TypeAlias = tuple[tf.Tensor, tf.Tensor]
-PoolMoments: TypeAlias = Callable[[tf.Tensor, Sequence[int], bool, tf.Tensor | None], Moments]
-"""The mean and the variance over all ranks. Is given the inputs, the axes, `keepdims` and a mask."""
 Place: TypeAlias = tuple[object, str]
 """A function, as its module or class and its name."""
+
+_unmirrored: weakref.WeakValueDictionary[int, Model] = weakref.WeakValueDictionary()
 
 
 class Adapter(abc.ABC):
@@ -35,8 +31,6 @@ class Adapter(abc.ABC):
     keras: ModuleType
     name: str
     newest_tested: str
-    thread_state: threading.local
-    """Where it keeps what differs by thread, such as its global seed."""
     reading_arguments: tuple[str, ...] = ()
     """Those of `fit` and `evaluate` that say how a Sequence is read."""
 
@@ -54,12 +48,27 @@ class Adapter(abc.ABC):
         strategies = [getattr(it, "_distribution_strategy", None) for it in self.optimizers(model)]
         return any(map(variables.distributes, [self._strategy_of(model), *strategies]))
 
+    def was_mirrored(self, model: Model) -> bool:
+        return _unmirrored.get(id(model)) is model
+
+    def make_plain(self, model: Model) -> None:
+        """Makes a mirrored model an ordinary one."""
+        _unmirrored[id(model)] = model
+        self._unmirror(model)
+
+    def compilation(self, model: Model) -> object:
+        """The arguments of the last call of `compile`. It is another object after each call."""
+        return getattr(model, "_compile_config", None)
+
+    def counters(self, model: Model) -> dict[str, tf.Variable]:
+        """The variables in which Keras's loop counts the calls of `train_step` and `test_step`, by those names."""
+        return {}
+
     @abc.abstractmethod
     def _strategy_of(self, model: Model) -> tf.distribute.Strategy | None: ...
 
     @abc.abstractmethod
-    def unmirror(self, model: Model) -> None:
-        """Makes such a model an ordinary one."""
+    def _unmirror(self, model: Model) -> None: ...
 
     @abc.abstractmethod
     def variables(self, model: Model) -> list[AnyVariable]:
@@ -87,16 +96,15 @@ class Adapter(abc.ABC):
     def progress_bar(self) -> Callback: ...
 
     @abc.abstractmethod
-    def added_losses(self, layer: Layer) -> list[tf.Tensor]:
-        """The list that the layer's own `add_loss` appends to."""
-
-    @abc.abstractmethod
     def script_seed(self) -> int | None:
         """What `keras.utils.set_random_seed` was last given."""
 
     def steps(self, given: Any) -> int | None:
         """What a number of steps in a call of `fit` or `evaluate` means."""
         return given  # type: ignore[no-any-return]
+
+    def epochs(self, given: int) -> int:
+        return given
 
     def initializer_seeds(self) -> random.Random | None:
         """What unseeded layers take their seeds from, if that is not Python's global generator."""
@@ -109,16 +117,13 @@ class Adapter(abc.ABC):
     def layers(self, model: Model) -> list[Layer]:
         return list(model._flatten_layers())
 
-    def batch_norms(self, model: Model) -> list[Layer]:
-        return [it for it in self.layers(model) if isinstance(it, self.keras.layers.BatchNormalization)]
-
     def _compiled_variables(self, model: Model, *holders: str) -> list[AnyVariable]:
         """Those of the metrics that it was compiled with, which it does not list until its first step."""
         found = [vars(it) for layer in self.layers(model) for it in map(vars(layer).get, holders) if it is not None]
         held = tf.nest.flatten([list(it.values()) for it in found])
         return [it for metric in held if isinstance(metric, self.keras.metrics.Metric) for it in metric.variables]
 
-    # Its optimizers and metrics
+    # Its optimizers
 
     @property
     @abc.abstractmethod
@@ -143,9 +148,27 @@ class Adapter(abc.ABC):
     def finalize(self, model: Model) -> None:
         """What `fit` has the optimizer do after the last epoch."""
 
-    @abc.abstractmethod
-    def own_variables(self, metric: Metric) -> list[AnyVariable]:
-        """Without those of the metrics inside it."""
+    def undoer(self, optimizer: Optimizer) -> Callable[[], None]:
+        """What makes an optimizer, and the one inside it, as unbuilt as they are now."""
+        holders = filter(None, [optimizer, getattr(optimizer, "inner_optimizer", None)])
+        before = [(vars(holder), dict(vars(holder))) for holder in holders]
+        grown = [(it, len(it)) for _, attributes in before for it in attributes.values() if isinstance(it, list)]
+        filled = [(it, set(it)) for _, attributes in before for it in attributes.values() if isinstance(it, dict)]
+
+        def undo() -> None:
+            for attributes, old in before:
+                attributes.clear()
+                attributes.update(old)
+                if tracker := old.get("_tracker"):
+                    tracker.unlock()
+            for items, size in grown:
+                while len(items) > size:
+                    items.pop()
+            for table, keys in filled:
+                for key in set(table) - keys:
+                    del table[key]
+
+        return undo
 
     def optimizers(self, model: Model) -> list[Optimizer]:
         """Those that the model holds as attributes, and those inside them."""
@@ -160,29 +183,9 @@ class Adapter(abc.ABC):
                 holders.extend(vars(holder).values())
         return found
 
-    # The places in Keras that a step is changed at
-
     @abc.abstractmethod
     def applying(self, intercept: InterceptApply) -> Iterable[Replacement]:
         """An optimizer that is given gradients calls `intercept`, before any clipping or accumulation."""
-
-    @abc.abstractmethod
-    def reducing(self, intercept: InterceptLoss) -> Iterable[Replacement]:
-        """Each loss is what `intercept` makes of it, and is not scaled by the number of workers."""
-
-    @abc.abstractmethod
-    def synchronizing(self, moments: PoolMoments) -> Iterable[Replacement]:
-        """Synchronized BatchNorm takes its statistics from `moments`."""
-
-    def weighting_outputs(self, weights: list[tf.Tensor]) -> Iterable[Replacement]:
-        """Keeps the weight of one batch in a running mean at the end of `weights`, where Keras gives none itself."""
-        return ()
-
-    def mask(self, tensor: tf.Tensor) -> tf.Tensor | None:
-        return getattr(tensor, "_keras_mask", None)
-
-    def set_mask(self, tensor: tf.Tensor, mask: tf.Tensor) -> None:
-        tensor._keras_mask = mask
 
     # Files
 

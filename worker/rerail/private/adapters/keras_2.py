@@ -3,7 +3,7 @@
 import contextlib
 import math
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,29 +13,23 @@ from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager.polymorphic_function import autograph_util
 from tf_keras.src import backend
-from tf_keras.src.engine import compile_utils, training, training_utils
-from tf_keras.src.layers.normalization.batch_normalization import BatchNormalizationBase
+from tf_keras.src.engine import training, training_utils
 from tf_keras.src.mixed_precision.autocast_variable import AutoCastVariable
 from tf_keras.src.optimizers.optimizer import _BaseOptimizer
 from tf_keras.src.saving import saving_lib
 from tf_keras.src.saving.legacy import save as legacy_save
-from tf_keras.src.utils import data_utils, io_utils, losses_utils
+from tf_keras.src.utils import data_utils, io_utils
 
-from rerail.aliases import AnyVariable, Callback, Layer, Logs, Metric, Model, Nest, Optimizer
+from rerail.aliases import AnyVariable, Callback, Logs, Model, Nest, Optimizer
 from rerail.private import variables
 from rerail.private.adapters.adapter import (
     Adapter,
     Gradients,
     InterceptApply,
-    InterceptLoss,
-    Moments,
     Place,
-    PoolMoments,
     subclasses_with,
 )
-from rerail.private.patches.replacement import Replacement, replaced
-
-_MEANS = ("auto", "sum_over_batch_size")
+from rerail.private.patches.replacement import Replacement
 
 
 class Keras2(Adapter):
@@ -44,7 +38,6 @@ class Keras2(Adapter):
     keras = tf_keras
     name = "tf_keras"
     newest_tested = "2.22"
-    thread_state = backend._SEED_GENERATOR
     reading_arguments = ("max_queue_size", "workers", "use_multiprocessing")
 
     def is_compiled(self, model: Model) -> bool:
@@ -53,7 +46,7 @@ class Keras2(Adapter):
     def _strategy_of(self, model: Model) -> tf.distribute.Strategy | None:
         return model._distribution_strategy
 
-    def unmirror(self, model: Model) -> None:
+    def _unmirror(self, model: Model) -> None:
         """Layers hold TensorFlow's variables themselves, so each is turned into a plain one in place."""
         layers, optimizers = self.layers(model), self.optimizers(model)
         generators = [getattr(getattr(it, "_random_generator", None), "_generator", None) for it in layers]
@@ -104,9 +97,8 @@ class Keras2(Adapter):
     def progress_bar(self) -> Callback:
         return tf_keras.callbacks.ProgbarLogger(count_mode="steps")
 
-    def added_losses(self, layer: Layer) -> list[tf.Tensor]:
-        losses: list[tf.Tensor] = layer._eager_losses
-        return losses
+    def counters(self, model: Model) -> dict[str, tf.Variable]:
+        return {"train_step": model._train_counter, "test_step": model._test_counter}
 
     def script_seed(self) -> int | None:
         return variables.tensorflow_seed()
@@ -124,9 +116,6 @@ class Keras2(Adapter):
         """What is trained is what was trainable at `compile`, on which a GAN of two compiled models relies."""
         scope: contextlib.AbstractContextManager[None] = training_utils.RespectCompiledTrainableState(model)
         return scope
-
-    def batch_norms(self, model: Model) -> list[Layer]:
-        return [it for it in self.layers(model) if isinstance(it, BatchNormalizationBase)]
 
     @property
     def optimizer_classes(self) -> tuple[type, ...]:
@@ -149,11 +138,9 @@ class Keras2(Adapter):
                 inner.build(model.trainable_variables)
 
     def finalize(self, model: Model) -> None:
-        if isinstance(model.optimizer, _BaseOptimizer) and getattr(model.optimizer, "_built", False):
+        inner = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+        if isinstance(model.optimizer, _BaseOptimizer) and getattr(inner, "_built", False):
             model.optimizer.finalize_variable_values(model.trainable_variables)
-
-    def own_variables(self, metric: Metric) -> list[AnyVariable]:
-        return list(metric._non_trainable_weights)
 
     def applying(self, intercept: InterceptApply) -> Iterator[Replacement]:
         def intercepted(apply: Callable[..., object]) -> Callable[..., object]:
@@ -172,56 +159,6 @@ class Keras2(Adapter):
 
         for each in subclasses_with("apply_gradients", self.optimizer_classes):
             yield Replacement(each, "apply_gradients", intercepted(vars(each)["apply_gradients"]))
-
-    def reducing(self, intercept: InterceptLoss) -> Iterator[Replacement]:
-        reduce, weigh = losses_utils.compute_weighted_loss, losses_utils.apply_valid_mask
-        total = compile_utils.LossesContainer.__call__
-        counts: list[tf.Tensor] = []
-
-        def weigh_by_mask(losses: tf.Tensor, weights: tf.Tensor, mask: tf.Tensor | None, reduction: str) -> tf.Tensor:
-            weights = weigh(losses, weights, mask, reduction)
-            if mask is None or reduction not in _MEANS:
-                return weights
-            counts.append(count := tf.reduce_sum(tf.cast(mask, weights.dtype)))
-            return tf.math.multiply_no_nan(weights, tf.sign(count))  # all of one rank's rows may be masked
-
-        def intercepted(
-            losses: tf.Tensor,
-            sample_weight: tf.Tensor | None = None,
-            reduction: str = "sum_over_batch_size",
-            name: str | None = None,
-        ) -> tf.Tensor:
-            loss, count = reduce(losses, sample_weight, reduction, name), counts.pop() if counts else None
-            values = losses if tf.is_tensor(losses) else tf.convert_to_tensor(losses)
-            return intercept(
-                loss, values, "mean" if reduction in _MEANS else "sum" if reduction == "sum" else "none", count
-            )
-
-        def unscaled(*positional: object, **named: object) -> tf.Tensor:
-            with replaced(
-                [Replacement(compile_utils.tf.distribute, "get_strategy", distribute_lib._get_default_strategy)]
-            ):
-                return total(*positional, **named)
-
-        def reduction_of(loss: tf_keras.losses.Loss) -> str:
-            """Under a strategy, Keras refuses a mean outside its own step."""
-            return "sum_over_batch_size" if loss.reduction in _MEANS else str(loss.reduction)
-
-        yield Replacement(losses_utils, "apply_valid_mask", weigh_by_mask)
-        yield Replacement(losses_utils, "compute_weighted_loss", intercepted)
-        yield Replacement(compile_utils.LossesContainer, "__call__", unscaled)
-        yield Replacement(tf_keras.losses.Loss, "_get_reduction", reduction_of)
-
-    def synchronizing(self, moments: PoolMoments) -> Iterator[Replacement]:
-        def pooled(
-            layer: Layer, x: tf.Tensor, reduction_axes: Sequence[int], keep_dims: bool, mask: tf.Tensor | None = None
-        ) -> Moments:
-            mean, variance = moments(
-                tf.cast(x, "float32") if x.dtype == "float16" else x, reduction_axes, keep_dims, mask
-            )
-            return tf.cast(mean, x.dtype), tf.cast(variance, x.dtype)
-
-        yield Replacement(BatchNormalizationBase, "_sync_calculate_mean_and_var", pooled)
 
     def writers(self) -> list[Place]:
         return [(saving_lib, "save_model"), (saving_lib, "save_weights_only"), *_legacy("save_model", "save_weights")]

@@ -1,30 +1,23 @@
 """Keras 3, on its TensorFlow backend."""
 
-import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
 from keras.src import backend, export
-from keras.src.backend.common import global_state
 from keras.src.legacy.saving import legacy_h5_format
-from keras.src.losses import loss as keras_loss
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.saving import saving_api, saving_lib
-from keras.src.trainers.compile_utils import CompileLoss
 from keras.src.utils import file_utils, io_utils, rng_utils
 
-from rerail.aliases import AnyVariable, Callback, Layer, Logs, Metric, Model, Nest, Optimizer
+from rerail.aliases import AnyVariable, Callback, Logs, Model, Nest, Optimizer
 from rerail.private import variables
 from rerail.private.adapters.adapter import (
     Adapter,
     Gradients,
     InterceptApply,
-    InterceptLoss,
-    Moments,
     Place,
-    PoolMoments,
     existing,
     subclasses_with,
 )
@@ -37,7 +30,6 @@ class Keras3(Adapter):
     keras = keras
     name = "keras"
     newest_tested = "3.16"
-    thread_state = global_state.GLOBAL_STATE_TRACKER
 
     def is_compiled(self, model: Model) -> bool:
         return bool(model.compiled)
@@ -45,7 +37,7 @@ class Keras3(Adapter):
     def _strategy_of(self, model: Model) -> tf.distribute.Strategy | None:
         return model._distribute_strategy
 
-    def unmirror(self, model: Model) -> None:
+    def _unmirror(self, model: Model) -> None:
         optimizers = self.optimizers(model)
         keys = [{optimizer._var_key(v): v for v in optimizer._trainable_variables} for optimizer in optimizers]
         with variables.creating_plain():
@@ -87,9 +79,12 @@ class Keras3(Adapter):
     def progress_bar(self) -> Callback:
         return keras.callbacks.ProgbarLogger()
 
-    def added_losses(self, layer: Layer) -> list[tf.Tensor]:
-        losses: list[tf.Tensor] = layer._losses
-        return losses
+    def steps(self, given: Any) -> int | None:
+        most: int | None = getattr(keras.config, "max_steps_per_epoch", lambda: None)()
+        return min(given or most, most) if most else given
+
+    def epochs(self, given: int) -> int:
+        return min(given, getattr(keras.config, "max_epochs", lambda: None)() or given)
 
     def script_seed(self) -> int | None:
         """Older versions only hand it on to TensorFlow."""
@@ -116,9 +111,6 @@ class Keras3(Adapter):
         if isinstance(model.optimizer, BaseOptimizer) and model.optimizer.built:
             model.optimizer.finalize_variable_values(model.trainable_weights)
 
-    def own_variables(self, metric: Metric) -> list[AnyVariable]:
-        return list(metric._variables)
-
     def applying(self, intercept: InterceptApply) -> Iterator[Replacement]:
         def intercepted(apply: Callable[..., object]) -> Callable[..., object]:
             def hand_over(optimizer: Optimizer, grads: Gradients, trainable_variables: object = None) -> object:
@@ -128,64 +120,6 @@ class Keras3(Adapter):
 
         for each in subclasses_with("apply", self.optimizer_classes):
             yield Replacement(each, "apply", intercepted(vars(each)["apply"]))
-
-    def reducing(self, intercept: InterceptLoss) -> Iterator[Replacement]:
-        reduce = keras_loss.reduce_weighted_values
-
-        def intercepted(
-            values: tf.Tensor,
-            sample_weight: tf.Tensor | None = None,
-            mask: tf.Tensor | None = None,
-            reduction: str | None = "sum_over_batch_size",
-            dtype: str | None = None,
-        ) -> tf.Tensor:
-            loss = reduce(values, sample_weight, mask, reduction, dtype)
-            if reduction in (None, "none", "sum"):
-                return intercept(loss, values, "sum" if reduction == "sum" else "none", None)
-            if reduction == "mean_with_sample_weight" and sample_weight is not None:
-                return intercept(loss, values, "mean", reduce(tf.ones_like(values), sample_weight, mask, "sum", dtype))
-            return intercept(loss, values, "mean", None if mask is None else tf.reduce_sum(tf.cast(mask, loss.dtype)))
-
-        yield Replacement(keras_loss, "reduce_weighted_values", intercepted)
-        for owner, name in existing((keras_loss, f"{it}_loss_for_distribution") for it in ("scale", "unscale")):
-            yield Replacement(owner, name, lambda value: value)
-
-    def synchronizing(self, moments: PoolMoments) -> Iterator[Replacement]:
-        local_moments = keras.layers.BatchNormalization._moments
-
-        def pooled(x: tf.Tensor, axes: Sequence[int], keepdims: bool) -> Moments:
-            return moments(x, axes, keepdims, None)
-
-        def masked(layer: Layer, inputs: tf.Tensor, mask: tf.Tensor | None) -> Moments:
-            """With a mask, Keras forgets that the layer is synchronized."""
-            if mask is None or not layer.synchronized:
-                mean, variance = local_moments(layer, inputs, mask)
-                return mean, variance
-            return moments(inputs, layer._reduction_axes, False, mask)
-
-        ops = getattr(backend, "ops", backend)
-        yield Replacement(sys.modules[ops.nn.moments.__module__], "_compute_moments_sync", pooled)
-        yield Replacement(keras.layers.BatchNormalization, "_moments", masked)
-
-    def weighting_outputs(self, weights: list[tf.Tensor]) -> Iterable[Replacement]:
-        call = CompileLoss.call
-
-        def call_with_rows(loss: CompileLoss, y_true: Nest, y_pred: Nest, sample_weight: Nest = None) -> tf.Tensor:
-            """Keras weights each output's loss by the batch's rows, but only where their number is static."""
-            first = tf.nest.flatten(y_pred)[0]
-            weights.append(tf.shape(first)[0] if first.shape.rank else weights[0])
-            try:
-                return call(loss, y_true, y_pred, sample_weight)
-            finally:
-                weights.pop()
-
-        return [Replacement(CompileLoss, "call", call_with_rows)]
-
-    def mask(self, tensor: tf.Tensor) -> tf.Tensor | None:
-        return getattr(backend, "get_keras_mask", super().mask)(tensor)
-
-    def set_mask(self, tensor: tf.Tensor, mask: tf.Tensor) -> None:
-        getattr(backend, "set_keras_mask", super().set_mask)(tensor, mask)
 
     def writers(self) -> list[Place]:
         always = (saving_lib, "save_model"), (saving_lib, "save_weights_only"), (legacy_h5_format, "save_model_to_hdf5")

@@ -73,12 +73,42 @@ def _summed_widely(place: int) -> Local:
     return local
 
 
+def _is_gradient_of_gather_by_rows(segments: Tensor) -> bool:
+    """That of a gather with `batch_dims`, as in a deterministic cross-entropy, gives each row a run of the segments.
+
+    It is known by the very ops with which TensorFlow adds each row's offset to the indices.
+    """
+
+    def leads(*path: tuple[str, int]) -> bool:
+        tensor = segments
+        for op, place in path:
+            if tensor.node.op != op or place >= len(tensor.node.inputs):
+                return False
+            tensor = tensor.node.inputs[place]
+        return True
+
+    offsets = ("Reshape", 0), ("AddV2", 1)
+    return (
+        "gradient" in segments.node.name
+        and leads(*offsets, ("Reshape", 0), ("Mul", 0), ("Range", 0))
+        and leads(*offsets, ("Reshape", 1), ("ConcatV2", 0), ("Tile", 0))
+    )
+
+
+def _own_segments(part: Slice, node: Node, cut: Cut) -> Sequence[Tensor]:
+    (first, count), segments = part.span(node.output.shape[0]), part.input(1)
+    own = part.build.op("Sub", segments, part.build.cast(first, segments.dtype))
+    return [part.build.op(node.op, part.input(0), own, count)]
+
+
 @rule("UnsortedSegmentSum")
 def _segment_sum(node: Node) -> Ways | None:
     data, segments, count = node.inputs
     if (counts := values.elements(count)) is None:
         return None
     shape = [*counts, *data.shape[segments.rank :]]
+    if _is_gradient_of_gather_by_rows(segments) and (indices := segments.node.inputs[0].dims):
+        return Ways([shape], [Cut({0: 0, 1: 0}, [0], indices[:1])], _own_segments)
     axes = range(segments.rank) if _is_worth_summing(shape, data) else []
     cuts = [Cut({0: axis, 1: axis}, [Combine.SUM]) for axis in axes]
     cuts += [Cut({0: axis}, [axis - segments.rank + 1]) for axis in range(segments.rank, data.rank)]

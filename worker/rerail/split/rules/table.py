@@ -20,6 +20,8 @@ class Cut:
     inputs: Mapping[int, int | Combine]
     """The layouts of the inputs, by their places. An input that is not named is whole."""
     outputs: Sequence[Layout]
+    multiples: Sequence[Size] = ()
+    """Further sizes that must be multiples of the rows."""
 
 
 class Slice(Protocol):

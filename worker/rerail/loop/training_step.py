@@ -1,0 +1,128 @@
+"""A fit's training step and the variables that it works on, which are found anew whenever Keras would trace anew."""
+
+import contextlib
+from collections.abc import Callable
+
+import keras
+import numpy as np
+
+from rerail.aliases import Json, Model
+from rerail.feeds.feed import Feed
+from rerail.feeds.rows import Batch
+from rerail.loop.run import Run
+from rerail.private import adapters, summaries, variables
+from rerail.state import discovery, tensors
+from rerail.state.script_random import ScriptRandom
+from rerail.state.variable_set import VariableSet
+from rerail.step.design import Design, Settings
+from rerail.step.kinds import step_for
+from rerail.step.repeated import RepeatedStep
+from rerail.step.step import Step
+
+
+class TrainingStep:
+    """Keras traces at the first step, after the opening hooks. A resume needs the variables before those, so this
+    traces at once, and again if the hooks have changed anything that a trace depends on."""
+
+    def __init__(
+        self, run: Run, model: Model, feed: Feed, seeds: keras.random.SeedGenerator, script_random: ScriptRandom
+    ) -> None:
+        self._run, self._model, self._feed, self._seeds = run, model, feed, seeds
+        self._adapter = adapter = adapters.of(model)
+        counter = adapter.counters(model).get("train_step")
+        self._counter = None if counter is None else variables.local(counter)
+        self._unbuild = self._build_ahead()
+        with contextlib.nullcontext() if all(it.built for it in adapter.layers(model)) else script_random.building():
+            self.step = self._traced(feed.example)
+        if run.session.is_understudy:
+            self.step.optimize_ahead()
+        self.design = Design(model)
+        self.design.traced["train_step"] = {}
+        run.session.wait_until_begun()
+        self.variables = self._found()
+
+    def follow_hooks(self, batch: Batch, *, before_first_step: bool) -> bool:
+        """Returns whether the step, and so its variables, are new. Every rank must call this."""
+        stale = self._model.train_function is not self._function
+        if before_first_step and self.step.traced:
+            own = [stale or self._is_stale(self.design.changes()), self.design.changes(with_globals=False)]
+            stales, changes = zip(*self._run.group.gather(own), strict=True)
+            if stale := any(stales):
+                self.design.restore_settings(changes[0])  # a callback of rank 0's alone may have made them
+        if stale:
+            self.design.note_compilation()
+            self._trace_again(self.design.changes(), lambda: batch, may_rebuild=before_first_step)
+        return stale
+
+    def follow_record(self, record: Json) -> bool:
+        """Makes the model and the step what they were in the session that saved `record`, whatever hooks have run.
+
+        Returns as `follow_hooks` does.
+        """
+        design, record = self.design, record or {"settings": {}, "traced": {}, "compiled": None}
+        renewed = design.compile_as(record["compiled"]) or self._model.train_function is not self._function
+        design.restore_settings(record["settings"])
+        wanted = record["traced"].get("train_step", {})
+        if stale := any(self._run.group.gather(renewed or bool(self.step.traced and self._is_stale(wanted)))):
+            with design.as_traced(wanted):
+                self._trace_again(wanted, self._feed.example, may_rebuild=True)
+        design.restore_traced({**record["traced"], "train_step": wanted})
+        return stale
+
+    def note_count(self, steps: int) -> None:
+        """The stage has made so many."""
+        if (counter := self._counter) is not None:
+            tensors.assign([counter], [np.array(steps)])
+
+    def repeated(self) -> RepeatedStep | None:
+        """The step, if it can be made several times with no Python between."""
+        counts = any(use.variable is self._counter for use in self.step.used)
+        return self.step if isinstance(self.step, RepeatedStep) and not counts else None
+
+    def _is_stale(self, wanted: Settings) -> bool:
+        return wanted != self.design.traced["train_step"] or summaries.writer() is not self._writer
+
+    def _trace_again(self, settings: Settings, example: Callable[[], Batch], *, may_rebuild: bool) -> None:
+        if may_rebuild and self._unbuild():
+            self._unbuild = self._build_ahead()
+        self.step, self.design.traced["train_step"] = self._traced(example), settings
+        self.variables = self._found()
+
+    def _traced(self, example: Callable[[], Batch]) -> Step:
+        run, model = self._run, self._model
+        per_replica = run.session.settings.per_replica
+        step = step_for(model, "train_step", self._feed, run.group, self._seeds, per_replica=per_replica)
+        if model.run_eagerly and run.group.workers > 1:
+            run.session.wait_until_begun()  # not within the trial, whose effects are undone
+        model.make_train_function()  # which traces nothing, and tells whether a callback asks for a new one
+        self._function, self._writer = model.train_function, summaries.writer()
+        step.prepare(example)
+        return step
+
+    def _found(self) -> VariableSet:
+        entries = discovery.of_fit(
+            self._model, self.step.own.optimizers, self.step.used, self._seeds.state, self._run.tracked
+        )
+        return VariableSet(entries, self._run.group, in_fit=True)
+
+    def _build_ahead(self) -> Callable[[], bool]:
+        """Saves tracing the step twice, where it is plain what the first trace would build.
+
+        Returns what undoes that if a hook has thawed more variables, for which Keras would have built the optimizer.
+        """
+        variables.global_seed()
+        model, adapter, optimizer = self._model, self._adapter, self._model.optimizer
+        usual = type(model).train_step is adapter.keras.Model.train_step and all(
+            it.built for it in adapter.layers(model)
+        )
+        if not (usual and optimizer and model.trainable_variables) or adapter.is_built(optimizer):
+            return lambda: False
+        undo, built_for = adapter.undoer(optimizer), set(map(id, model.trainable_variables))
+        adapter.build_optimizer(model)
+
+        def unbuild() -> bool:
+            if thawed := model.optimizer is optimizer and not built_for.issuperset(map(id, model.trainable_variables)):
+                undo()
+            return thawed
+
+        return unbuild
