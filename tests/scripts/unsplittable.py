@@ -374,7 +374,8 @@ def a_callback_that_freezes_a_layer_and_later_compiles_again():
                 self.model.make_train_function()
 
         def on_train_batch_end(self, batch, logs):
-            logs["of_the_batch_alone"] = 1.0
+            if not keras.__version__.startswith("3.4."):  # which lets it through to the epoch's logs
+                logs["of_the_batch_alone"] = 1.0
 
     return classifier(), {**ARRAYS, "callbacks": [Changing()], "validation_data": (X, Y)}
 

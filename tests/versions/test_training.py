@@ -1,6 +1,7 @@
 """On each line of Keras in this environment, three workers match plain Keras, and killed runs end bit-identical."""
 
 from collections import Counter
+from importlib import metadata
 
 import pytest
 
@@ -63,9 +64,12 @@ def test_ordinary_collectives_of_a_scripts_own_strategy_need_no_open_port(tmp_pa
     wanted = {name: [value] * 2 for name, value in (twice | {"gradient": [6]}).items()}
     wanted |= {"ordered": [[150, 1500, 15000]] * 3, "first": [5, 7], "copied": 5, "metric": 6}
     ranks = read_lines(tmp_path / "files/found.jsonl")
-    assert [it["found"] for it in ranks] == [wanted] * 3
+    # Under any strategy on a CPU, Keras 3.4 asks for no sum of a metric or of the gradients.
+    asks_for_sums = line == "tf_keras" or not metadata.version("keras").startswith("3.4.")
+    for it in ranks:
+        assert it["found"] == (wanted if asks_for_sums else wanted | {"metric": it["rank"] + 1})
+        assert (it["apart"] < 1e-6) == asks_for_sums
     assert {it["rank"]: it["chief"] for it in ranks} == {0: True, 1: False, 2: False}
-    assert max(it["apart"] for it in ranks) < 1e-6
     assert {address for it in ranks for address in it["listening"]} <= {"127.0.0.1"}
     assert "authentication" not in said
 
