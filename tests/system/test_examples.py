@@ -33,13 +33,15 @@ def test_fashion_mnist_passes_88_percent_while_it_is_killed(tmp_path):
 @pytest.mark.parametrize(
     ("name", "notes"),
     [
-        ("digits.py", []),
-        ("custom_loop.py", ["the update of a hand-written loop is not compared between one worker and two"]),
-        long("fashion_mnist.py", []),
+        ("digits.py", ["with 1 round of exchange"]),
+        ("custom_loop.py", []),
+        long("fashion_mnist.py", ["with 4 rounds of exchange"]),
     ],
 )
 def test_check_finds_nothing(name, notes):
-    assert rerail("check", "--json", EXAMPLES / name).json() == {"passed": True, "findings": [], "notes": notes}
+    result = rerail("check", "--json", EXAMPLES / name).json()
+    assert (result["passed"], result["findings"]) == (True, [])
+    assert [it.rpartition(", ")[2] for it in result["notes"]] == notes
 
 
 def test_a_drill_of_the_hand_written_loop():

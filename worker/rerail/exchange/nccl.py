@@ -31,9 +31,15 @@ class NcclSums:
     def _traced(self, terms: list[tf.Tensor]) -> list[tf.Tensor]:
         # TensorFlow would take a new key for each run of a sum, which costs a round trip to rank 0 and is never freed.
         key = _LASTING_KEYS + zlib.crc32(repr([term.shape for term in terms]).encode()) % _LASTING_KEYS
-        strategy = self._group.strategy
+
+        def total() -> list[tf.Tensor]:
+            placed = list(map(tf.identity, terms))  # an argument has no device
+            return list(tf.distribute.get_replica_context().all_reduce("SUM", placed))
+
+        with tf.init_scope():
+            strategy = self._group.strategy
         with replaced([collective_keys.instance_keys(lambda: key)]):
-            return list(strategy.run(lambda: tf.distribute.get_replica_context().all_reduce("SUM", terms)))
+            return list(strategy.run(total))
 
 
 def _is_large(term: object) -> bool:
