@@ -97,7 +97,8 @@ def compare(function, batch, counts=COUNTS, *, steps=1, tolerance=2e-5, step=Non
         expected = outcome(function, lambda: function(tensors(batch)), steps)
         found = outcome(function, lambda: step(shares(batch, counts), counts, exchange)[0], steps)
     assert_close(found, expected, tolerance)
-    assert exchange.rounds == [[transfer.layout for transfer in transfers] for transfers in step.plan.rounds] * steps
+    planned = [{transfer.layout for transfer in transfers} for transfers in step.plan.rounds]
+    assert list(map(set, exchange.rounds)) == planned * steps
     return step.plan
 
 

@@ -97,6 +97,17 @@ def test_votes_are_summed_once_for_each_worker_in_the_last_round():
     assert [(int(rows), int(tally[0])) for rows, tally in results] == [(ROWS, 2)] * 2
 
 
+def test_many_small_sums_travel_as_one_tensor():
+    def function(rows):
+        sums = [tf.reduce_sum(tf.tile(tf.sin(rows * count), [1, count]), 0) for count in range(20)]
+        return sums, tf.reduce_sum(rows), tf.reduce_max(rows), tf.reduce_sum(tf.tile(rows, [1, 40_000]), 0)
+
+    batch = normal(ROWS, 2)
+    step = split.SplitStep(compare(trace(function, batch), batch))
+    step(shares(batch, COUNTS), COUNTS, exchange := Recorder())
+    assert list(map(len, exchange.rounds)) == [3]
+
+
 def test_with_one_slice_the_plan_is_the_function():
     function = trace(convolutional().train_step, IMAGES)
     assert compare(function, IMAGES, (ROWS,), tolerance=0).program is None

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from rerail.private import graph_protos
 from rerail.private.functions import Traced
-from rerail.split import batches, control_flow, costs, inference, reading, sizes
+from rerail.split import batches, control_flow, costs, inference, packing, reading, sizes
 from rerail.split.costs import Sized, Transfer
 from rerail.split.graph import Graph, Layout, Tensor, argument
 from rerail.split.layouts import RESULTS, Chooser
@@ -71,14 +71,21 @@ def plan(function: Traced, slices: int, multiples: Sequence[int] | None = None) 
     lowering, graph = _lowered(inference.infer(traced, setting), layouts, setting, counts)
     stages = schedule(graph, [tensor for tensor in graph.arguments if tensor.node.per_slice])
 
+    rounds: list[list[Transfer]] = []
+    packed: list[Phase | Exchanges] = []
+    for stage in stages:
+        if isinstance(stage, Exchanges):
+            rounds.append(list(costs.transfers(stage, lowering)))
+        packed += packing.packed(stage, rounds[-1]) if isinstance(stage, Exchanges) else [stage]
+
     early, captured = costs.written_early(stages), function.captured_inputs
     handles = zip(graph.arguments[len(graph.arguments) - len(captured) :], captured, strict=True)
     return Plan(
         function,
         slices,
         setting.rows if isinstance(setting.rows, int) else None,
-        Program(parts, graph.arguments, counts, stages, graph.results, setting.compiled),
-        [list(costs.transfers(stage, lowering)) for stage in stages if isinstance(stage, Exchanges)],
+        Program(parts, graph.arguments, counts, packed, graph.results, setting.compiled),
+        rounds,
         list(costs.whole_work(graph, lowering)),
         [handle for tensor, handle in handles if tensor in early],
     )

@@ -53,7 +53,7 @@ class SplitStep:
             raise ValueError(f"a worker needs some of the {self.plan.slices} slices, and was given {sorted(shares)}")
         if (program := self.plan.program) is None:
             return self.plan.function(tf.nest.map_structure(_as_tensor, shares[0])), extra
-        values, rounds, left = self._arguments(program, shares, counts), iter(self.plan.rounds), len(self.plan.rounds)
+        values, left = self._arguments(program, shares, counts), len(self.plan.rounds)
         for place, stage in enumerate(program.stages):
             if isinstance(stage, Phase):
                 try:
@@ -63,14 +63,13 @@ class SplitStep:
                     raise
             else:
                 left -= 1
-                layouts = [transfer.layout for transfer in next(rounds)]
-                summed = _run_round(stage, layouts, values, exchange, None if left else extra)
+                summed = _run_round(stage, values, exchange, None if left else extra)
                 extra = extra if left else summed
             for tensor in self._last_uses.get(place, ()):
                 for own in values.values():
                     del own[tensor]  # A variable whose value is still held would be copied when it is written.
         if extra is not None and not self.plan.rounds:
-            extra = _run_round(Exchanges([]), [], values, exchange, extra)
+            extra = _run_round(Exchanges([]), values, exchange, extra)
         return self._packed([values[min(shares)][tensor] for tensor in program.results]), extra
 
     def optimize_ahead(self) -> None:
@@ -138,13 +137,11 @@ def _run_phase(phase: Phase, function: graph_protos.Registered, values: Values) 
             receiver.update(zip(graph.results, results, strict=True))
 
 
-def _run_round(
-    stage: Exchanges, layouts: list[int | Combine], values: Values, exchange: Exchange, extra: np.ndarray | None
-) -> np.ndarray | None:
+def _run_round(stage: Exchanges, values: Values, exchange: Exchange, extra: np.ndarray | None) -> np.ndarray | None:
     """Returns the sum of `extra`, which counts as a term of the worker's first slice."""
     requests = [
         Request(layout, {number: own[node.inputs[0]] for number, own in values.items()})
-        for node, layout in zip(stage.nodes, layouts, strict=True)
+        for node, layout in zip(stage.nodes, stage.layouts, strict=True)
     ]
     if extra is not None:
         requests.append(Request(Combine.SUM, dict.fromkeys(values, np.zeros_like(extra)) | {min(values): extra}))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from rerail.split.graph import EXCHANGE, Graph, Node, Tensor
+from rerail.split.graph import EXCHANGE, Combine, Graph, Node, Tensor
 from rerail.split.rules.table import DRAWS, HEAVY
 
 _TURNS = 1 << 20
@@ -36,6 +36,8 @@ class Exchanges:
     """Those that travel together."""
 
     nodes: Sequence[Node]
+    layouts: Sequence[int | Combine] = ()
+    """Those of what the nodes make whole, once the round is packed."""
 
 
 def schedule(graph: Graph, rows: Iterable[Tensor]) -> list[Phase | Exchanges]:
