@@ -17,6 +17,12 @@ from rerail_controller.policies import (
 )
 from rerail_controller.status import Status
 
+_ROUTINE = {
+    *("step", "total_steps", "progress", "loss", "checkpoint"),
+    *("seconds", "step_seconds", "update_time", "sessions", "members"),
+}
+"""The fields of a status that change all the time."""
+
 
 def decide(job: Job, observed: Observed, now: datetime) -> Actions:
     turn = Turn(job, observed, now, observed.status.model_copy(deep=True))
@@ -82,7 +88,5 @@ def _can_wait(stored: Status, new: Status, interval: timedelta) -> bool:
     """Whether the two differ only in progress, which is not worth a write each time."""
     if not (stored.update_time and new.update_time) or new.update_time - stored.update_time >= interval:
         return False
-    routine = {"step", "total_steps", "progress", "loss", "checkpoint", "seconds", "update_time", "sessions", "members"}
-    routine.add("step_seconds")
-    facts = [(it.model_dump(exclude=routine), it.checkpoint is None) for it in (stored, new)]
+    facts = [(it.model_dump(exclude=_ROUTINE), it.checkpoint is None) for it in (stored, new)]
     return facts[0] == facts[1]

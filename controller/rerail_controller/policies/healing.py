@@ -11,7 +11,7 @@ UNHEALED = "NotHealed"
 _LOSSES = ("Killed", "Frozen", "OutOfMemory", "PodDeleted", "PodFailed", "NodeLost", "PeerLost")
 _DISTRUSTED = {
     "ScriptFailed": "the script had raised",
-    "Diverged": "the workers held different values",
+    health.DIVERGED: "the workers held different values",
     "Hung": "a rank had hung",
     "ExitedEarly": "a rank had left the script",
 }

@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from rerail import split
-from rerail.aliases import Input, Leaf, Model, Nest
+from rerail.aliases import Input, Model, Nest
 from rerail.checks import contents, overlaps, row_order, samples
 from rerail.checks.findings import FATAL, Finding
 from rerail.checks.samples import Sample
@@ -103,7 +103,7 @@ class Examination:
         if sample.labels and not any(it.kind in FATAL for it in faults):
             # A model that only its own train_step can call has no outputs to compare the labels with.
             with contextlib.suppress(NotImplementedError, TypeError, ValueError):
-                outputs = model(rows.each(_tensor, keras.utils.unpack_x_y_sample_weight(sample.first)[0]))
+                outputs = model(rows.as_tensors(keras.utils.unpack_x_y_sample_weight(sample.first)[0]))
                 yield from contents.label_faults(sample, model, rows.leaves(outputs))
 
     def _shards(self, function: Input, whole: Sample) -> Iterator[Finding]:
@@ -125,7 +125,3 @@ def _plan(model: Model, batch: Nest) -> Iterator[str]:
         except (TypeError, ValueError):  # it needs to know its rows
             traced = traces.of(rows.with_rows(spec, rows.count(batch)))
         yield from costs.summary(split.plan(traced, 2), rows.count(batch))
-
-
-def _tensor(leaf: Leaf) -> Leaf:
-    return leaf if tf.is_tensor(leaf) else tf.constant(leaf)
