@@ -51,6 +51,7 @@ def test_a_callbacks_change_counts_as_in_keras_also_after_a_resume(restart, tmp_
                     change(self.model)
 
             def on_train_batch_end(self, batch, logs=None):
+                steps.append((self.number, batch))
                 if (self.number, batch) == stop_at:
                     raise Stop
 
@@ -64,11 +65,14 @@ def test_a_callbacks_change_counts_as_in_keras_also_after_a_resume(restart, tmp_
         history = fit(model, X, X, callbacks=[Changing()], **options).history
         return [*history["loss"], *history["val_loss"], *np.concatenate([it.ravel() for it in model.get_weights()])]
 
+    steps = []
     wanted = trained(library.fit)
     assert wanted == pytest.approx(trained(keras.Model.fit), abs=1e-5)
     with pytest.raises(Stop):
         trained(library.fit, tmp_path, stop_at=(2, 3))
+    steps.clear()
     assert trained(library.fit, tmp_path) == wanted
+    assert (2, 0) <= steps[0] <= (2, 2)  # the last checkpoint, or the one before if that was in flight
 
 
 def test_a_summary_in_a_layer_reaches_tensorboard_once_and_covers_all_rows(tmp_path):
