@@ -10,7 +10,7 @@ from rerail.agent.ports import Ports
 from rerail.exchange import collectives, parcels
 from rerail.exchange.group import Group
 from rerail.exchange.peer_loss import PeerLost
-from rerail.healing.membership import catching_up
+from rerail.exchange.membership import catching_up
 
 
 class Mender:

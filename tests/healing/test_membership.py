@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from rerail.healing.membership import ApartError, Membership, catching_up
+from rerail.exchange.membership import ApartError, Membership, catching_up
 from rerail.protocol import Assignment
 
 

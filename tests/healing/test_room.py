@@ -2,7 +2,7 @@
 
 import pytest
 
-from rerail.healing import room
+from rerail.recovery import room
 from rerail.session import cgroups
 
 V2 = {"memory.stat": "anon 100\nfile 700\nshmem 20\n"}

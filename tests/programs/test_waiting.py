@@ -5,7 +5,7 @@ import types
 import pytest
 
 from rerail.loop import progress
-from rerail.loop.cursor import Cursor
+from rerail.session.cursor import Cursor
 from rerail.session.agent_line import AgentLine
 
 BUSY = (0.01, 0.0)

@@ -4,7 +4,7 @@ from rerail.aliases import Json
 from rerail.checkpoint.reader import SavedStage
 from rerail.feeds import summaries
 from rerail.feeds.feed import Feed
-from rerail.healing.live_stage import LiveStage
+from rerail.recovery.live_stage import LiveStage
 from rerail.loop.run import Run
 from rerail.rundir.records import Call
 from rerail.state.data_state import DataState

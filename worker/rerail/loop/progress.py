@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rerail.aliases import Logs
 from rerail.checkpoint.checkpointer import Checkpointer
-from rerail.loop.cursor import Cursor
+from rerail.session.cursor import Cursor
 from rerail.session.agent_line import AgentLine
 from rerail.step.logs import scalars
 

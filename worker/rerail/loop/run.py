@@ -19,10 +19,10 @@ from rerail.exchange.group import Group
 from rerail.exchange.notes import Notes
 from rerail.frameworks import adapters, variables
 from rerail.frameworks.replacement import Replacement, replaced
-from rerail.healing.arrival import Arrival
-from rerail.healing.healer import Healer
-from rerail.healing.live_stage import LiveStage
-from rerail.loop.cursor import Cursor
+from rerail.recovery.arrival import Arrival
+from rerail.exchange.healer import Healer
+from rerail.recovery.live_stage import LiveStage
+from rerail.session.cursor import Cursor
 from rerail.outside.course import Course
 from rerail.outside.patches import file_patches
 from rerail.protocol import Exit, session_number

@@ -15,10 +15,10 @@ from rerail.feeds.feed import Feed
 from rerail.feeds.position import Position
 from rerail.feeds.rows import Batch
 from rerail.feeds.source import STATE_LIMIT
-from rerail.healing.live_stage import LiveStage
+from rerail.recovery.live_stage import LiveStage
 from rerail.loop import data_edits
 from rerail.loop.comparison import Comparison
-from rerail.loop.handover import Handover
+from rerail.recovery.handover import Handover
 from rerail.loop.placement import Placement
 from rerail.loop.progress import ProgressReporter, StepTime
 from rerail.loop.run import Run

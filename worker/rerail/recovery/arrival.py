@@ -6,8 +6,8 @@ from collections.abc import Callable
 from rerail.checkpoint.reader import SavedStage
 from rerail.checkpoint.stored import StoredCheckpoint
 from rerail.errors import DamagedError
-from rerail.healing.healer import Healer
-from rerail.healing.live_stage import LiveStage
+from rerail.exchange.healer import Healer
+from rerail.recovery.live_stage import LiveStage
 from rerail.messages import Ready
 from rerail.outside.course import Course
 from rerail.rundir.directory import RunDirectory

@@ -11,10 +11,10 @@ from rerail.exchange import parcels
 from rerail.exchange.ballot import Tally
 from rerail.feeds.feed import Feed
 from rerail.feeds.rows import Batch
-from rerail.healing import live_stage
-from rerail.healing.healer import Healer
-from rerail.healing.live_stage import LiveStage
-from rerail.healing.room import Room
+from rerail.recovery import live_stage
+from rerail.exchange.healer import Healer
+from rerail.recovery.live_stage import LiveStage
+from rerail.recovery.room import Room
 from rerail.loop.run import Run
 from rerail.protocol import OUTSIDE_A_FIT
 from rerail.rundir.records import Manifest

@@ -9,8 +9,8 @@ from rerail.exchange.group import Group
 from rerail.exchange.links import Links, OutOfStepError
 from rerail.exchange.notes import Notes
 from rerail.exchange.peer_loss import PeerLost
-from rerail.healing import membership
-from rerail.healing.membership import Membership
+from rerail.exchange import membership
+from rerail.exchange.membership import Membership
 from rerail.messages import Ended, Healed, Stranded
 from rerail.protocol import OUTSIDE_A_FIT, Assignment, Exit
 from rerail.session.identity import Session
