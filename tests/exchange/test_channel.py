@@ -10,31 +10,24 @@ from rerail.agent.ports import Ports
 from rerail.exchange import collectives, parcels
 from rerail.exchange.group import Group
 from rerail.exchange.peer_loss import PeerLost
-from rerail.exchange.membership import catching_up
+from rerail.messages import Heal, Launch, Stranded
+from rerail.protocol import Assignment, Settings
+from rerail.session.identity import Session
 
 
-class Mender:
-    def __init__(self, group, peers, survivors):
-        self.group, self.peers, self.survivors, self.is_regrouped = group, peers, survivors, False
-        group.channel.mender = self
-
-    def mend(self, lost):
-        channel = self.group.channel
-        channel.links.discard()
-        channel.links = self.group.links_to(self.peers, self.survivors)
-        counts = [parcels.unpack(it) for it in collectives.gather(channel.links, parcels.pack(channel.count))]
-        furthest, behind = catching_up(counts)
-        for seat in behind if channel.links.seat == furthest else ():
-            parcels.send(channel.links, seat, channel.last)
-        if channel.links.seat in behind:
-            channel.given = parcels.receive(channel.links, furthest)
-        self.is_regrouped = True
-
-    def settle(self):
-        if was_regrouped := self.is_regrouped:
-            self.is_regrouped = False
-            self.group.change_members(self.survivors)
-        return was_regrouped
+def healing_group(rank, peers):
+    assignment = Assignment(session="0001-aaaaaa", rank=rank, peers=tuple(peers))
+    launch = Launch(
+        settings=Settings(directory=""),
+        assignment=assignment,
+        secret="shared",
+        backend_is_set=False,
+        scratch="",
+        temporary="",
+    )
+    group = Group.of(session := Session(launch))
+    group.healer.set_obstacle(None)
+    return group, session
 
 
 def rounds(group, name):
@@ -42,16 +35,22 @@ def rounds(group, name):
 
 
 @pytest.mark.parametrize("workers", [3, 12])
-def test_a_collective_that_one_survivor_has_completed_counts_for_all(workers):
+def test_a_collective_that_one_survivor_has_completed_counts_for_all(workers, monkeypatch):
     """The last rank's part of the second gather reaches rank 1 alone."""
     ports = [Ports() for _ in range(2 * workers)]
     for it in ports:
         it.address = f"127.0.0.1:{it.offered}"
     old, new = ([it.address for it in ports[start::2]] for start in (0, 1))
-    *survivors, lost = (Group(rank, old, secret="shared") for rank in range(workers))
+    *survivors, (lost, _) = (healing_group(rank, old) for rank in range(workers))
+    monkeypatch.setenv("RERAIL_SESSION", "")
 
-    def survive(group):
-        Mender(group, new, range(lost.rank))
+    def survive(group, session):
+        def order_healing(message):
+            if isinstance(message, Stranded):
+                healing = {"peers": tuple(new), "survivors": tuple(range(lost.rank)), "absent": (lost.rank,)}
+                session.line.orders.add(Heal(assignment=session.assignment.but(session="0002-bbbbbb", **healing)))
+
+        session.line.send = order_healing
         return rounds(group, "old")
 
     def die():
@@ -62,11 +61,11 @@ def test_a_collective_that_one_survivor_has_completed_counts_for_all(workers):
         lost.channel.links.close()
 
     with ThreadPoolExecutor(workers) as pool:
-        futures = [*(pool.submit(survive, it) for it in survivors), pool.submit(die)]
+        futures = [*(pool.submit(survive, *survivor) for survivor in survivors), pool.submit(die)]
         *results, _ = [it.result(60) for it in futures]
     assert all(it == results[0] for it in results)
     assert [it[-1] for it in results[0]] == ["first", "second", f"old{lost.rank - 1}-2"]
-    assert {it.changes for it in survivors} == {1}
+    assert {group.changes for group, _ in survivors} == {1}
 
 
 def test_without_healing_a_loss_is_raised():

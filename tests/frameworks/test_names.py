@@ -20,7 +20,7 @@ PLACES = """
     exchange/collective_keys.py exchange/collective_server.py exchange/host_calls.py exchange/linked_strategies.py
     feeds/epoch_hooks.py feeds/tfdata
     frameworks
-    healing/room.py
+    recovery/room.py
     loop/summaries.py
     objects/own_checkpoints.py
     outside/patches

@@ -5,8 +5,8 @@ import types
 import pytest
 
 from rerail.loop import progress
-from rerail.session.cursor import Cursor
 from rerail.session.agent_line import AgentLine
+from rerail.session.cursor import Cursor
 
 BUSY = (0.01, 0.0)
 

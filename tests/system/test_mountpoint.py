@@ -8,7 +8,6 @@ import pytest
 from rerail.agent.logs import Log
 from rerail.errors import RerailError
 from rerail.exchange.group import Group
-from rerail.exchange.notes import Notes
 from rerail.outside.course import Course
 from rerail.outside.record import Record
 from rerail.outside.sites import Site
@@ -76,7 +75,7 @@ def begun(directory, number):
     session, group = Session(), Group()
     session.begin_alone(f"000{number}-aaaaaa", str(directory))
     session.run_id, session.line.catching_up = "run", True
-    (course := Course(session, group, Notes(group))).begin(directory, [])
+    (course := Course(session, group)).begin(directory, [])
     return course
 
 

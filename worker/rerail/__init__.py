@@ -15,9 +15,8 @@ if TYPE_CHECKING:
     from rerail.loop.batches import batches
     from rerail.loop.callbacks import on_rank_zero
     from rerail.loop.evaluate import evaluate
-    from rerail.loop.export import export
     from rerail.loop.fit import fit
-    from rerail.loop.run import rank_zero_first, run_id, strategy, track
+    from rerail.loop.public import export, rank_zero_first, run_id, strategy, track
     from rerail.session.identity import directory, num_workers, rank
 
 __all__ = [
@@ -44,16 +43,16 @@ _HOMES = {
     "batches": "loop.batches",
     "directory": "session.identity",
     "evaluate": "loop.evaluate",
-    "export": "loop.export",
+    "export": "loop.public",
     "fit": "loop.fit",
     "load_weights": "inspection.models",
     "num_workers": "session.identity",
     "on_rank_zero": "loop.callbacks",
     "rank": "session.identity",
-    "rank_zero_first": "loop.run",
-    "run_id": "loop.run",
-    "strategy": "loop.run",
-    "track": "loop.run",
+    "rank_zero_first": "loop.public",
+    "run_id": "loop.public",
+    "strategy": "loop.public",
+    "track": "loop.public",
 }
 
 names_used: set[str] = set()

@@ -44,11 +44,11 @@ class _Verdict(Typed):
     """The manifest that rank 0 has just read is not there."""
 
 
-def join(session: Session, directory: RunDirectory, group: Group, code: str, *, take_over: bool) -> Joined:
+def join(session: Session, directory: RunDirectory, group: Group, code: str) -> Joined:
     """Rank 0 also writes the session's record, with `code` as the script's hash."""
     verifier = _Verifier(session, directory, group)
     if group.rank == 0:
-        record = _lead(session, directory, verifier.propose, code, take_over)
+        record = _lead(session, directory, verifier.propose, code)
         word = group.from_rank_zero({"joined": session.id, "recovers": _recovers(directory, record)})
     else:
         while "verify" in (word := group.from_rank_zero(None)):
@@ -71,13 +71,13 @@ def _recovers(directory: RunDirectory, now: SessionRecord) -> bool:
     return False
 
 
-def record_healing(session: Session, directory: RunDirectory, code: str, *, take_over: bool) -> None:
+def record_healing(session: Session, directory: RunDirectory, code: str) -> None:
     """On rank 0. The session descends from the newest checkpoint, which only a later restart will read and verify."""
-    _lead(session, directory, directory.manifest, code, take_over)
+    _lead(session, directory, directory.manifest, code)
 
 
 def _lead(
-    session: Session, directory: RunDirectory, verify: Callable[[CheckpointName], object], code: str, take_over: bool
+    session: Session, directory: RunDirectory, verify: Callable[[CheckpointName], object], code: str
 ) -> SessionRecord:
     number = session_number(session.id)
     acknowledged = CheckpointName.parse(session.assignment.acknowledged if session.assignment else None)
@@ -98,7 +98,7 @@ def _lead(
         args=tuple(sys.argv[1:]),
         code=code,
         versions={"tensorflow": tf.__version__, **{adapter.name: adapter.version for adapter in adapters.loaded()}},
-        take_over=take_over,
+        take_over=session.takes_over,
     )
     directory.write_session(record)
 
@@ -110,7 +110,7 @@ def _lead(
     for damage in origin.damage:
         session.announce("CheckpointDamaged", f"{damage}: falling back to step {step}")
     for edit in plan.session_edits(head, record) if head and origin.checkpoint else []:
-        session.announce("Edited", edit)
+        session.announce_or_give_up("Edited", edit)
     if not head and not directory.owns_pointer():
         message = f"{directory}/{POINTER} is not rerail's and stays, so tf.train.latest_checkpoint will miss this run"
         session.announce("NameTaken", message)

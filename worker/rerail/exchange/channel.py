@@ -1,12 +1,12 @@
-"""A rank's way through the group's collectives, also across the loss of another rank."""
+"""A rank's way through the group's collectives, which goes on over new links after the loss of another rank."""
 
-from collections.abc import Callable
-from typing import Protocol
+import contextlib
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from rerail.exchange import collectives, membership, parcels
 from rerail.exchange.links import Links
-from rerail.exchange.peer_loss import PeerLost
 
 Results = list[np.ndarray]
 
@@ -15,43 +15,48 @@ class Regrouped(Exception):
     """The group has other members than a collective was prepared for. All of them get this at the same collective."""
 
 
-class Mender(Protocol):
-    """What a channel asks of a run that heals."""
-
-    def mend(self, lost: PeerLost) -> None:
-        """Returns once the survivors have new links, or raises `lost`."""
-
-    def settle(self) -> bool:
-        """Makes the survivors the group's members if they are not yet, and says whether it did."""
-
-
 class Channel:
     """No rank completes a collective before all have entered it. So survivors are at most one collective apart, and
     one that is behind takes the results of that one from another. The members change before the next."""
 
     def __init__(self, links: Links) -> None:
         self.links = links
-        self.mender: Mender | None = None
         self.count = 0
         """The collectives that this rank has completed."""
-        self.last: Results = []
-        self.given: Results | None = None
-        """The results of the collective that has just failed, if another survivor has completed it."""
         self.busy = False
+        self._last: Results = []
+        self._given: Results | None = None
 
-    def run(self, collective: Callable[[Links], Results], *, heals: bool = True) -> Results:
-        mender, self.busy = self.mender if heals else None, True
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        self.busy = True
         try:
-            while (results := self.given) is None:
-                if mender and mender.settle():
-                    raise Regrouped
-                try:
-                    self.given = collective(self.links)
-                except PeerLost as lost:
-                    if not mender:
-                        raise
-                    mender.mend(lost)
+            yield
         finally:
             self.busy = False
-        self.count, self.last, self.given = self.count + 1, results if mender else [], None
+
+    @property
+    def has_caught_up(self) -> bool:
+        """Whether another survivor has given this one the results of the collective that has just failed."""
+        return self._given is not None
+
+    def run(self, collective: Callable[[Links], Results], *, keep: bool) -> Results:
+        """With `keep`, the results stay at hand for a survivor that turns out to be behind."""
+        results = collective(self.links) if self._given is None else self._given
+        self.count, self._last, self._given = self.count + 1, results if keep else [], None
         return results
+
+    def relink(self, links: Links, count: int | None = None) -> None:
+        """A newcomer gives the others' `count`."""
+        self.links.discard()
+        self.links, self.count = links, self.count if count is None else count
+
+    def catch_up(self) -> None:
+        """Every survivor calls this first on its new links. Raises `ApartError` if they cannot be brought level."""
+        links = self.links
+        counts = [parcels.unpack(count) for count in collectives.gather(links, parcels.pack(self.count))]
+        furthest, behind = membership.catching_up(counts)
+        for seat in behind if links.seat == furthest else ():
+            parcels.send(links, seat, self._last)
+        if links.seat in behind:
+            self._given = parcels.receive(links, furthest)

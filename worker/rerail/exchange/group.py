@@ -4,8 +4,8 @@ import contextlib
 import functools
 import json
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Self, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -17,12 +17,16 @@ from rerail.exchange import collective_keys, collectives, host_calls, parcels
 from rerail.exchange.ballot import Ballot, Tally
 from rerail.exchange.buffers import Buffers
 from rerail.exchange.channel import Channel, Regrouped, Results
+from rerail.exchange.healer import Healer
 from rerail.exchange.links import Links
-from rerail.exchange.peer_loss import peer_loss_behind
+from rerail.exchange.notes import Notes
+from rerail.exchange.peer_loss import PeerLost, peer_loss_behind
 from rerail.frameworks.replacement import replaced
+from rerail.session.identity import Session
 from rerail.split.slices import Portion
 from rerail.typed import Typed
 
+T = TypeVar("T")
 Record = TypeVar("Record", bound=Typed)
 
 _STRATEGY_KEYS = 1000
@@ -51,38 +55,52 @@ class Group:
         `waiting` is entered around each wait for the other ranks, which must prove that they hold `secret` too.
         With `nccl`, that sums a split step's large tensors.
         """
-        self._rank, self.size, self.waiting, self.nccl, self._secret = rank, len(peers) or 1, waiting, nccl, secret
+        self._rank, self.size, self.waiting, self.nccl = rank, len(peers) or 1, waiting, nccl
         self.slices = slices or self.size
-        self.alone = callable(rank)
-        """Whether this is a newcomer that has not joined."""
-        self.channel = Channel(Links() if self.alone or not peers else self.links_to(peers, range(self.size)))
-        self.members: Sequence[int] = ()
+        links = Links() if callable(rank) or not peers else Links.between(peers, range(self.size), rank, secret)
+        self.channel = Channel(links)
+        self.notes = Notes(self.channel)
+        self.healer: Healer | None = None
         self.changes = 0
         """How often the members have changed. It grows at the same place on all of them."""
-        self._deal(() if self.alone else range(self.size))
-        self.on_work_by_rank: Callable[[str], None] = lambda _: None
+        self._deal(() if callable(rank) else range(self.size))
         self._step_error: Exception | None = None
         self.seconds = 0.0
         """How long this rank has been in collectives."""
+
+    @classmethod
+    def of(cls, session: Session) -> Self:
+        """A trainer's group, which heals if the run's settings allow that."""
+        group = cls(
+            (lambda: session.rank) if session.is_newcomer else session.rank,
+            session.assignment.peers if session.assignment else (),
+            session.line.waiting_for_peers,
+            secret=session.secret,
+            nccl=session.settings.exchange == "nccl",
+            slices=session.slices,
+        )
+        if group.size > 1 and session.settings.heal:
+            group.healer = Healer(session, group.channel, group.notes, group.members)
+            session.line.orders.pass_healings_to(group.healer.hear)
+        elif group.size > 1:
+            session.line.report(no_healing="healing is off")
+        if group.nccl:
+            group.rule_out_healing("NCCL cannot take in a new rank")
+        return group
 
     @property
     def rank(self) -> int:
         return self._rank() if callable(self._rank) else self._rank
 
     @property
+    def alone(self) -> bool:
+        """Whether this is a newcomer that has not joined."""
+        return not self.members
+
+    @property
     def leads(self) -> bool:
         """Whether this is rank 0, and has joined."""
         return not self.alone and self.rank == 0
-
-    def links_to(self, peers: Sequence[str], ranks: Sequence[int], *, port: int = 1) -> Links:
-        """Between these ranks, on the `port`-th port after each one's in `peers`."""
-        addresses = [peers[rank].rpartition(":") for rank in ranks]
-        places = [(host.strip("[]"), int(first) + port) for host, _, first in addresses]
-        return Links(places, ranks.index(self.rank), self._secret, ranks)
-
-    def change_members(self, ranks: Sequence[int]) -> None:
-        self.alone, self.changes = False, self.changes + 1
-        self._deal(ranks)
 
     def cut_into(self, slices: int | None) -> None:
         """For a process that learns of its run only at its first `fit`."""
@@ -99,14 +117,67 @@ class Group:
         if self.slices != self.size:
             raise RerailError(f"{reason}, so the run cannot have {self.slices} slices on {self.size} workers")
 
+    def require_all(self, reason: str) -> None:
+        """From now on no rank can stand in for another."""
+        if self.healer:
+            self.healer.require_all(reason)
+
+    def rule_out_healing(self, reason: str) -> None:
+        """From now on any loss means a restart."""
+        if self.healer:
+            self.healer.rule_out(reason)
+
     def make(self, collective: Callable[[Links], Results], *, heals: bool = True) -> Results:
         """Raises `Regrouped` if the members have changed."""
+
+        def attempt() -> Results:
+            if heals and not self.channel.has_caught_up and self._settle():
+                raise Regrouped
+            return self.channel.run(collective, keep=heals and bool(self.healer))
+
         started = time.monotonic()
         try:
-            with self.waiting():
-                return self.channel.run(collective, heals=heals)
+            return self.mending(attempt, heals=heals)
         finally:
             self.seconds += time.monotonic() - started
+
+    def mending(self, action: Callable[[], T], *, heals: bool = True) -> T:
+        """Runs an action that uses the links. If a rank is lost meanwhile, it runs again on the survivors' new ones."""
+        with self.waiting(), self.channel.in_use():
+            while True:
+                try:
+                    return action()
+                except PeerLost as lost:
+                    if not (heals and self.healer):
+                        raise
+                    self.healer.mend(lost)
+
+    def awaits_newcomers(self) -> bool:
+        """At the start of a step: whether the survivors must now `take_in` newcomers."""
+        self._settle()
+        return bool(self.healer and self.healer.state.phase == "awaiting")
+
+    def take_in(self, parcel: Mapping[str, object] | None) -> None:
+        """Every survivor calls this. The first gives the `parcel` with its state."""
+        assert self.healer
+        if self.healer.hand_over(parcel):
+            self._change_members(self.healer.state.members)
+
+    def take_place(self) -> None:
+        """Makes a newcomer a member."""
+        assert self.healer
+        self.healer.take_place()
+        self._change_members(self.healer.state.members)
+
+    def _settle(self) -> bool:
+        if not (self.healer and self.healer.settle()):
+            return False
+        self._change_members(self.healer.state.members)
+        return True
+
+    def _change_members(self, ranks: Sequence[int]) -> None:
+        self.changes += 1
+        self._deal(ranks)
 
     def _with_any_members(self, collective: Callable[[Links], Results]) -> Results:
         while True:

@@ -1,16 +1,15 @@
-"""One trainer's part in healings: linking up with the other survivors, handing the state over, or taking it."""
+"""Getting a trainer new links after the loss of a rank: first to the other survivors, and then to the newcomers."""
 
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from rerail.exchange import collectives, parcels
-from rerail.exchange.group import Group
+from rerail.exchange import collectives, membership, parcels
+from rerail.exchange.channel import Channel
 from rerail.exchange.links import Links, OutOfStepError
+from rerail.exchange.membership import Membership
 from rerail.exchange.notes import Notes
 from rerail.exchange.peer_loss import PeerLost
-from rerail.exchange import membership
-from rerail.exchange.membership import Membership
 from rerail.messages import Ended, Healed, Stranded
 from rerail.protocol import OUTSIDE_A_FIT, Assignment, Exit
 from rerail.session.identity import Session
@@ -20,25 +19,24 @@ _OF_SURVIVORS, _OF_ALL = 0, 1
 
 
 class Healer:
-    """It exists only where healing is switched on and there are several ranks."""
+    """Carries out the controller's orders to heal, and tells the controller what would prevent one.
 
-    def __init__(self, session: Session, group: Group, notes: Notes, step: Callable[[], int]) -> None:
-        """`step` gives the run's."""
-        self._session, self._group, self._channel, self._notes, self._step = session, group, group.channel, notes, step
-        self.state = Membership("ahead" if group.alone else "steady", tuple(group.members))
+    It exists only where healing is switched on and there are several ranks. `Group` follows its `state.members`.
+    """
+
+    def __init__(self, session: Session, channel: Channel, notes: Notes, members: Sequence[int]) -> None:
+        """A newcomer has no `members` yet."""
+        self._session, self._channel, self._notes = session, channel, notes
+        self.state = Membership("steady" if members else "ahead", tuple(members))
         self._changed = threading.Condition()
         self._lasting_obstacle: str | None = None
         self._obstacle: str | None = OUTSIDE_A_FIT
+        self._obstacle_to_waiting: str | None = None
         self._waits_because = ""
-        self.on_settled: Callable[[], None] = lambda: None
         self._healed_at: int | None = None
         """The step at which the state was handed over, until the new group has made it."""
         self._arrival = (Links(), 0, 0)
         """A newcomer's links, and the others' counts of collectives and of calls."""
-        self._channel.mender, group.on_work_by_rank = self, self.rule_out
-        session.line.orders.on_healing = self._hear
-        if session.settings.exchange == "nccl":
-            self.rule_out("NCCL cannot take in a new rank")
 
     def report(self, **facts: object) -> None:
         line = self._session.line
@@ -51,28 +49,30 @@ class Healer:
         self._obstacle = reason
         self.report()
 
+    def set_obstacle_to_waiting(self, reason: str | None) -> None:
+        """Why a loss that the survivors cannot stand in for would mean a restart just now."""
+        self._obstacle_to_waiting = reason
+        if reason and self.state.must_wait:
+            self._session.give_up(reason)
+
     def rule_out(self, reason: str) -> None:
         """Any loss means a restart, for the rest of this process's life."""
-        if len(self.state.members) < self._group.size:
-            self.give_up(reason)
+        if len(self.state.members) < self._session.workers:
+            self._session.give_up(reason)
         self._lasting_obstacle = self._lasting_obstacle or reason
         self.report()
 
     def require_all(self, reason: str) -> None:
         """From now on no rank can stand in for another."""
-        session = self.state.session or self._session.assignment
-        is_waited_for = self.state.phase == "ahead" and session and not (session.ranked or session.joins)
-        if len(self.state.members) < self._group.size and not (is_waited_for or self.state.must_wait):
-            self.give_up(f"{reason}, and a rank was absent")
+        assignment = self.state.session or self._session.assignment
+        is_waited_for = self.state.phase == "ahead" and assignment and not (assignment.ranked or assignment.joins)
+        if len(self.state.members) < self._session.workers and not (is_waited_for or self.state.must_wait):
+            self._session.give_up(f"{reason}, and a rank was absent")
         if not self._waits_because:
             self._waits_because = reason
             self.report()
 
-    def give_up(self, reason: str) -> NoReturn:
-        """Ends the healing, in favour of a restart from a checkpoint."""
-        self._session.line.end(Exit(kind="unhealed", message=reason))
-
-    def _hear(self, assignment: Assignment) -> None:
+    def hear(self, assignment: Assignment) -> None:
         """On the thread that hears of a new session. It frees a rank that waits for one that does not answer."""
         with self._changed:
             self.state = self.state.order(assignment)
@@ -82,11 +82,8 @@ class Healer:
                     self._session.line.send(Ended(exit=Exit(kind="unhealed", message=reason)))
             self._changed.notify()
 
-    def _move(self, transition: Callable[[Membership], Membership]) -> None:
-        with self._changed:
-            self.state = transition(self.state)
-
     def mend(self, lost: PeerLost) -> None:
+        """Returns once the survivors have new links, or raises `lost` if there is an obstacle."""
         while not (self._lasting_obstacle or self._obstacle):
             if not self.state.ordered:
                 self._session.line.send(Stranded(session=self._session.id, message=str(lost)))
@@ -104,108 +101,96 @@ class Healer:
             self.mend(PeerLost(ConnectionError("the members are about to change")))
 
     def _regroup(self) -> None:
-        channel, line = self._channel, self._session.line
-        activity = line.progress.activity
         with self._changed:
             self.state = self.state.strand()
-            channel.links.close()
+            self._channel.links.close()
             self._changed.wait_for(lambda: self.state.ordered)
             self.state = self.state.take_order()
-            session = self._carried_out()
-            self._session.move_to(session)
-            links = self._relink(session, session.survivors, _OF_SURVIVORS)
-        line.report(activity="restoring")  # by which the controller knows that it has come
-        try:
-            counts = [parcels.unpack(each) for each in collectives.gather(links, parcels.pack(channel.count))]
-            furthest, behind = membership.catching_up(counts)
-            for seat in behind if links.seat == furthest else ():
-                parcels.send(links, seat, channel.last)
-            if links.seat in behind:
-                channel.given = parcels.receive(links, furthest)
-            self._notes.follow_links()
-        except (membership.ApartError, OutOfStepError):
-            self.give_up("the survivors stand too far apart")
-        finally:
-            line.report(activity=activity)
+            self._session.move_to(assignment := self._assignment())
+            self._relink(assignment.survivors, _OF_SURVIVORS)
+        with self._session.line.busy_with("restoring"):  # by which the controller knows that this rank has come
+            try:
+                self._channel.catch_up()
+                self._notes.follow_links()
+            except (membership.ApartError, OutOfStepError):
+                self._session.give_up("the survivors stand too far apart")
         self._move(Membership.regroup)
-        if not session.newcomers:
-            self._tell_healed(self._step())
-
-    def _carried_out(self) -> Assignment:
-        assert self.state.session
-        return self.state.session
-
-    def _relink(self, session: Assignment, ranks: Sequence[int], port: int) -> Links:
-        self._channel.links.discard()
-        links = self._channel.links = self._group.links_to(session.peers, ranks, port=port)
-        if self.state.ordered:  # it has been overtaken meanwhile
-            links.close()
-        return links
+        if not assignment.newcomers:
+            self._tell_healed(self._session.cursor.step)
 
     def settle(self) -> bool:
+        """Makes the survivors the members, if they have new links and are not yet. Returns whether it did."""
         if self.state.phase != "regrouped":
             return False
         self._move(Membership.settle)
-        self._group.change_members(self.state.members)
-        self.on_settled()
+        self.set_obstacle_to_waiting(self._obstacle_to_waiting)
         return True
 
-    def hand_over(self, parcel: Callable[[], dict[str, object]]) -> None:
-        """At the start of a step: waits for the newcomers, if there are any, and gives them the state."""
-        line, channel = self._session.line, self._channel
-        while self.settle() or self.state.phase == "awaiting":
-            if self.state.phase != "awaiting":
-                continue
-            activity = line.progress.activity
-            line.report(activity="restoring")
+    def hand_over(self, parcel: Mapping[str, object] | None) -> bool:
+        """Waits for the newcomers, and sends them `parcel` if this rank has one. Returns False after another loss."""
+        line, channel, assignment = self._session.line, self._channel, self._assignment()
+        with line.busy_with("restoring"):
             try:
-                with self._group.waiting():
-                    links, session = self._meet()
-                    sent = self._group.seat == 0 and parcel() | {"count": channel.count, "calls": line.progress.calls}
-                    for rank in session.newcomers if sent else ():
-                        parcels.send(links, session.present.index(rank), sent)
+                with line.waiting_for_peers():
+                    self._relink(assignment.present, _OF_ALL)
+                    collectives.gather(channel.links, parcels.pack(None))
+                    for rank in assignment.newcomers if parcel else ():
+                        sent = [parcel, channel.count, line.progress.calls]
+                        parcels.send(channel.links, assignment.present.index(rank), sent)
             except PeerLost as lost:
                 self.mend(lost)
-            else:
-                self._take_place()
-            line.report(activity=activity)
-
-    def _meet(self) -> tuple[Links, Assignment]:
-        with self._changed:
-            session = self._carried_out()
-            links = self._relink(session, session.present, _OF_ALL)
-        collectives.gather(links, parcels.pack(None))
-        return links, session
-
-    def _take_place(self) -> None:
-        self._move(Membership.hand_over)
-        self._group.change_members(self.state.members)
-        self._notes.follow_links(tell_again=False)
-        self._healed_at = self._step()
+                return False
+        self._complete()
+        return True
 
     def arrive(self) -> dict[str, Any]:
-        """A newcomer waits for its session, and for a survivor's state. It stays alone until `take_place`."""
+        """A newcomer waits for its session, and for a survivor's parcel. It stays alone until `take_place`."""
         self._session.wait_until_begun()
         self.state = Membership("ahead", (), self._session.assignment)
-        alone = self._channel.links
-        self._channel.links = Links()
-        links, session = self._meet()
-        sent: dict[str, Any] = parcels.receive(links, session.present.index(session.survivors[0]))
-        self._arrival, self._channel.links = (links, sent["count"], sent["calls"]), alone
-        return sent
+        assignment = self._assignment()
+        links = self._links(assignment.present, _OF_ALL)
+        collectives.gather(links, parcels.pack(None))
+        parcel, count, calls = parcels.receive(links, assignment.present.index(assignment.survivors[0]))
+        self._arrival = links, count, calls
+        return dict(parcel)
 
     def take_place(self) -> None:
         """A newcomer has restored all, and makes the step that the others are in."""
-        self._channel.links, self._channel.count, calls = self._arrival
+        links, count, calls = self._arrival
+        self._channel.relink(links, count)
         self._session.line.report(calls=calls)
-        self._take_place()
+        self._complete()
 
     def note_step(self) -> None:
         if self._healed_at is not None:
             self._tell_healed(self._healed_at)
+
+    def _complete(self) -> None:
+        self._move(Membership.hand_over)
+        self._notes.follow_links(tell_again=False)
+        self._healed_at = self._session.cursor.step
 
     def _tell_healed(self, step: int) -> None:
         self._healed_at = None
         self._session.note_healed()
         self._session.line.report(resumed_step=step, step=step)
         self._session.line.send(Healed(session=self._session.id))
+
+    def _move(self, transition: Callable[[Membership], Membership]) -> None:
+        with self._changed:
+            self.state = transition(self.state)
+
+    def _assignment(self) -> Assignment:
+        """That of the session which this rank is carrying out."""
+        assert self.state.session
+        return self.state.session
+
+    def _links(self, ranks: Sequence[int], port: int) -> Links:
+        return Links.between(self._assignment().peers, ranks, self._session.rank, self._session.secret, port=port)
+
+    def _relink(self, ranks: Sequence[int], port: int) -> None:
+        with self._changed:
+            self._channel.links.close()  # its port may be needed again
+            self._channel.relink(self._links(ranks, port))
+            if self.state.ordered:  # a newer session has overtaken this one
+                self._channel.links.close()

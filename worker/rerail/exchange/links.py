@@ -62,6 +62,13 @@ class Links:
             family = socket.AF_INET6 if ":" in addresses[seat][0] else socket.AF_INET
             self._listener = socket.create_server(addresses[seat], family=family, backlog=max(self.workers, 128))
 
+    @classmethod
+    def between(cls, peers: Sequence[str], ranks: Sequence[int], rank: int, secret: str, *, port: int = 1) -> Self:
+        """Those of `rank` to the other `ranks`, on the `port`-th port after each one's in `peers`."""
+        addresses = [peers[other].rpartition(":") for other in ranks]
+        places = [(host.strip("[]"), int(first) + port) for host, _, first in addresses]
+        return cls(places, ranks.index(rank), secret, ranks)
+
     @property
     def is_connected(self) -> bool:
         return self._listener is None

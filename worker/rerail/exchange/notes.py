@@ -2,24 +2,24 @@
 
 import contextlib
 import json
-from collections.abc import Callable
-from typing import TypeVar
 
 from rerail.aliases import Json
-from rerail.exchange.group import Group
+from rerail.exchange.channel import Channel
 from rerail.exchange.links import Links
 from rerail.exchange.peer_loss import PeerLost
 
-T = TypeVar("T")
 _TOLD, _WAITING, _DONE = range(3)
 
 
 class Notes:
     """Rank 0 does not wait to be heard. Another rank that wants a note waits until it comes, or until rank 0 has
-    entered the next collective. So neither side waits for ever if the two go different ways."""
+    entered the next collective. So neither side waits for ever if the two go different ways.
 
-    def __init__(self, group: Group) -> None:
-        self._group, self._channel = group, group.channel
+    `send`, `wait_for_others` and `hear` can be called again after a loss, as `Group.mending` does.
+    """
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
         self._gap = 0
         """The count of collectives after which the notes at hand were told."""
         self._told: list[bytes] = []
@@ -39,66 +39,43 @@ class Notes:
         for note in self._told if tell_again else ():
             self._send_to_others(note)
 
-    def tell(self, note: Json) -> None:
+    def add(self, note: Json) -> None:
         self._begin_gap()
-        self._told.append(encoded := self._encoded(_TOLD, len(self._told), note))
+        self._told.append(self._encoded(_TOLD, len(self._told), note))
 
-        def send(links: Links) -> None:
-            self._read_what_has_come(links)
-            self._send_to_others(encoded)
-
-        self._mending(send)
+    def send(self) -> None:
+        """Sends the note that was added last."""
+        self._read_what_has_come(self._channel.links)
+        self._send_to_others(self._told[-1])
 
     def wait_for_others(self) -> None:
         """Until each has heard all and waits for more, or is in a collective, or is done."""
         self._begin_gap()
-
-        def wait(links: Links) -> None:
-            for seat, rank in self._others(links):
-                while self._waiting.get(rank) != len(self._told) and rank not in self._done and links.read_note(seat):
-                    pass
-
-        self._mending(wait)
+        for seat, rank in self._others(links := self._channel.links):
+            while self._waiting.get(rank) != len(self._told) and rank not in self._done and links.read_note(seat):
+                pass
 
     def hear(self) -> Json:
         """The next note, or None if no more will come before the next collective."""
         self._begin_gap()
-
-        def listen(links: Links) -> Json:
-            while not self._unread and links.ranks[0] == 0 and 0 not in self._done:
-                if not links.has_message(0):
-                    links.send_note(0, self._encoded(_WAITING, self._heard, None))
-                if not links.read_note(0):
-                    break
-            return self._unread.pop(0) if self._unread else None
-
-        return self._mending(listen)
+        links = self._channel.links
+        while not self._unread and links.ranks[0] == 0 and 0 not in self._done:
+            if not links.has_message(0):
+                links.send_note(0, self._encoded(_WAITING, self._heard, None))
+            if not links.read_note(0):
+                break
+        return self._unread.pop(0) if self._unread else None
 
     def end(self, *, wait: bool) -> None:
         """With `wait`, until the others are done too or in a collective, so that closing the links loses no note."""
         links = self._channel.links
-        with contextlib.suppress(PeerLost), self._group.waiting():
+        with contextlib.suppress(PeerLost):
             peers = [pair for pair in self._others(links) if 0 in (links.seat, pair[0])]
             for seat, _ in peers if wait or links.is_connected else ():
                 links.send_note(seat, self._encoded(_DONE, 0, None))
             for seat, rank in peers if wait else ():
                 while rank not in self._done and links.read_note(seat):
                     pass
-
-    def _mending(self, action: Callable[[Links], T]) -> T:
-        channel = self._channel
-        channel.busy = True
-        try:
-            while True:
-                try:
-                    with self._group.waiting():
-                        return action(channel.links)
-                except PeerLost as lost:
-                    if not channel.mender:
-                        raise
-                    channel.mender.mend(lost)
-        finally:
-            channel.busy = False
 
     def _begin_gap(self) -> None:
         if self._gap != self._channel.count:

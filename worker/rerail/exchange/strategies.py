@@ -17,24 +17,24 @@ from rerail.exchange.sums import Collective, Sums
 OnLoss = Callable[[PeerLost], NoReturn]
 
 
-def connect(group: Group, peers: Sequence[str], rank: int, *, on_use: Callable[[], None], on_loss: OnLoss) -> None:
-    """Before the script's first line. `on_use` is called before a strategy runs or traces a sum or a gather.
+def connect(group: Group, peers: Sequence[str], rank: int, *, on_loss: OnLoss) -> None:
+    """Before the script's first line.
 
     NCCL finds its peers only through TensorFlow's server, so a group that sums by NCCL leaves all to TensorFlow.
     """
     if group.nccl and group.size > 1:
         collective_server.configure(peers, rank)
     else:
-        launcher = Launcher(group, on_use, on_loss)
+        launcher = Launcher(group, on_loss)
         linked_strategies.patch(peers, rank, launcher, launcher.from_rank_zero)
 
 
 class Launcher(Sums):
     """What a strategy calls to sum and to gather, eagerly or in a trace. Its options choose nothing here."""
 
-    def __init__(self, group: Group, on_use: Callable[[], None], on_loss: OnLoss) -> None:
+    def __init__(self, group: Group, on_loss: OnLoss) -> None:
         super().__init__(group)
-        self._on_use, self._on_loss = on_use, on_loss
+        self._on_loss = on_loss
 
     def batch_all_reduce(self, packs: list[list[tf.Tensor]], _: object = None) -> list[tf.Tensor]:
         return [summed for pack in packs for summed in self.total(pack)]
@@ -52,7 +52,7 @@ class Launcher(Sums):
         return shared
 
     def run(self, collective: Collective, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
-        self._on_use()
+        self._group.rule_out_healing("the script sums or gathers through a tf.distribute strategy")
         return self._call(lambda *own: self._group.make(lambda links: collective(links, *own), heals=False), tensors)
 
     def _call(self, function: Callable[..., list[np.ndarray]], tensors: list[tf.Tensor]) -> list[tf.Tensor]:

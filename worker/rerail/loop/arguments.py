@@ -69,5 +69,5 @@ def opened_feed(
     with contextlib.closing(source):
         if not source.same_on_all_ranks:
             group.require_a_slice_each(reason := f"each worker reads its own {name}")
-            run.require_all(reason)
+            group.require_all(reason)
         yield Feed(source, name=name, steps=steps, class_weight=class_weight, announce=session.announce)

@@ -9,8 +9,10 @@ from rerail.loop import run as runs
 from rerail.loop.arguments import opened_feed, plain
 from rerail.loop.lockstep import Lockstep
 from rerail.loop.placement import Placement
+from rerail.loop.resume import Resume
 from rerail.loop.stage import Stage
 from rerail.objects import randomness
+from rerail.rundir.records import Arguments
 from rerail.state import discovery
 from rerail.state.data_state import DataState
 from rerail.state.script_random import ScriptRandom
@@ -40,8 +42,9 @@ def batches(
             raise RerailError(f"tracked {name!r} is not built, so it cannot be restored: call its `build` first")
     with ScriptRandom() as script_random, randomness.preserved(), run.collective_call() as stack:
         run.group.require_a_slice_each(reason := "the script has a hand-written loop")
-        run.group.on_work_by_rank(reason)
-        placement = Placement(run, None, data, range(epochs))
+        run.group.rule_out_healing(reason)
+        placement = Placement(run, range(epochs))
+        placement.find(None, data)
         stack.callback(placement.close)
         data = data if inputs.makes_batches(data) else arrays.indexable(data)
         feed = stack.enter_context(
@@ -50,17 +53,18 @@ def batches(
         variables = VariableSet([*discovery.of_tracked(run.tracked), discovery.keras_seed()], run.group, in_fit=False)
         data_state = DataState(feed, holders=run.tracked.values())
         state = State(variables, run.tracked, None, data_state, script_random)
-        stage = Stage(run, state, feed, {"batch_size": batch_size, "steps_per_epoch": steps_per_epoch}, placement)
+        arguments: Arguments = {"batch_size": batch_size, "steps_per_epoch": steps_per_epoch}
+        stage = Stage(run, resume := Resume.begin(run, state, feed, arguments, placement))
         stack.callback(stage.close)
         stage.enter()
         if stage.saved:
-            stage.restore(is_last=True)
-        stage.settle_files()
+            resume.restore(is_last=True)
+        resume.settle_files()
         try:
-            yield from () if stage.resume_plan.action == "skip" else _epochs(stage, run)
+            yield from () if resume.plan.action == "skip" else _epochs(stage, run)
         except GeneratorExit:
             # A `break`, or an exception in the loop's body: they look alike from here, so nothing is saved.
-            run.left_a_loop = True
+            run.stages.note_loop_left()
             raise
         stage.finish()
 

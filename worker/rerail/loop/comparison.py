@@ -10,8 +10,9 @@ import numpy as np
 import tensorflow as tf
 
 from rerail.checkpoint.checkpointer import Checkpointer
-from rerail.loop.run import Run
+from rerail.exchange.group import Group
 from rerail.protocol import Exit
+from rerail.session.identity import Session
 from rerail.state import tensors
 from rerail.state.discovery import Entry
 from rerail.state.state import State
@@ -25,13 +26,13 @@ _ROUNDING = 1e-3
 class Comparison:
     """A `fit` keeps the ranks alike, so there a difference is a fault, and the session ends before it is saved."""
 
-    def __init__(self, run: Run, state: State, checkpointer: Checkpointer | None) -> None:
-        self._run, self._state, self._checkpointer = run, state, checkpointer
+    def __init__(self, session: Session, group: Group, state: State, checkpointer: Checkpointer | None) -> None:
+        self._session, self._group, self._state, self._checkpointer = session, group, state, checkpointer
         self._warned = False
 
     def diverged(self) -> list[str]:
         """Returns the names of those that a hand-written loop has let differ. Every rank must ask."""
-        run, variables = self._run, self._state.variables
+        variables = self._state.variables
         with self._checkpointer.timing_stall() if self._checkpointer else contextlib.nullcontext():
             found = variables.differing("shared")
         if found and variables.in_fit and self._may_round_differently():
@@ -39,13 +40,13 @@ class Comparison:
         if not (names := [entry.name for entry, _ in found]):
             return []
         listed = ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")
-        if run.healer and run.group.changes:  # the script may hold state that no snapshot has
-            run.healer.give_up(f"the workers held different values of {names[0]} after the healing")
+        if self._group.changes:  # the script may hold state that no snapshot has
+            self._session.give_up(f"the workers held different values of {names[0]} after the healing")
         if variables.in_fit:
             self._end(listed, _odd_rank(found[0][1]))
         if not self._warned:
             self._warned = True
-            run.session.announce(
+            self._session.announce(
                 "Diverged",
                 f"the workers hold different values of {listed}, so they no longer train one model: "
                 "look for code that assigns these from a worker's own rows, or on one rank",
@@ -53,25 +54,25 @@ class Comparison:
         return names
 
     def _may_round_differently(self) -> bool:
-        kept, machines = zip(*self._run.group.gather([determinism.is_kept(), _machine()]), strict=True)
+        kept, machines = zip(*self._group.gather([determinism.is_kept(), _machine()]), strict=True)
         return not all(kept) or len(set(machines)) > 1
 
     def _align_if_near(self, entry: Entry) -> bool:
         first, (own,) = self._state.variables.of_rank_zero(entry), tensors.arrays([entry.variable])
         near = entry.variable.dtype.is_floating and _is_near(own.astype("float64"), first.astype("float64"))
-        if all_near := all(self._run.group.gather(near)):
+        if all_near := all(self._group.gather(near)):
             tensors.assign([entry.variable], [first])
         return all_near
 
     def _end(self, listed: str, odd: int) -> NoReturn:
         message = (
-            f"held other values of {listed} than the other workers at step {self._run.cursor.step}: "
+            f"held other values of {listed} than the other workers at step {self._session.cursor.step}: "
             "its memory may be faulty, or the script changes them on one rank between two steps"
         )
         if self._checkpointer:
             self._checkpointer.wait_for_commit()  # of the one in flight, on which the ranks had agreed
-        is_odd = self._run.group.seat == odd
-        self._run.session.line.end(Exit(kind="diverged", message=message) if is_odd else Exit(kind="peer"))
+        is_odd = self._group.seat == odd
+        self._session.line.end(Exit(kind="diverged", message=message) if is_odd else Exit(kind="peer"))
 
 
 def _odd_rank(checksums: list[int]) -> int:

@@ -4,8 +4,8 @@ from rerail.aliases import Json
 from rerail.checkpoint.reader import SavedStage
 from rerail.feeds import summaries
 from rerail.feeds.feed import Feed
-from rerail.recovery.live_stage import LiveStage
 from rerail.loop.run import Run
+from rerail.recovery.live_stage import LiveStage
 from rerail.rundir.records import Call
 from rerail.state.data_state import DataState
 
@@ -16,12 +16,12 @@ def other_data(run: Run, data: DataState, saved: SavedStage | LiveStage | None, 
     A recovery looks at no data, since what it restores is what the run would have had without the fault.
     Every rank must ask.
     """
-    if not run.directory:
+    if not run.past.directory:
         return []
     recorded = (saved and saved.record.summaries) or {}
     # Validation follows callbacks, which may have changed what a pipeline's Python code gives.
     feeds = [feed for feed in data.feeds if feed is data.feeds[0] or not feed.source.draws_in_background]
-    if not saved or run.recovers:
+    if not saved or run.past.recovers:
         for feed in feeds:
             feed.summary = recorded.get(feed.name)
             if feed.summary is None and (not saved or feed.source.known_by == "first read"):

@@ -8,27 +8,27 @@ from collections.abc import Container, Iterator
 import keras
 
 from rerail.aliases import Model
-from rerail.exchange.ballot import Tally
 from rerail.feeds.feed import Feed
 from rerail.feeds.rows import Batch
 from rerail.frameworks import adapters
 from rerail.loop.callbacks import Callbacks
 from rerail.loop.caveats import caveats, unrestorable
+from rerail.loop.executions import Executions
 from rerail.loop.lockstep import Lockstep
 from rerail.loop.placement import Placement
+from rerail.loop.resume import Resume
 from rerail.loop.run import Run
 from rerail.loop.stage import Stage
 from rerail.loop.training_step import TrainingStep
 from rerail.loop.validation import Validation
 from rerail.objects import randomness
 from rerail.rundir.records import Arguments
-from rerail.state import tensors, upgrades
+from rerail.state import upgrades
 from rerail.state.data_state import DataState
 from rerail.state.fit_state import FitState
 from rerail.state.script_random import ScriptRandom
 from rerail.state.state import State
 from rerail.step import logs as step_logs
-from rerail.step.repeated import RepeatedStep
 
 
 class EpochLoop:
@@ -66,8 +66,8 @@ class EpochLoop:
         rates = [rate for rate in map(adapter.learning_rate_variable, step.own.optimizers) if rate is not None]
         self._rates = {f"learning_rate_{n}" if n else "learning_rate": rate for n, rate in enumerate(rates)}
         self._given_rates = {name: float(str(rate.numpy())) for name, rate in self._rates.items()}
-        self.stage = Stage(run, state, feed, {**arguments, **self._given_rates}, placement)
-        self._saved_optimizers = len(step.own.optimizers)
+        self._resume = Resume.begin(run, state, feed, {**arguments, **self._given_rates}, placement)
+        self.stage = Stage(run, self._resume)
         self._unbegun = not self.stage.saved
         self.stage.note_unrestorable(unrestorable(step))
 
@@ -75,10 +75,10 @@ class EpochLoop:
         """`validated` has the numbers, from 1, of the epochs that end with a validation."""
         stage = self.stage
         self._enter()
-        if stage.resume_plan.action == "skip":
+        if self._resume.plan.action == "skip":
             self._run.course.in_stage(stage.cursor.stage)
             self._restore(is_last=True)
-            stage.settle_files()
+            self._resume.settle_files()
         else:
             self._begin_training()
             self._train_epochs(validated)
@@ -89,7 +89,7 @@ class EpochLoop:
         stage, run = self.stage, self._run
         # Resuming a feed can reseed NumPy, so the training feed must be resumed last.
         if stage.saved and self._validation and (position := stage.saved.record.validation):
-            if stage.resume_plan.action == "skip":
+            if self._resume.plan.action == "skip":
                 self._validation.feed.pass_by(position)
             else:
                 self._validation.feed.resume(position, None)
@@ -101,8 +101,8 @@ class EpochLoop:
             self._feed.begin_call()
             # After a restart, a script that skips finished stages would draw other first weights for a new model, and
             # one that resumes by itself from its own files would make another call.
-            may_differ = run.cursor.stage or run.takes_over() or self._callbacks.saves_models
-            if stage.checkpointer and may_differ and self._model is not run.last_model:
+            may_differ = run.cursor.stage or run.session.takes_over or self._callbacks.saves_models
+            if stage.checkpointer and may_differ and self._model is not run.exporter.last_model:
                 stage.checkpointer.save_first_step()
 
     def _follow_hooks(self, batch: Batch) -> None:
@@ -118,15 +118,15 @@ class EpochLoop:
     def _follow_new_step(self) -> None:
         self.stage.note_unrestorable(unrestorable(self._training.step))
         self.stage.state.follow(self._training.variables)
-        self._saved_optimizers = len(self._training.step.own.optimizers)
 
     @contextlib.contextmanager
     def _in_hooks(self, name: str) -> Iterator[None]:
-        """`name` tells this call of the hooks from the stage's others."""
+        """`name` tells this call of the hooks from the stage's others. Without one, it counts as before the stage."""
         started, course, cursor = time.monotonic(), self._run.course, self._run.cursor
-        course.in_stage(cursor.stage, f" {name} {cursor.epoch} {cursor.step}") if name else course.before_stage(
-            cursor.stage
-        )
+        if name:
+            course.in_stage(cursor.stage, f" {name} {cursor.epoch} {cursor.step}")
+        else:
+            course.before_stage(cursor.stage)
         yield
         course.flush()
         self.stage.progress.callback_seconds += time.monotonic() - started
@@ -141,12 +141,12 @@ class EpochLoop:
         assert self.stage.saved
         if self._training.follow_record(self.stage.saved.record.design):
             self._follow_new_step()
-        self.stage.restore(is_last=is_last)
-        for name in self.stage.resume_plan.edited & self._rates.keys():
+        self._resume.restore(is_last=is_last)
+        for name in self._resume.plan.edited & self._rates.keys():
             self._rates[name].assign(self._given_rates[name])
 
     def _begin_training(self) -> None:
-        if self.stage.resume_plan.action == "repeat":
+        if self._resume.plan.action == "repeat":
             self._callbacks.leave_out_writers()
         self._model.stop_training = False
         self._training.note_count(self.stage.steps_made)
@@ -156,7 +156,7 @@ class EpochLoop:
             self._restore(is_last=saved.manifest.finished)
         if not saved or saved.manifest.finished or not self.stage.remaining_epochs():
             self._run.course.in_stage(self._run.cursor.stage)
-            self.stage.settle_files()
+            self._resume.settle_files()
 
     def _train_epochs(self, validated: Container[int]) -> None:
         stage, model = self.stage, self._model
@@ -182,46 +182,33 @@ class EpochLoop:
         self._callbacks.states.note_opened()
         if resumed:
             self._restore(is_last=True)  # the checkpoint holds on_epoch_begin's effects, which must not count twice
-            self.stage.settle_files()
+            self._resume.settle_files()
         else:
             self._follow_rank_zero()
         self.stage.begin_epoch()
 
     def _train_epoch(self) -> bool:
-        """Returns whether there was any data.
-
-        Where the step can be repeated in one call, an execution's batches are held back for that, after one that votes.
-        """
-        callbacks, model, every = self._callbacks, self._model, self._adapter.steps_per_execution(self._model)
-        repeated = None
-        index, tally, holding = self._feed.batch - 1, Tally(), False
-        held: list[Batch] = []
+        """Returns whether there was any data. Keras calls the batch hooks around each *execution* of several steps."""
+        model, every = self._model, self._adapter.steps_per_execution(self._model)
+        lockstep = Lockstep(self._feed, self._run.group, self.stage, trains=True)
+        executions, index = Executions(lockstep, self.stage, self._training, self._fit_state), self._feed.batch - 1
         is_joining = self.stage.is_joining  # the others have called the hooks that come before that step
-        for batch in (lockstep := Lockstep(self._feed, self._run.group, self.stage, trains=True)):
+        for batch in lockstep:
             index = self._feed.batch - 1
             begins, ends = index % every == 0, (index + 1) % every == 0
             stopping = begins and bool(model.stop_training)
             if begins and not (stopping or is_joining):
                 with self._in_hooks("batch begin"):
-                    callbacks.call_for_batch("on_train_batch_begin", index, {})
+                    self._callbacks.call_for_batch("on_train_batch_begin", index, {})
             is_joining = False
             self._follow_hooks(batch)
-            repeated = self._training.repeated() if every > 1 else None
-            if repeated and holding:
-                held.append(batch)
-                if ends or repeated.has_enough(held) or lockstep.checkpoint_follows(len(held)):
-                    self._make_held_steps(lockstep, repeated, held)
-                    held, holding = [], False
-            else:
-                tally = self._make_step(lockstep, batch, stopping=stopping)
-                holding = not (ends or tally.slow)
-            if ends and not tally.all_stop:
+            executions.add(batch, is_last=ends, stopping=stopping)
+            if ends and not executions.tally.all_stop:
                 self._end_batch(index)
-        if repeated and held:
-            self._make_held_steps(lockstep, repeated, held)
+        executions.flush()
         if self.stage.handover:
             self.stage.handover.end_steps()
-        if tally.any_stop:
+        if executions.tally.any_stop:
             model.stop_training = True
         elif (index + 1) % every:
             self._end_batch(index)
@@ -231,31 +218,6 @@ class EpochLoop:
     def _end_batch(self, index: int) -> None:
         with self._in_hooks("batch end"):
             self._callbacks.call_for_batch("on_train_batch_end", index, self._fit_state.logs)
-
-    def _make_step(self, lockstep: Lockstep, batch: Batch, *, stopping: bool) -> Tally:
-        """A rank that wants to stop learns only from this step's tally whether the others do too.
-
-        So it makes the step, and undoes it if every rank voted to stop, which leaves exactly what Keras would.
-        """
-        step = self._training.step.for_batch(batch)
-        everything = [entry.variable for entry in self._training.variables.entries] if stopping else []
-        before = tensors.read(everything)
-        result = lockstep.make(step, batch, stop=stopping)
-        if len(step.own.optimizers) > self._saved_optimizers:
-            self._saved_optimizers = len(step.own.optimizers)
-            message = "the step uses an optimizer that its first call did not, and that no checkpoint holds"
-            self.stage.note_unrestorable(f"{message}: make it an attribute of the model, and build it before fit")
-        if result.tally.all_stop:
-            tensors.assign(everything, before)
-        else:
-            self._fit_state.logs = result.logs
-        lockstep.conclude(batch, result)
-        self._training.note_count(self.stage.steps_made)
-        return result.tally
-
-    def _make_held_steps(self, lockstep: Lockstep, step: RepeatedStep, held: list[Batch]) -> None:
-        self._fit_state.logs = lockstep.without_votes(held, lambda: step.run_all(held)).logs
-        self._training.note_count(self.stage.steps_made)
 
     def _end_epoch(self, epoch: int, *, validate: bool) -> None:
         stage = self.stage

@@ -73,7 +73,7 @@ class Evaluation:
         """`stage` is the `fit` that this validates."""
         self.require_end(feed)
         if self._run.group.alone and not feed.source.same_on_all_ranks:
-            self._run.give_up(f"a new worker cannot read the others' part of the {feed.name}")
+            self._run.session.give_up(f"a new worker cannot read the others' part of the {feed.name}")
         model, counter = self.model, adapters.of(self.model).counters(self.model).get("test_step")
         model.stop_evaluating = False
         feed.begin_call()

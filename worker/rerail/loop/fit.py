@@ -55,10 +55,16 @@ def fit(
     batch_size, validation_batch_size = plain(batch_size), plain(validation_batch_size)
     steps_per_epoch, validation_steps = adapter.steps(plain(steps_per_epoch)), adapter.steps(plain(validation_steps))
     initial_epoch, epochs, script_random = plain(initial_epoch), adapter.epochs(plain(epochs)), ScriptRandom()
-    with script_random, prepared(model, "fit"), run.attempt(model), run.collective_call(defer_join=True) as stack:
+    with (
+        script_random,
+        prepared(model, "fit"),
+        run.stages.attempt(model),
+        run.collective_call(defer_join=True) as stack,
+    ):
         stack.enter_context(adapter.as_compiled(model))
         versions.check(run, model)
-        placement = Placement(run, model, (x, y), range(initial_epoch, epochs))
+        placement = Placement(run, range(initial_epoch, epochs))
+        placement.find(model, (x, y))
         stack.callback(placement.close)
         randomness.reseed(randomness.derive(run.seed, run.cursor.stage))
         data, held_out = inputs.split(inputs.pack(x, y, sample_weight), validation_split, validation_data)
@@ -96,14 +102,14 @@ def fit(
         else:
             feed.begin_call()
             _fit_no_epochs(run, hooks)
-    run.last_model, run.last_soundness = model, soundness
+    run.exporter.note_trained(model, soundness)
     return hooks.history
 
 
 def _fit_no_epochs(run: Run, callbacks: Callbacks) -> None:
     """Such a call is no stage, and is not counted as one in stored runs."""
-    run.join()
-    if any(stage >= run.cursor.stage for stage in run.manifests()):
+    run.past.join()
+    if any(stage >= run.cursor.stage for stage in run.past.manifests()):
         callbacks.leave_out_writers()
     callbacks.call("on_train_begin", {})
     callbacks.call("on_train_end", {})

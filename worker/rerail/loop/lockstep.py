@@ -48,8 +48,8 @@ class Lockstep:
     def make(self, step: Step, batch: Batch, *, stop: bool = False) -> StepResult:
         """If the members change in a step, what it has written is put back, and it is made again with their slices."""
         while True:
-            if self._handover:
-                self._handover.before_step(batch)
+            if self._trains and self._stage:
+                self._stage.take_in_newcomers(batch)
             batch = self._feed.cut_for(batch, self._group.portion)
             with contextlib.suppress(Regrouped):
                 return step(batch, self.ballot(stop=stop))
@@ -105,7 +105,7 @@ class Lockstep:
         So one that falls due at an epoch's end waits for the next epoch, after validation and callbacks.
         """
         stage, checkpointer, group = self._stage, self._checkpointer, self._group
-        if not (self._trains and stage and checkpointer) or stage.awaits_newcomers:
+        if not (self._trains and stage and checkpointer) or stage.must_wait:
             return self._read()
         due, changes = checkpointer.decide(stage.cursor.step, resizable=self._feed.resizable), group.changes
         inputs = stage.input_state() if due.checkpoint else None

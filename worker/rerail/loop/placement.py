@@ -8,7 +8,6 @@ from rerail.checkpoint.matching import find_stage
 from rerail.errors import RerailError
 from rerail.loop import calls
 from rerail.loop.run import Run
-from rerail.protocol import Exit
 from rerail.rundir.records import Call
 from rerail.session import call_site
 from rerail.typed import Typed
@@ -22,26 +21,31 @@ class _Choice(Typed):
 
 
 class Placement:
-    """A call's place among the stages. It is made before anything that is seeded by the stage's number."""
+    """A call's place among the stages. It is found before anything that is seeded by the stage's number."""
 
-    def __init__(self, run: Run, model: Model | None, data: Input, epochs: range) -> None:
-        """A newcomer or an understudy has not joined yet, so it goes by the newest checkpoint that there is now."""
+    def __init__(self, run: Run, epochs: range) -> None:
         self._run, self._from = run, run.cursor.stage
         self.epochs = epochs
         """The call's own, or the recorded ones if the script has resumed by itself."""
         self.reloaded = False
         """Whether the script has loaded a later state of the optimizer than it first called with."""
-        self._choice, self._settled = None, False
-        if not run.session.settings.directory or run.is_retry:
+        self._choice: _Choice | None = None
+        self._settled = False
+
+    def find(self, model: Model | None, data: Input) -> None:
+        """Moves the cursor. A newcomer or an understudy has not joined, so it goes by the newest checkpoint so far."""
+        run, epochs = self._run, self.epochs
+        if not run.session.settings.directory or run.stages.is_retry:
             return
         if run.group.alone or run.session.is_understudy:
-            choice = self._choose(calls.describe(model, data, epochs), recorded := run.look_at_calls())
+            choice = self._choose(calls.describe(model, data, epochs), recorded := run.past.look_at_calls())
             if not run.group.alone:
                 run.session.when_ranked(self._confirm)
         else:
-            recorded = run.recorded_calls()
+            recorded = run.past.calls()
             choice = self._agree(calls.describe(model, data, epochs) if run.group.leads else None, recorded)
-        self._choice, run.cursor.stage = choice, choice.stage
+        self._choice = choice
+        run.stages.move_to(choice.stage)
         self.epochs = range(self._as_first_called(choice, recorded).initial_epoch, epochs.stop)
 
     def _choose(self, call: Call, recorded: Sequence[Call | None]) -> _Choice:
@@ -58,9 +62,9 @@ class Placement:
         """The choice of a lone worker's understudy, now that it has joined."""
         run, guess = self._run, self._choice
         assert guess
-        choice = self._agree(guess.call, recorded := run.recorded_calls())
+        choice = self._agree(guess.call, recorded := run.past.calls())
         if choice != guess or self._as_first_called(choice, recorded).initial_epoch != self.epochs.start:
-            run.session.line.end(Exit(kind="unhealed", message="the understudy had prepared another stage"))
+            run.session.give_up("the understudy had prepared another stage")
 
     def _as_first_called(self, choice: _Choice, recorded: Sequence[Call | None]) -> Call:
         call, before = choice.call, recorded[choice.stage] if choice.stage < len(recorded) else None
@@ -71,16 +75,15 @@ class Placement:
     def settle(self) -> None:
         """Joins, takes over the records of the stages that the script has passed by, and says so."""
         run, choice = self._run, self._choice
-        run.join()
+        run.past.join()
         self._settled = True
         if not choice:
             return
-        recorded = run.recorded_calls()
+        recorded = run.past.calls()
         call = self._as_first_called(choice, recorded)
         self.reloaded = call.iterations != choice.call.iterations
-        run.shifted |= call != choice.call or choice.stage != self._from
-        run.calls |= {stage: past for stage, past in enumerate(recorded) if past and self._from <= stage < choice.stage}
-        run.calls[choice.stage] = call
+        passed = {stage: past for stage, past in enumerate(recorded) if past and self._from <= stage < choice.stage}
+        run.stages.note_calls(passed | {choice.stage: call}, shifted=call != choice.call or choice.stage != self._from)
         if choice.stage != self._from:
             self._pass_by(choice.stage)
         if call.initial_epoch != choice.call.initial_epoch:
@@ -93,14 +96,13 @@ class Placement:
     def close(self) -> None:
         """A call that has failed before it became a stage, and whose error the script may catch, passes no stage by."""
         if not self._settled:
-            self._run.cursor.stage = self._from
+            self._run.stages.move_to(self._from)
 
     def _pass_by(self, stage: int) -> None:
-        run, saved = self._run, self._run.manifests()
+        run, saved = self._run, self._run.past.manifests()
         passed = [manifest for number, manifest in sorted(saved.items()) if self._from <= number < stage]
-        run.stage_ends += [manifest.name for manifest in passed if manifest.finished]
         target = saved.get(stage)
-        run.cursor.step = (target and target.first_step) or max([run.cursor.step, *(end.step for end in passed)])
+        run.stages.pass_by(passed, target.first_step if target else None)
         names = f"stage {stage}" if stage == self._from + 1 else f"stages {self._from + 1} to {stage}"
         message = f"the script has not called {names} again, and goes on with stage {stage + 1}"
         if passed and not passed[-1].finished:
@@ -110,6 +112,6 @@ class Placement:
             )
         if not target:
             message += ", a new one, whose first weights may not be those of an undisturbed run: seed each round"
-            run.session.announce("Inexact", message)
+            run.session.announce_or_give_up("Inexact", message)
         else:
             run.session.announce("Skipped", message, warning=False)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from rerail.aliases import Logs
 from rerail.checkpoint.checkpointer import Checkpointer
-from rerail.session.cursor import Cursor
 from rerail.session.agent_line import AgentLine
+from rerail.session.cursor import Cursor
 from rerail.step.logs import scalars
 
 _REPORT_SECONDS = 0.1

@@ -27,7 +27,7 @@ def install(adapter: Adapter) -> None:
 
     def on_all_workers(model: Model) -> bool:
         """Not a call from a callback, from a child process, or of a model that Keras would refuse."""
-        if os.getpid() != trainer or run.open_calls or not (run.takes_over() and adapter.is_compiled(model)):
+        if os.getpid() != trainer or run.open_calls or not (run.session.takes_over and adapter.is_compiled(model)):
             return False
         if adapter.is_mirrored(model):
             _distributed[id(model)] = model
@@ -40,12 +40,8 @@ def install(adapter: Adapter) -> None:
                 return overrides.with_keras_arguments(fit, keras_fit.value, model, positional, named)
             message = "a fit outside the main thread runs on each worker alone, and is not checkpointed"
             run.session.announce("NotTakenOver", message)
-        run.local_fits += 1
-        try:
-            with _alone(model):
-                return keras_fit.value(model, *positional, **named)  # type: ignore[operator]
-        finally:
-            run.local_fits -= 1
+        with run.local_fit(), _alone(model):
+            return keras_fit.value(model, *positional, **named)  # type: ignore[operator]
 
     @functools.wraps(keras_evaluate.value)  # type: ignore[arg-type]
     def model_evaluate(model: Model, /, *positional: object, **named: object) -> Any:
@@ -63,7 +59,7 @@ def install(adapter: Adapter) -> None:
 def on_every_rank(in_turns: bool) -> Iterator[None]:
     """Around a library's code that every rank of a script that knows its rank must finish before any goes on."""
     run = runs.current()
-    if run.open_calls or not (run.takes_over() and run.course.knows_rank):
+    if run.open_calls or not (run.session.takes_over and run.course.knows_rank):
         yield
         return
     turn, turns = (run.group.seat, run.group.workers) if in_turns else (0, 1)

@@ -14,6 +14,7 @@ from rerail.loop import summaries
 from rerail.loop.run import Run
 from rerail.state import discovery, tensors, variable_set
 from rerail.state.script_random import ScriptRandom
+from rerail.state.snapshot import VariableSpec
 from rerail.state.variable_set import VariableSet
 from rerail.step.design import Design, Settings
 from rerail.step.kinds import step_for
@@ -34,14 +35,15 @@ class TrainingStep:
         self._counter = None if counter is None else variables.local(counter)
         self._unbuild = self._build_ahead()
         is_built = all(layer.built for layer in adapter.layers(model))
-        if not (is_built and run.will_skip() and self._finds_all_untraced()):
+        skipped = run.past.skipped_variables(run.cursor.stage)
+        if not (is_built and skipped is not None and self._finds_all_untraced(skipped)):
             with contextlib.nullcontext() if is_built else script_random.building():
                 self.step = self._traced(feed.example)
-        if run.session.is_understudy and not run.will_skip():
+        if run.session.is_understudy and skipped is None:
             self.step.optimize_ahead()
         self.design = Design(model)
         self.design.traced["train_step"] = {}
-        self.variables = self._found()
+        self._find_variables()
 
     def follow_hooks(self, batch: Batch, *, before_first_step: bool) -> bool:
         """Returns whether the step, and so its variables, are new. Every rank must call this."""
@@ -88,11 +90,11 @@ class TrainingStep:
         if may_rebuild and self._unbuild():
             self._unbuild = self._build_ahead()
         self.step, self.design.traced["train_step"] = self._traced(example), settings
-        self.variables = self._found()
+        self._find_variables()
 
-    def _finds_all_untraced(self) -> bool:
+    def _finds_all_untraced(self, saved: list[VariableSpec]) -> bool:
         """A stage that is skipped needs only its variables. Most models show them all without a trace."""
-        model, saved = self._model, self._run.saved_variables()
+        model = self._model
         if type(model).train_step is not self._adapter.keras.Model.train_step:
             return False
         with contextlib.suppress(Exception):  # the trace will raise it again, if it is the script's fault
@@ -118,8 +120,9 @@ class TrainingStep:
         step = self.step
         return discovery.of_fit(self._model, step.own.optimizers, step.used, self._seeds.state, self._run.tracked)
 
-    def _found(self) -> VariableSet:
-        return VariableSet(self._entries(), self._run.group, in_fit=True)
+    def _find_variables(self) -> None:
+        self.variables = VariableSet(self._entries(), self._run.group, in_fit=True)
+        self.saved_optimizers = len(self.step.own.optimizers)
 
     def _build_ahead(self) -> Callable[[], bool]:
         """Saves tracing the step twice, where it is plain what the first trace would build.

@@ -52,7 +52,7 @@ class WeightWatch:
     def tell(self) -> None:
         if self.since is None or self._told or not self._run.group.leads:
             return
-        session, directory, self._told = self._run.session, self._run.directory, True
+        session, directory, self._told = self._run.session, self._run.past.directory, True
         message = f"the weights are NaN or infinite from step {self.since} on"
         if directory:
             with contextlib.suppress(OSError), outages.briefly():

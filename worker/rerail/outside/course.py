@@ -8,7 +8,6 @@ from typing import NoReturn
 
 from rerail.aliases import Json
 from rerail.exchange.group import Group
-from rerail.exchange.notes import Notes
 from rerail.exchange.peer_loss import PeerLost
 from rerail.outside.dealings import Dealings
 from rerail.outside.disks import Disks
@@ -25,9 +24,9 @@ from rerail.session.identity import Session
 class Course:
     """Without a run directory there are no dealings, and its methods do nothing."""
 
-    def __init__(self, session: Session, group: Group, notes: Notes) -> None:
+    def __init__(self, session: Session, group: Group) -> None:
         self._session, self._group = session, group
-        self._relay = Relay(group, notes, self.ending_if_a_peer_is_lost)
+        self._relay = Relay(group, self.ending_if_a_peer_is_lost)
         self.dealings: Dealings | None = None
         self._horizon = self._stored_changes = 0
         self._recalled = collections.Counter[str]()

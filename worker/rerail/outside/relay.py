@@ -5,15 +5,14 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 from rerail.exchange.group import Group
-from rerail.exchange.notes import Notes
 from rerail.outside.outcomes import NOT_SHARED, Outcome
 
 
 class Relay:
     """Dealings are matched by their sites, in order. So a rank that makes one more or one less stays in step."""
 
-    def __init__(self, group: Group, notes: Notes, ending_on_loss: Callable[[], AbstractContextManager[None]]) -> None:
-        self._group, self._notes, self._ending_on_loss = group, notes, ending_on_loss
+    def __init__(self, group: Group, ending_on_loss: Callable[[], AbstractContextManager[None]]) -> None:
+        self._group, self._notes, self._ending_on_loss = group, group.notes, ending_on_loss
         self._heard = collections.defaultdict[str, list[tuple[str, Outcome]]](list)
         self._gap = 0
         self.is_over = False
@@ -31,11 +30,12 @@ class Relay:
     def wait_for_others(self) -> None:
         """So that none of them still reads what this rank is about to change."""
         with self._ending_on_loss():
-            self._notes.wait_for_others()
+            self._group.mending(self._notes.wait_for_others)
 
     def tell(self, site: str, subject: str, outcome: Outcome) -> None:
         with self._ending_on_loss():
-            self._notes.tell([site, subject, outcome])
+            self._notes.add([site, subject, outcome])
+            self._group.mending(self._notes.send)
 
     def hear(self, site: str, subject: str) -> Outcome | None:
         """None if rank 0 has not made this dealing, or has made it with another subject."""
@@ -43,7 +43,7 @@ class Relay:
             self._gap = self._group.channel.count
             self._heard.clear()
         with self._ending_on_loss():
-            while not self._heard[site] and (note := self._notes.hear()):
+            while not self._heard[site] and (note := self._group.mending(self._notes.hear)):
                 self._heard[note[0]].append((note[1], note[2]))
         if not (heard := self._heard[site]):
             return None
@@ -52,5 +52,6 @@ class Relay:
 
     def end(self, *, wait: bool) -> None:
         if self.is_open:
-            self._notes.end(wait=wait)
+            with self._group.waiting():
+                self._notes.end(wait=wait)
         self.is_over = True

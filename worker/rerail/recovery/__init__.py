@@ -1,1 +1,1 @@
-"""Going on after the loss of a rank, with the other ranks' processes and without a checkpoint."""
+"""The two ways into a run that has begun: from its checkpoints, or from the memory of a rank that has survived."""

@@ -1,15 +1,15 @@
 """A newcomer's way to the stage that the others are in. It skips the stages that they have finished."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Iterator
 
 from rerail.checkpoint.reader import SavedStage
 from rerail.checkpoint.stored import StoredCheckpoint
 from rerail.errors import DamagedError
 from rerail.exchange.healer import Healer
-from rerail.recovery.live_stage import LiveStage
 from rerail.messages import Ready
 from rerail.outside.course import Course
+from rerail.recovery.live_stage import LiveStage
 from rerail.rundir.directory import RunDirectory
 from rerail.rundir.names import CheckpointName
 from rerail.rundir.records import Manifest
@@ -50,17 +50,21 @@ class Arrival:
         """Whether the others are known to be in a later stage, so that the record has all that led there."""
         return max(self.manifests(), default=0) > stage
 
-    def stage(self, stage: int, read_ahead: Callable[[SavedStage], None]) -> SavedStage | LiveStage | None:
-        """While it waits to be taken in, it brings its input to each newest checkpoint by `read_ahead`."""
+    def wait(self, stage: int) -> Iterator[SavedStage]:
+        """Until it is to be taken in, or the others have left the stage. Yields each new checkpoint within that."""
         session, orders = self._session, self._session.line.orders
-        read: object = None
+        seen = None
         while session.is_understudy and not (self.is_behind(stage) or orders.is_assigned):
-            if (stored := self.stored.get(stage)) and stored is not read and not stored.manifest.finished:
-                with contextlib.suppress(DamagedError), (read := stored):
-                    read_ahead(SavedStage(stored, 0, stored.manifest.workers))
+            if (stored := self.stored.get(stage)) and stored is not seen and not stored.manifest.finished:
+                with contextlib.suppress(DamagedError), (seen := stored):
+                    yield SavedStage(stored, 0, stored.manifest.workers)
             session.line.send(Ready())
             orders.wait_for_assignment_up_to(_LOOK_SECONDS)
             self.look()
+
+    def stage(self, stage: int) -> SavedStage | LiveStage | None:
+        """A survivor's state if the others are in this stage, or else its checkpoint."""
+        session = self._session
         if not (self.live or self.is_behind(stage)):
             self.live = LiveStage(self._healer.arrive())
             self._find(None, self.live.manifest.earlier)

@@ -2,22 +2,22 @@
 
 import dataclasses
 import time
-from collections.abc import Callable
 
 import numpy as np
 
 from rerail.aliases import Json
 from rerail.exchange import parcels
 from rerail.exchange.ballot import Tally
+from rerail.exchange.group import Group
 from rerail.feeds.feed import Feed
 from rerail.feeds.rows import Batch
+from rerail.outside.course import Course
+from rerail.protocol import OUTSIDE_A_FIT
 from rerail.recovery import live_stage
-from rerail.exchange.healer import Healer
 from rerail.recovery.live_stage import LiveStage
 from rerail.recovery.room import Room
-from rerail.loop.run import Run
-from rerail.protocol import OUTSIDE_A_FIT
 from rerail.rundir.records import Manifest
+from rerail.session.identity import Session
 from rerail.state.callback_state import CallbackStates
 from rerail.state.snapshot import InputState
 from rerail.state.state import State
@@ -29,15 +29,15 @@ _BETWEEN_EPOCHS = "the loss came between two epochs' steps, whose callbacks the 
 class Handover:
     """A step keeps the variables alike. The rest is compared before each epoch and each checkpoint."""
 
-    def __init__(
-        self, run: Run, healer: Healer, state: State, feed: Feed, manifest: Callable[[InputState], Manifest]
-    ) -> None:
+    def __init__(self, session: Session, group: Group, course: Course, state: State, feed: Feed) -> None:
         assert state.callbacks
-        self._run, self._healer, self._state, self._feed, self._manifest = run, healer, state, feed, manifest
+        assert group.healer
+        self._session, self._group, self._course, self._healer = session, group, course, group.healer
+        self._state, self._feed = state, feed
         self._callbacks: CallbackStates = state.callbacks
         self._room, self._measured = Room(), 0.0
         self._obstacle: str | None = None
-        self._has_stepped = self._in_steps = self._voted = False
+        self._has_stepped = self._voted = False
         self._of_first = parcels.pack(None)
         """The states of the callbacks that only rank 0 runs, as it has last shared them."""
         self._shared_at: int | None = None
@@ -45,19 +45,18 @@ class Handover:
         self._disks: list[Json] = []
         """Each member's rank, a name for its pod's disk, and whether that had files that were not stored."""
         self._disk_changes = 0
-        healer.on_settled = self._require_safe_wait
 
     def compare(self) -> None:
         """Every rank must call this, between two steps."""
-        group, arrays = self._run.group, dict[str, np.ndarray]()
+        group, arrays = self._group, dict[str, np.ndarray]()
         first = group.leads and [self._callbacks.capture(arrays, self._callbacks.on_first_rank_only), arrays]
         own = {"checksums": self._state.checksums(), "first": first, "in steps": self._callbacks.first_acts_in_steps}
-        self._disk_changes, is_unstored = self._run.course.own_disk()
+        self._disk_changes, is_unstored = self._course.own_disk()
         packed = group.gather_packed(own | {"disk": [group.rank, self._disk(), is_unstored]})
         members = list(map(parcels.unpack, packed))
         self._disks = [member["disk"] for member in members]
         if members[0]["first"]:
-            self._of_first, self._shared_at = packed[0], self._run.cursor.step if members[0]["in steps"] else None
+            self._of_first, self._shared_at = packed[0], self._session.cursor.step if members[0]["in steps"] else None
         if len(members) > 1:
             odd = [
                 name
@@ -65,12 +64,13 @@ class Handover:
                 if any(each["checksums"].get(name) != checksum for each in members)
             ]
             self._obstacle = f"the workers differ in the state of {odd[0]}" if odd else None
-        self._in_steps = True
-        self._run.course.confirm()
+        self._require_rank_zeros_work()
+        self._healer.set_obstacle_to_waiting(None)
+        self._course.confirm()
         self._report()
 
     def _disk(self) -> str:
-        return str(self._run.session.folders.home)
+        return str(self._session.folders.home)
 
     def _report(self) -> None:
         if self._has_stepped:
@@ -81,63 +81,67 @@ class Handover:
 
     def note_tally(self, tally: Tally) -> None:
         """Of a training step."""
-        self._voted, group = tally.regroup, self._run.group
-        self._run.course.confirm()
+        self._voted, group = tally.regroup, self._group
+        self._course.confirm()
         if not self._has_stepped or time.monotonic() > self._measured + _MEASURE_SECONDS:
             self._has_stepped, self._measured = True, time.monotonic()
             most = self._room.most_slices(
-                len(group.portion.own), group.workers if self._run.session.settings.shared is None else 1
+                len(group.portion.own), group.workers if self._session.settings.shared is None else 1
             )
             self._healer.report(slices=group.slices, most_slices=min(most, group.slices))
             self._report()
         self._healer.note_step()
 
-    def before_step(self, batch: Batch) -> None:
+    def is_due(self) -> bool:
+        """At the start of a step: whether the members must first `give` their state to newcomers."""
         if self._voted:
             self._voted = False
             self._healer.regroup_as_voted()
-        self._healer.hand_over(lambda: self._parcel(batch))
+        return self._group.awaits_newcomers()
+
+    def give(self, manifest: Manifest, batch: Batch) -> None:
+        """Every survivor calls this, with the batch of the step that the newcomers will join."""
+        self._require_rank_zeros_work()
+        self._group.take_in(None if self._group.seat else self._parcel(manifest, batch))
 
     def end_steps(self) -> None:
         """An epoch's validation and callbacks follow."""
-        self._in_steps = False
-        self._require_safe_wait()
+        self._healer.set_obstacle_to_waiting(_BETWEEN_EPOCHS)
 
-    def _require_safe_wait(self) -> None:
+    def _require_rank_zeros_work(self) -> None:
+        """A new rank 0 goes on from a survivor's state, so the lost one must have left nothing undone."""
         state = self._healer.state
-        if not (state.must_wait and state.session):
+        if not (state.phase == "awaiting" and state.must_wait and state.session) or 0 in state.session.survivors:
             return
-        if not self._in_steps:
-            self._healer.give_up(_BETWEEN_EPOCHS)
-        if 0 not in state.session.survivors and not self._run.course.is_confirmed:
-            self._healer.give_up("rank 0 was lost while it wrote the script's files")
-        if 0 not in state.session.survivors and self._shared_at not in (None, self._run.cursor.step):
-            self._healer.give_up("rank 0 has a callback of its own that acts in every step")
+        if not self._course.is_confirmed:
+            self._session.give_up("rank 0 was lost while it wrote the script's files")
+        if self._shared_at not in (None, self._session.cursor.step):
+            self._session.give_up("rank 0 has a callback of its own that acts in every step")
 
-    def _parcel(self, batch: Batch) -> dict[str, object]:
-        self._require_safe_wait()
-        if batch.shards and len(batch.shards.rows) < self._run.group.size:
-            self._healer.give_up(_BETWEEN_EPOCHS)
+    def _parcel(self, manifest: Manifest, batch: Batch) -> dict[str, object]:
+        if batch.shards and len(batch.shards.rows) < self._group.size:
+            self._session.give_up(_BETWEEN_EPOCHS)
         inputs = InputState(self._feed.position(), self._state.note(), None if batch.shards else self._feed.capture())
         snapshot = self._state.snapshot(inputs, whole=True)
-        record = dataclasses.replace(snapshot.record, next_batch=None, files=self._run.course.marks(None))
-        manifest = self._manifest(inputs).but(workers=self._run.group.size)
+        record = dataclasses.replace(snapshot.record, next_batch=None, files=self._course.marks(None))
+        manifest = manifest.but(workers=self._group.size)
         parcel = live_stage.parcel(manifest, dataclasses.replace(snapshot, record=record), batch)
-        self._run.course.share_files()
-        has_changed = self._run.course.own_disk()[0] != self._disk_changes  # as the lost rank's hooks have too
+        self._course.share_files()
+        has_changed = self._course.own_disk()[0] != self._disk_changes  # as the lost rank's hooks have too
         disks = [[rank, disk, is_unstored or has_changed] for rank, disk, is_unstored in self._disks]
         return parcel | {"of first": self._of_first, "disks": disks}
 
     def take_over(self, live: LiveStage) -> None:
         """On a newcomer that has restored all else. Rank 0's own callbacks get the state that it last shared."""
-        rank, self._of_first, self._in_steps = self._run.group.rank, live.of_first, True
+        rank, self._of_first = self._group.rank, live.of_first
+        self._healer.set_obstacle_to_waiting(None)
         is_lost = any(own == rank and disk != self._disk() and is_unstored for own, disk, is_unstored in live.disks)
-        if is_lost and (rank == 0 or self._run.course.knows_rank):
-            self._healer.give_up("the lost worker's own disk had files that were not stored yet")
+        if is_lost and (rank == 0 or self._course.knows_rank):
+            self._session.give_up("the lost worker's own disk had files that were not stored yet")
         self._disks = [disk for disk in live.disks if disk[0] != rank] + [[rank, self._disk(), True]]
         if rank == 0 and (shared := parcels.unpack(live.of_first)):
             self._callbacks.restore(*shared["first"], is_last=True)
-        self._healer.take_place()
+        self._group.take_place()
 
     def close(self) -> None:
         """A checkpoint that training waits for cannot be made again without a lost rank."""

@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from rerail import messages
 from rerail.messages import Begin, Ended, Heal, Heartbeat, Progressed, Request
-from rerail.protocol import Exit, Progress
+from rerail.protocol import Activity, Exit, Progress
 from rerail.rundir import outages
 from rerail.session.orders import Orders
 
@@ -49,6 +49,16 @@ class AgentLine:
         self.progress = self.progress.but(**changes)
         self._progressed = time.monotonic()
         self.send(Progressed(progress=self.progress))
+
+    @contextlib.contextmanager
+    def busy_with(self, activity: Activity) -> Iterator[None]:
+        """Reports the activity, and afterwards the one before."""
+        before = self.progress.activity
+        self.report(activity=activity)
+        try:
+            yield
+        finally:
+            self.report(activity=before)
 
     @contextlib.contextmanager
     def waiting_for_peers(self) -> Iterator[None]:

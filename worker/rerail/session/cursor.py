@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass
 class Cursor:
-    """The same on every rank. The `Stage` under way moves it, and `Run.attempt` takes a retried stage back."""
+    """The same on every rank. `Stages` moves it from one stage to another, and a `Stage` within its own."""
 
     stage: int = 0
     """The stages that the script has left behind."""

@@ -1,19 +1,22 @@
 """Who this process is: its session, its rank, its peers and its settings."""
 
+import functools
 import json
 import os
 import sys
 import uuid
 from collections.abc import Callable
 from pathlib import Path
+from typing import NoReturn
 
 from rerail.errors import RerailError
 from rerail.messages import Announced, Launch, Ready
 from rerail.protocol import Assignment, Exit, Notice, Settings
 from rerail.rundir import outages
 from rerail.rundir.records import SessionRecord
-from rerail.session import call_site
+from rerail.session import call_site, meaning
 from rerail.session.agent_line import AgentLine
+from rerail.session.cursor import Cursor
 from rerail.session.folders import Folders
 from rerail.session.seeds import Seeding
 from rerail.text import plain
@@ -40,6 +43,8 @@ class Session:
         self.on_assignment: Callable[[Assignment], None] = lambda _: None
         self.on_rank_asked: Callable[[], None] = lambda: None
         self.slices = self.settings.slices
+        self.cursor = Cursor()
+        self._head: SessionRecord | None = None
         self._announced: set[str] = set()
         self._deferred: list[Callable[[], None]] = []
 
@@ -75,7 +80,7 @@ class Session:
 
     def follow(self, head: SessionRecord | None) -> None:
         """Takes over the run's id and seed from the session before, if there is one."""
-        self.run_id = head.run_id if head else self.run_id
+        self._head, self.run_id = head, head.run_id if head else self.run_id
         self.seeding = Seeding.of(self.settings.seed, head, self.run_id)
         self.slices = self.settings.slices or (head.slices if head else None)
         os.environ["RERAIL_RUN_ID"] = self.run_id
@@ -83,6 +88,21 @@ class Session:
             raise RerailError(
                 f"the run has {self.slices} slices, too few for {self.workers} workers: give it more slices"
             )
+
+    @functools.cached_property
+    def takes_over(self) -> bool:
+        """Whether `model.fit` means `rerail.fit`. A run keeps its first choice, which decides how stages are counted.
+        A new run follows the option, or else the script as it is at its first call."""
+        asked, head = self.settings.take_over, self._head
+        if not self.assignment:
+            return False
+        if head is None or head.code is None:  # the record of a fresh start has no code
+            return not meaning.script_trains_by_rerail() if asked is None else asked
+        if asked not in (None, head.take_over):
+            was = "taken over" if head.take_over else "local to each worker"
+            mend = "start again with `rerail run --fresh` to change that"
+            self.announce_or_give_up("Edited", f"model.fit stays {was}, as when this run began: {mend}")
+        return head.take_over
 
     def move_to(self, assignment: Assignment) -> None:
         """Makes a survivor or an understudy a member of a new session."""
@@ -131,11 +151,19 @@ class Session:
         if not self.is_understudy:
             self.folders.push_files()
 
+    def give_up(self, reason: str) -> NoReturn:
+        """Ends this process and any healing, in favour of a restart from a checkpoint."""
+        self.line.end(Exit(kind="unhealed", message=reason))
+
+    def announce_or_give_up(self, reason: str, message: str) -> None:
+        """Warns of a change from the session before. Survivors have not changed, so a newcomer gives up instead, and
+        the restart that follows gives the warning."""
+        if self.is_newcomer:
+            self.give_up(message)
+        self.announce(reason, message)
+
     def announce(self, reason: str, message: str, *, warning: bool = True) -> None:
-        """Tells the user once, through rank 0. In a newcomer, `Inexact` or `Edited` ends the process instead, and the
-        restart that follows gives the notice."""
-        if self.is_newcomer and reason in ("Inexact", "Edited"):
-            self.line.end(Exit(kind="unhealed", message=message))
+        """Tells the user once, through rank 0."""
         if not self.has_rank:
             self.when_ranked(lambda: self.announce(reason, message, warning=warning))
         elif self.rank == 0 and message not in self._announced:

@@ -1,4 +1,4 @@
-"""Whether `model.fit` is taken over in a run."""
+"""Whether a script was written for rerail, so that its `model.fit` is meant to stay Keras's."""
 
 import ast
 import contextlib
@@ -6,27 +6,12 @@ import os
 import sys
 from pathlib import Path
 
-from rerail.rundir.records import SessionRecord
 from rerail.session import code_hash
-from rerail.session.identity import Session
 
 _OWN_CALLS = {"fit", "evaluate", "batches"}
 
 
-def takes_over(session: Session, head: SessionRecord | None) -> bool:
-    """Whether `model.fit` is taken over. A run keeps the choice of `head`, its session before, since that decides how
-    stages are counted. A new run follows the option, or else the script."""
-    asked = session.settings.take_over
-    if head is None or head.code is None:  # the record of a fresh start has no code
-        return not _script_trains_by_rerail() if asked is None else asked
-    if asked not in (None, head.take_over):
-        was = "taken over" if head.take_over else "local to each worker"
-        message = f"model.fit stays {was}, as when this run began: start again with `rerail run --fresh` to change that"
-        session.announce("Edited", message)
-    return head.take_over
-
-
-def _script_trains_by_rerail() -> bool:
+def script_trains_by_rerail() -> bool:
     """Whether the script uses rerail's `fit`, `evaluate` or `batches`: by the names that it has asked for so far, and
     by the source of its main file and of its modules that have imported rerail."""
     rerail, files = sys.modules["rerail"], []

@@ -13,13 +13,17 @@ class Orders:
     def __init__(self) -> None:
         self._requested: set[str] = set()
         self._assignment: Future[Assignment] = Future()
-        self.on_healing: Callable[[Assignment], None] = lambda _: None
+        self._hear_healing: Callable[[Assignment], None] = lambda _: None
+
+    def pass_healings_to(self, hear: Callable[[Assignment], None]) -> None:
+        """`hear` is called on the thread that receives the orders, since the main one may wait for a lost rank."""
+        self._hear_healing = hear
 
     def add(self, order: Begin | Heal | Request) -> None:
         if isinstance(order, Begin):
             self._assignment.set_result(order.assignment)
         elif isinstance(order, Heal):
-            self.on_healing(order.assignment)
+            self._hear_healing(order.assignment)
         else:
             self._requested.add(order.action)
 

@@ -31,7 +31,7 @@ class ReplicaStep(Step):
         and they are averaged by the ranks' rows."""
         super().__init__(own, group, feed)
         group.require_a_slice_each(reason := "each worker makes the step on its own rows")
-        group.on_work_by_rank(reason)
+        group.rule_out_healing(reason)
         self.adds_up, self._eagerly, self._sums = adds_up, eagerly, Sums(group)
         self._compiled = bool(self.model.jit_compile) and not eagerly
         self._traces = traces.Traces(own, self._on_replica, compiled=False, more=_WEIGHT_AND_RANK)

@@ -82,7 +82,7 @@ class TracedStep(Step):
     def _undone_if_abandoned(self, plan: split.Plan) -> Iterator[None]:
         """Puts back what a step wrote before its last round, if a rank is lost meanwhile. Most steps write nothing so
         early, but one with two optimizers does."""
-        early = set(map(id, plan.written_early)) if self.group.channel.mender else ()
+        early = set(map(id, plan.written_early)) if self.group.healer else ()
         written = [use.variable for use in self.used if id(use.variable.handle) in early] if early else []
         before = tensors.read(written)
         try:

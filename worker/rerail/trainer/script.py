@@ -53,16 +53,20 @@ def run(launch: Launch, line: socket.socket) -> None:
 
 
 def _finish() -> None:
-    from rerail.loop import export
     from rerail.loop import run as runs
 
-    course = runs.current().course
-    course.end(None)
-    with course.unseen():
-        folder = export.after_script()
-        identity.current().push_files()
-    course.follow_exit_handlers()
-    identity.current().line.send(Ended(exit=Exit(kind="finished", export=folder)))
+    run, session = runs.current(), identity.current()
+    run.course.end(None)
+    with run.course.unseen():
+        if not run.past.directory:
+            other = " or model.fit" if session.takes_over else ", and its model.fit is not taken over (see --take-over)"
+            session.announce(
+                "NothingTrained", f"the script never called rerail.fit{other}, so nothing was checkpointed"
+            )
+        folder = run.exporter.after_script()
+        session.push_files()
+    run.course.follow_exit_handlers()
+    session.line.send(Ended(exit=Exit(kind="finished", export=folder)))
 
 
 def _finish_and_exit(pid: int, status: int) -> NoReturn:

@@ -17,8 +17,8 @@ from rerail.feeds.tfdata.reseeded import Reseeded
 from rerail.frameworks import adapters
 from rerail.frameworks.adapters.adapter import Adapter
 from rerail.frameworks.replacement import replace_for_good
+from rerail.loop import public, take_over
 from rerail.loop import run as runs
-from rerail.loop import take_over
 from rerail.messages import Launch
 from rerail.outside.model_files import ModelFiles
 from rerail.outside.patches import chance, clocks, file_patches, opening, ranks, trackers
@@ -28,7 +28,7 @@ from rerail.rundir.directory import RunDirectory
 from rerail.session import identity
 from rerail.step.determinism import kernels_for
 from rerail.step.patches import determinism
-from rerail.trainer import backends, gpu, meaning, rankless, script
+from rerail.trainer import backends, gpu, rankless, script
 from rerail.trainer.own_loops import OwnLoopWatch
 from rerail.trainer.patches import downloads, legacy_keras, tempfiles, tuner, xla
 
@@ -60,7 +60,6 @@ def configure(launch: Launch) -> None:
         run.group,
         assignment.peers,
         assignment.rank,
-        on_use=run.note_strategy_collective,
         on_loss=run.course.end_for_loss,
     )
     if not session.has_rank and session.workers > 1:
@@ -69,7 +68,6 @@ def configure(launch: Launch) -> None:
     script.enter_folder(settings)
     dealings, files = run.course.begin(directory, [str(temporary)]), ModelFiles(session, directory, temporary)
     models = Models(dealings, files, _say_not_overwritten)
-    run.takes_over = functools.cache(lambda: meaning.takes_over(session, head))
 
     def patch(adapter: Adapter) -> None:
         replace_for_good(models.of_keras(adapter))
@@ -83,7 +81,7 @@ def configure(launch: Launch) -> None:
     on_import: dict[str, Callable[[], None]] = {
         "tf_keras": lambda: patch(adapters.for_keras_2()),
         "keras_tuner": lambda: tuner.patch(
-            take_over.on_every_rank, files.writing, runs.run_id, lambda: run.course.knows_rank
+            take_over.on_every_rank, files.writing, public.run_id, lambda: run.course.knows_rank
         ),
         "mlflow.tracking._tracking_service.client": lambda: replace_for_good(trackers.of_mlflow(run.course)),
         "sqlite3": lambda: replace_for_good(opening.of_sqlite(dealings, session.wait_for_rank)),
