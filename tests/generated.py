@@ -21,38 +21,54 @@ def table(header, rows):
     )
 
 
+def limit(field):
+    if "maximum" in field:
+        return f"{int(field['minimum'])}\N{EN DASH}{int(field['maximum'])}"
+    forms = {"minimum": "from {}", "maxLength": "{} characters", "maxItems": "{} items"}
+    return next((form.format(int(field[key])) for key, form in forms.items() if key in field), "")
+
+
 def spec_rows(schema, prefix=""):
     for name, field in schema["properties"].items():
         default = "required" if name in schema.get("required", []) else str(field.get("default", "")).lower()
-        limits = [
-            f"{words.format(int(field[key]))}"
-            for key, words in (
-                ("minimum", "from {}"),
-                ("maximum", "to {}"),
-                ("maxLength", "up to {} characters"),
-                ("maxItems", "up to {} items"),
-            )
-            if key in field
-        ]
-        yield [f"`{prefix}{name}`", field["description"], default, " ".join(limits)]
+        yield [f"`{prefix}{name}`", field["description"], default, limit(field)]
         if "properties" in field:
             yield from spec_rows(field, f"{prefix}{name}.")
+
+
+def listed(names):
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def status_fields():
+    """A table of the fields that most users read, and the names of the others."""
+    fields = crd.schema(Status, defaults=False)["properties"]
+    common = ("phase", "message", "conditions", "lastFailure", "export")
+    others = [name for name, field in fields.items() if "description" in field and name not in common]
+    rows = [[f"`{name}`", fields[name]["description"]] for name in common]
+    explained = f"`kubectl explain trainingjob.status` describes the other fields: {listed(others)}.\n"
+    return f"{table(['Field', 'Meaning'], rows)}\n{explained}"
+
+
+def alerts():
+    rules = yaml.safe_load((ROOT / "k8s/prometheus/alerts.yml").read_text())["groups"][0]["rules"]
+    by_severity = {"critical": [], "warning": [], "info": []}
+    for rule in rules:
+        by_severity[rule["labels"]["severity"]].append(rule["alert"])
+    return table(["Severity", "Alerts"], [[severity, listed(names)] for severity, names in by_severity.items()])
 
 
 def metric_tables():
     workers = [[f"`{name}`", text] for name, text in (*worker.GAUGES.items(), worker.MODEL_METRIC)]
     workers += [[f"`{name}`", text] for name, (_, text) in worker.COUNTERS.items()]
     jobs = [
-        [f"`{name}`", ", ".join(f"`{it}`" for it in labels), text]
+        [f"`{name}` by {listed(labels)}" if labels else f"`{name}`", text]
         for name, (_, labels, text) in controller.JOB_METRICS.items()
     ]
-    jobs += [[f"`{name}`", "", text] for name, text in controller.CONTROLLER_METRICS.items()]
-    rules = yaml.safe_load((ROOT / "k8s/prometheus/alerts.yml").read_text())["groups"][0]["rules"]
-    alerts = [[f"`{it['alert']}`", it["labels"]["severity"], it["annotations"]["action"]] for it in rules]
+    jobs += [[f"`{name}`", text] for name, text in controller.CONTROLLER_METRICS.items()]
     return {
         "worker metrics": table(["Metric", "Meaning"], workers),
-        "controller metrics": table(["Metric", "Labels", "Meaning"], jobs),
-        "alerts": table(["Alert", "Severity", "What to do"], alerts),
+        "controller metrics": table(["Metric", "Meaning"], jobs),
     }
 
 
@@ -62,17 +78,15 @@ def command_rows(group, prefix=""):
             yield from command_rows(command, f"{name} ")
         else:
             flags = [it.opts[0] for it in command.params if it.opts[0].startswith("--")]
-            shown = [f"`{it}`" for it in flags if it not in ("--namespace", "--context", "--kubeconfig")]
+            shown = [f"`{it}`" for it in flags if it not in ("--namespace", "--context", "--kubeconfig", "--json")]
             yield [f"`{prefix}{name}`", command.help, " ".join(shown)]
 
 
 def files():
-    status = crd.schema(Status, defaults=False)["properties"]
     parts = {
-        "spec": table(["Field", "Meaning", "Default", "Limits"], spec_rows(crd.schema(JobSpec, defaults=True))),
-        "status": table(
-            ["Field", "Meaning"], [[f"`{n}`", it["description"]] for n, it in status.items() if "description" in it]
-        ),
+        "spec": table(["Field", "Meaning", "Default", "Limit"], spec_rows(crd.schema(JobSpec, defaults=True))),
+        "status": status_fields(),
+        "alerts": alerts(),
         "commands": table(["Command", "What it does", "Options"], command_rows(typer.main.get_command(app))),
         **metric_tables(),
     }
