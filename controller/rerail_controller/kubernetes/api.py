@@ -1,6 +1,11 @@
 """The one adapter to the Kubernetes client. Objects are plain dicts.
 
 The client is imported on first use, so that commands which need no cluster start sooner.
+
+The client supplies the configuration, the credentials and the connections, but not `watch` (see `follower`) or
+`execute`. Its `WsApiClient` holds a command's whole output in memory as UTF-8, mixes stderr into it and drops the exit
+status, so it cannot carry an archive. The bare socket that it offers instead ignores the kubeconfig's `proxy-url` and
+`tls-server-name`.
 """
 
 import asyncio

@@ -1,4 +1,10 @@
-"""Following a kind of object: list, watch, and list again when the watch cannot go on."""
+"""Following a kind of object: list, watch, and list again when the watch cannot go on.
+
+The Kubernetes client's `Watch` does not do this. It never lists again, so it cannot get past an expired version (410)
+or learn what was deleted meanwhile, and it reconnects without a back-off. One object that is nested too deep for
+`json.loads` ends it (see `limits.parse_answer`). It also calls the client's generated methods, which neither renew
+expired credentials nor heed `Retry-After`, as `Api` does.
+"""
 
 import asyncio
 import logging
