@@ -1,7 +1,6 @@
 """Saving and loading models in a script that was written for one process, and so does both on every rank at once."""
 
 import contextlib
-import fcntl
 import os
 import shutil
 import tempfile
@@ -9,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rerail.protocol import session_number
-from rerail.rundir import scratch
+from rerail.rundir import locks, scratch
 from rerail.rundir.directory import RunDirectory
 from rerail.rundir.names import UNFINISHED_SAVE, suffix
 from rerail.session.identity import Session
@@ -37,7 +36,7 @@ class ModelFiles:
             (link := scratch.made(self._temporary) / Path(folder).name).symlink_to(folder)
             try:
                 yield Path(folder, target.name)
-                with self._locked(fcntl.LOCK_EX):
+                with locks.if_possible(self._lock_file):  # without it, each single file is still whole
                     _move_contents(Path(folder), target.parent)
             finally:
                 link.unlink(missing_ok=True)
@@ -49,15 +48,7 @@ class ModelFiles:
                 shutil.rmtree(folder, ignore_errors=True)
 
     def reading(self) -> contextlib.AbstractContextManager[None]:
-        return self._locked(fcntl.LOCK_SH)
-
-    @contextlib.contextmanager
-    def _locked(self, mode: int) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            with contextlib.suppress(OSError):  # on storage without locks, each single file is still whole
-                fcntl.flock(file := stack.enter_context(self._lock_file.open("a+")), mode)
-                stack.callback(fcntl.flock, file, fcntl.LOCK_UN)  # closing is not enough if the script has forked
-            yield
+        return locks.if_possible(self._lock_file, shared=True)
 
 
 def _move_contents(source: Path, destination: Path) -> None:

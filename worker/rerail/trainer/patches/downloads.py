@@ -1,17 +1,17 @@
 """Making `get_file`, and so `keras.datasets` and pretrained weights, safe on every rank at once and under a kill."""
 
 import contextlib
-import fcntl
 import functools
 import inspect
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from rerail.frameworks.adapters.adapter import Adapter
+from rerail.rundir import locks
 
 
 def patch(adapter: Adapter, unseen: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
@@ -33,13 +33,10 @@ def patch(adapter: Adapter, unseen: Callable[[], contextlib.AbstractContextManag
             vars(holder)["get_file"] = get_file_in_turn
 
 
-@contextlib.contextmanager
-def _locked(cache: Path) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):  # then Keras has no cache there either, or the storage has no locks
-            cache.mkdir(parents=True, exist_ok=True)
-            fcntl.flock(stack.enter_context((cache / ".rerail-download.lock").open("a")), fcntl.LOCK_EX)
-        yield
+def _locked(cache: Path) -> contextlib.AbstractContextManager[None]:
+    with contextlib.suppress(OSError):  # then Keras has no cache there either
+        cache.mkdir(parents=True, exist_ok=True)
+    return locks.if_possible(cache / ".rerail-download.lock")
 
 
 def _whole(retrieve: Callable[..., object]) -> Callable[..., None]:
