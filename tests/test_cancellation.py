@@ -5,7 +5,6 @@ Otherwise Ctrl-C is lost, and a deleted job's reconciler, or that of a replica t
 
 import asyncio
 import dataclasses
-from types import SimpleNamespace
 
 import pytest
 
@@ -30,9 +29,7 @@ def local_job():
 
 def reconciler():
     unused = dict.fromkeys(field.name for field in dataclasses.fields(Services))
-    services = Services(
-        **unused | {"key": b"key", "metrics": ControllerMetrics(tuple), "kit": SimpleNamespace(note=nothing)}
-    )
+    services = Services(**unused | {"key": b"key", "metrics": ControllerMetrics(tuple)})
     metadata = dict.fromkeys(("namespace", "name", "uid", "creationTimestamp", "resourceVersion"), "1")
     job = Reconciler({"metadata": metadata | {"generation": 1}}, services)
     job._turn = nothing

@@ -1,9 +1,13 @@
 """What a pod gets from the controller's image, and when that gives a job new pods."""
 
+import asyncio
+from types import SimpleNamespace
+
 import pytest
 
 from rerail_controller.kubernetes import manifests
 from rerail_controller.kubernetes.kits import Kit
+from rerail_controller.kubernetes.leader import Leader
 from rerail_controller.spec import JobSpec
 
 MODEST = {"cpu": "100m", "memory": "512Mi"}
@@ -18,6 +22,33 @@ def owner(release="1", resources=None, **spec):
 def test_a_new_release_or_a_demand_for_determinism_gives_new_pods_and_keeps_the_copy_of_the_code():
     owners = [owner(), owner(release="2"), owner(deterministic=True)]
     assert (len({each.revision for each in owners}), len({each.code_name for each in owners})) == (3, 1)
+    assert [owner().has_spec_of(each.revision) for each in (*owners, owner(image="other"))] == [True, True, True, False]
+
+
+def test_the_kit_is_noted_once_for_as_long_as_a_namespace_has_jobs():
+    noted = []
+
+    async def note(_, namespace):
+        noted.append(namespace)
+
+    async def lead():
+        leader = Leader(None, None, b"key", None, None, "system", SimpleNamespace(note=note))
+
+        async def see(namespace, uid, **more):
+            metadata = {"namespace": namespace, "name": uid, "uid": uid, "creationTimestamp": "", **more}
+            leader._job_seen({"metadata": metadata | {"resourceVersion": "1", "generation": 1}})
+            await asyncio.sleep(0)
+
+        for namespace, uid in (("team", "a"), ("team", "b"), ("other", "c")):
+            await see(namespace, uid)
+        await see("team", "a", deletionTimestamp="")
+        await see("team", "d")
+        assert noted == ["team", "other"]
+        await see("other", "c", deletionTimestamp="")
+        await see("other", "e")
+
+    asyncio.run(lead())
+    assert noted == ["team", "other", "other"]
 
 
 @pytest.mark.parametrize(

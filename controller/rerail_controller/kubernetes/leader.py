@@ -46,6 +46,8 @@ class Leader:
             kit,
         )
         self._jobs: dict[str, tuple[Reconciler, asyncio.Task[None]]] = {}
+        self._kit_notes: dict[str, asyncio.Task[None]] = {}
+        """For each namespace that has jobs. One without any may be deleted, and the note with it."""
         self._pods: defaultdict[str, dict[str, tuple[int, Pod]]] = defaultdict(dict)
         self._owners: dict[str, str] = {}
         self._deleted: dict[str, None] = {}
@@ -87,10 +89,16 @@ class Leader:
         else:
             job = Reconciler(item, self._services)
             self._jobs[uid] = job, asyncio.create_task(self._reconcile(job))
+            if job.namespace not in self._kit_notes:
+                noting = self._services.kit.note(self._services.api, job.namespace)
+                self._kit_notes[job.namespace] = asyncio.create_task(noting)
 
     def _job_gone(self, uid: str) -> None:
         if uid in self._jobs:
-            self._jobs.pop(uid)[1].cancel()
+            job, task = self._jobs.pop(uid)
+            task.cancel()
+            if all(other.namespace != job.namespace for other, _ in self._jobs.values()):
+                self._kit_notes.pop(job.namespace).cancel()
 
     async def _follow_workloads(self) -> None:
         await self._has_kueue.wait()

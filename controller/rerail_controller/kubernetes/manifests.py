@@ -54,6 +54,10 @@ class Owner:
         strict = "d" if self.spec.deterministic else ""  # the spec's revision leaves it out, as stored jobs need
         return f"{self.spec.revision()}{strict}-{self.kit.release}"
 
+    def has_spec_of(self, revision: str) -> bool:
+        """Whether a pod of that revision was made from this spec, under any release."""
+        return revision.startswith(self.spec.revision())
+
     @property
     def run_path(self) -> str:
         own = f"_{self.uid[:8]}" if self.spec.checkpoint.fresh else ""  # no job's name has a `_`

@@ -48,10 +48,12 @@ class Provisioner:
     def one_node(self) -> bool:
         return bool(self._ground and self._ground.access_modes == {"ReadWriteOnce"})
 
-    async def create(self, owner: Owner, names: Sequence[str], avoid: Collection[str], *, proven: bool) -> list[Object]:
+    async def create(
+        self, owner: Owner, names: Sequence[str], avoid: Collection[str], accepted: Collection[str]
+    ) -> list[Object]:
         """Makes a batch of the pods, so that a large job delays no decision. Sets `obstacle` or `refusal` if it fails.
 
-        `proven` says that such pods have been accepted before. Then a refusal is some policy's, which may change.
+        `accepted` has the revisions of earlier pods. If one is of this spec, a refusal is a policy's, which may change.
         """
         if not names:
             self.obstacle = None
@@ -76,7 +78,7 @@ class Provisioner:
         except ApiError as error:
             if gangs.is_closed_queue(error):
                 self.obstacle = f"waiting for its Volcano queue to open: {error}"
-            elif error.status in (400, 422) and not proven:
+            elif error.status in (400, 422) and not any(map(owner.has_spec_of, accepted)):
                 self.refusal = f"the template does not make a valid pod: {error}"
             else:
                 self.obstacle = str(error)

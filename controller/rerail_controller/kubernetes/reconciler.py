@@ -32,7 +32,6 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 4.0
 _TICK_SECONDS = 1.0
-_SPEC_DIGITS = 8
 _LONGEST_DELAY_SECONDS = 8.0
 
 
@@ -75,7 +74,7 @@ class Reconciler:
         self._background_writes: set[asyncio.Task[None]] = set()
         self._labelling: set[str] = set()
         self._accepted: set[str] = set()
-        """The spec's revisions of which the API server has taken a pod, under any release."""
+        """The revisions of which the API server has taken a pod."""
         self.wake = asyncio.Event()
         self.update(item)
 
@@ -117,7 +116,6 @@ class Reconciler:
 
     async def run(self) -> None:
         delay = 0.1
-        noting = asyncio.create_task(self._services.kit.note(self._api, self.namespace))
         try:
             while True:
                 self.wake.clear()
@@ -136,7 +134,6 @@ class Reconciler:
                     continue
                 await wait_until_set(self.wake, _TICK_SECONDS * (5 if self.status.finished else 1))
         finally:
-            noting.cancel()
             for link in self._links.values():
                 link.close()
 
@@ -203,9 +200,9 @@ class Reconciler:
                 for abandoned in actions.force
             ),
         )
-        self._accepted |= {pod.revision[:_SPEC_DIGITS] for pod in observed.pods}
-        avoid, proven = actions.status.avoided_nodes, self._job.revision[:_SPEC_DIGITS] in self._accepted
-        made = await self._provisioner.create(owner, actions.create, avoid, proven=proven) if owner else []
+        self._accepted |= {pod.revision for pod in observed.pods}
+        avoid = actions.status.avoided_nodes
+        made = await self._provisioner.create(owner, actions.create, avoid, self._accepted) if owner else []
         if owner is not self.owner:  # what stood in the way of the old spec may not apply to the new
             self._provisioner.forget()
         for item in filter(None, (*deleted, *made)):
