@@ -8,14 +8,13 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from rerail.errors import DamagedError
+from rerail.errors import DamagedError, NoSuchStepError
 from rerail.rundir import lineage, listing, spoilt
 from rerail.rundir.directory import MANIFEST, RunDirectory
-from rerail.rundir.names import CheckpointName
 from rerail_cli.cluster import live_job
 from rerail_cli.cluster.connection import Context, Kubeconfig, Namespace, on_cluster
 from rerail_cli.frameworks import importing_tensorflow
-from rerail_cli.output import FAILED, WRONG_CALL, Json, fail, out, print_json, print_table, say, size
+from rerail_cli.output import FAILED, WRONG_CALL, Json, as_wrong_call, fail, out, print_json, print_table, say, size
 
 app = typer.Typer(help="Look into a run directory.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -30,19 +29,6 @@ def open_run(location: str) -> RunDirectory:
     if not {"sessions", "files"} & set(directory.store.list("")) and not directory.found():
         fail(f"{location} is not a run directory", WRONG_CALL)
     return directory
-
-
-def pick(directory: RunDirectory, step: int | None) -> CheckpointName:
-    names = list(directory.checkpoints())
-    if not names:
-        fail(f"{directory} has no checkpoint")
-    if not (matching := [name for name in names if step in (None, name.step)]):
-        fail(
-            f"{directory} has no checkpoint of step {step}; it has {', '.join(str(name.step) for name in names[-20:])}",
-            WRONG_CALL,
-        )
-    directory.verify(matching[-1])
-    return matching[-1]
 
 
 @app.command("list")
@@ -129,7 +115,8 @@ def inspect(
         from rerail.inspection import plain_checkpoints
 
     directory = RunDirectory.at(location)
-    name = pick(directory, step) if directory.sessions() else None
+    with as_wrong_call(NoSuchStepError):
+        name = directory.pick(step) if directory.sessions() else None
     with contextlib.ExitStack() as stack:
         if name:
             stored = stack.enter_context(StoredCheckpoint(directory, name))
@@ -167,9 +154,8 @@ def rollback(
     if job and not location:
         on_cluster(lambda cluster: live_job.roll_back(cluster, job, step), namespace, context, kubeconfig)
     elif location and not job:
-        directory = open_run(location)
-        with directory.exclusively():
-            directory.branch(pick(directory, step))
+        with as_wrong_call(NoSuchStepError):
+            open_run(location).roll_back(step)
     else:
         fail("name either a run directory or a --job", WRONG_CALL)
     say(f"{job or location} will resume from step {step}", None)
@@ -189,7 +175,8 @@ def export(
     saver_files = [Path(f"{output}.{suffix}") for suffix in ("index", "meta", "data-00000-of-00001")]
     if taken := [str(file) for file in (saver_files if form == "saver" else [output]) if os.path.lexists(file)]:
         fail(f"{', '.join(taken)} exists already", WRONG_CALL)
-    name = pick(directory, step)
+    with as_wrong_call(NoSuchStepError):
+        name = directory.pick(step)
     if step is None and (advice := spoilt.of_run(directory)):
         fail(f"{advice}. To export a checkpoint as it is, name its --step")
 

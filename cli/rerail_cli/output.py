@@ -1,8 +1,9 @@
 """How commands print and fail."""
 
+import contextlib
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, NoReturn
 
 import typer
@@ -36,6 +37,15 @@ def print_lines(lines: Sequence[str], console: Console = out, end: str = "\n") -
 def fail(message: str, status: int = FAILED) -> NoReturn:
     say(f"error: {message}", "red")
     raise typer.Exit(status)
+
+
+@contextlib.contextmanager
+def as_wrong_call(kind: type[Exception]) -> Iterator[None]:
+    """Around work in which that kind of error means that the command's arguments are wrong."""
+    try:
+        yield
+    except kind as error:
+        fail(str(error), WRONG_CALL)
 
 
 def print_json(value: object) -> None:

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from rerail.errors import DamagedError, RerailError
+from rerail.errors import DamagedError, NoSuchStepError, RerailError
 from rerail.protocol import Retention
 from rerail.rundir import records
 from rerail.rundir.directory import RunDirectory
@@ -178,3 +178,16 @@ def test_a_fresh_start_leaves_the_old_run_and_a_rollback_drops_only_what_came_af
     directory.prune(again, Retention(keep=2))
     assert directory.found() == [names[1], again, old]
     assert list(directory.checkpoints()) == [names[1], again]
+
+
+def test_a_rollback_takes_only_a_kept_and_sound_checkpoint(directory, tmp_path):
+    writer = Writer(directory, 1)
+    names = [writer.save() for _ in range(3)]
+    flip(tmp_path / str(names[0]) / min(directory.manifest(names[0]).files))
+    with pytest.raises(NoSuchStepError, match="1, 2, 3"):
+        directory.roll_back(7)
+    with pytest.raises(DamagedError):
+        directory.roll_back(1)
+    assert directory.latest() == names[2]
+    directory.roll_back(2)
+    assert directory.latest() == names[1]

@@ -8,6 +8,10 @@ class RerailError(Exception):
     """Something that a retry cannot mend. The message says what happened, to what, and what to do."""
 
 
+class NoSuchStepError(RerailError):
+    """A run has checkpoints, but none of the step that was asked for."""
+
+
 class DamagedError(RerailError):
     """A stored file is missing, cut short or changed."""
 

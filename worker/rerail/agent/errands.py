@@ -34,14 +34,6 @@ def _attend() -> None:
     os._exit(1)
 
 
-def _roll_back(location: str, step: str) -> None:
-    directory = RunDirectory.at(location)
-    with directory.exclusively():
-        name = [name for name in directory.checkpoints() if name.step == int(step)][-1]
-        directory.verify(name)
-        directory.branch(name)
-
-
 def _send_logs(location: str, rank: str, *, follow: bool) -> None:
     sending.send_logs(stores.open_store(location), None if rank == "all" else int(rank), follow=follow)
 
@@ -53,7 +45,7 @@ _ERRANDS: dict[str, Callable[..., None]] = {
     "logs": lambda location, rank: _send_logs(location, rank, follow=False),
     "names": lambda location: print(json.dumps(stores.open_store(location).list(""))),
     "remove": lambda location: removal.remove(RunDirectory.at(location)),
-    "rollback": _roll_back,
+    "rollback": lambda location, step: RunDirectory.at(location).roll_back(int(step)),
     "tar": lambda location, *folders: sending.send_tar(stores.open_store(location), list(folders)),
 }
 

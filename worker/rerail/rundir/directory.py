@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from rerail.errors import DamagedError, MissingError, RerailError
+from rerail.errors import DamagedError, MissingError, NoSuchStepError, RerailError
 from rerail.protocol import CHECKPOINT_PATTERN, SESSION_PATTERN, Retention, session_number
 from rerail.rundir import lineage, mounts, outages, retention, stores
 from rerail.rundir.names import CheckpointName, session_id, session_order, suffix
@@ -153,16 +153,31 @@ class RunDirectory:
                 raise DamagedError(f"{name}/{file} does not match its checksum")
         return manifest
 
+    def _line(self) -> list[CheckpointName]:
+        head, _ = self.head()
+        return lineage.line(head, self.found()) if head else []
+
     def checkpoints(self) -> dict[CheckpointName, Manifest]:
         """The committed checkpoints on the current line of descent, oldest first."""
-        head, _ = self.head()
-        names = lineage.line(head, self.found()) if head else []
-        return {name: manifest for name in names if (manifest := self.sound_manifest(name))}
+        return {name: manifest for name in self._line() if (manifest := self.sound_manifest(name))}
 
     def latest(self) -> CheckpointName | None:
         """The last of `checkpoints`, without reading the others."""
-        head, _ = self.head()
-        return next(filter(self.sound_manifest, reversed(lineage.line(head, self.found()) if head else [])), None)
+        return next(filter(self.sound_manifest, reversed(self._line())), None)
+
+    def pick(self, step: int | None) -> CheckpointName:
+        """The checkpoint of that step, or for None the latest, once its files have been verified."""
+        if not (names := list(self.checkpoints())):
+            raise RerailError(f"{self} has no checkpoint")
+        if not (matching := [name for name in names if step in (None, name.step)]):
+            steps = ", ".join(str(name.step) for name in names[-20:])
+            raise NoSuchStepError(f"{self} has no checkpoint of step {step}; it has {steps}")
+        self.verify(matching[-1])
+        return matching[-1]
+
+    def roll_back(self, step: int) -> None:
+        with self.exclusively():
+            self.branch(self.pick(step))
 
     def branch(self, parent: CheckpointName | None) -> SessionRecord:
         """Makes the next session resume from `parent`, or from nothing."""
