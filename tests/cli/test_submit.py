@@ -138,3 +138,9 @@ def test_the_installer_has_the_resources_that_a_quota_demands_but_no_gpu(project
     ]
     (installer,) = spec["template"]["spec"]["initContainers"]
     assert (installer["resources"], spec["minWorkers"]) == ({"requests": {"cpu": 2}, "limits": {"memory": "4Gi"}}, 1)
+
+
+@pytest.mark.parametrize("command", ["submit --dry-run", "logs", "download"])
+def test_a_claim_together_with_a_url_is_refused(project, command):
+    options = "--claim=mine", "--url=s3://runs", "--kubeconfig=absent"
+    assert "either --claim or --url" in in_process(*command.split(), *options, "helper.py", expect=2).stderr

@@ -11,7 +11,7 @@ from rerail.errors import RerailError
 from rerail_cli import documents, names
 from rerail_cli.cluster import records, templates
 from rerail_cli.cluster.connection import Cluster
-from rerail_cli.cluster.records import place_of
+from rerail_cli.cluster.records import given_place, place_of
 from rerail_cli.cluster.remote import Run, output
 from rerail_cli.output import say
 from rerail_controller.kubernetes.kits import Kit
@@ -36,6 +36,9 @@ class Hints:
     secret: Sequence[str] = ()
     template: Path | None = None
 
+    def __post_init__(self) -> None:
+        given_place(self.claim, self.url)  # so that naming both is refused before the cluster is asked
+
     @property
     def given(self) -> str:
         return ", ".join(f"--{flag}" for flag, value in vars(self).items() if value)
@@ -44,12 +47,10 @@ class Hints:
 async def stand_in(cluster: Cluster, name: str, hints: Hints) -> Owner:
     """Rebuilds enough of a deleted job to make a helper pod from. The result has no UID."""
     names.JOB.check(name, "name a job")
-    if hints.claim and hints.url:
-        raise RerailError("give either --claim or --url")
     last = await records.read(cluster, name)
     spec = last.spec if last else {}
     checkpoint = spec.get("checkpoint", {})
-    place = {"url": hints.url} if hints.url else {"claimName": hints.claim} if hints.claim else None
+    place = given_place(hints.claim, hints.url)
     if place and place != place_of(checkpoint):
         checkpoint = place
     if not checkpoint:

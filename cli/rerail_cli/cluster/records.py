@@ -57,6 +57,13 @@ def owner_of(job: Object) -> Owner:
     return Owner(metadata["namespace"], metadata["name"], metadata["uid"], JobSpec.model_validate(job["spec"]))
 
 
+def given_place(claim: str | None, url: str | None) -> Object:
+    """The fields of `spec.checkpoint` that say where a run is, from the user's options."""
+    if claim and url:
+        raise RerailError("give either --claim or --url")
+    return {"url": url} if url else {"claimName": claim} if claim else {}
+
+
 def place_of(checkpoint: Object) -> Object:
     return {key: checkpoint[key] for key in ("claimName", "url") if key in checkpoint}
 

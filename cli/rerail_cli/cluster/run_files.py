@@ -14,7 +14,7 @@ from rerail_cli.client import Client
 from rerail_cli.cluster.connection import Context, JobName, Kubeconfig, Namespace
 from rerail_cli.cluster.deleted_jobs import Hints
 from rerail_cli.cluster.runs import Line
-from rerail_cli.output import WRONG_CALL, Json, fail, print_json, print_lines, say, size
+from rerail_cli.output import WRONG_CALL, Json, as_wrong_call, fail, print_json, print_lines, say, size
 
 Claim = Annotated[str | None, typer.Option(help="A deleted job's claim.")]
 Url = Annotated[str | None, typer.Option(help="A deleted job's s3:// or gs:// prefix.")]
@@ -47,7 +47,8 @@ def logs(
         form = "[{session} rank {rank}] {line}"
         print_lines([json.dumps(vars(line)) if as_json else form.format_map(vars(line)) for line in lines])
 
-    hints = Hints(claim, url, path, image, secret or (), template)
+    with as_wrong_call(RerailError):
+        hints = Hints(claim, url, path, image, secret or (), template)
     Client(namespace, context, kubeconfig).stream_logs(name, show, rank=rank, follow=follow, hints=hints)
 
 
@@ -67,10 +68,10 @@ def download(
     kubeconfig: Kubeconfig = None,
 ) -> None:
     """Fetch the exported models, the script's files and the logs, also of a job that has been deleted."""
-    if claim and url:
-        fail("give either --claim or --url", WRONG_CALL)
+    with as_wrong_call(RerailError):
+        hints = Hints(claim, url, path, image, secret or (), template)
     client, target = Client(namespace, context, kubeconfig), output or Path("runs", name)
-    hints, export_problem = Hints(claim, url, path, image, secret or (), template), ""
+    export_problem = ""
     try:
         files = client.download(name, target, everything=everything, hints=hints)
     except FileExistsError as error:

@@ -14,7 +14,7 @@ from rerail_cli.cluster.connection import Context, Kubeconfig, Namespace
 from rerail_cli.cluster.deleted_jobs import DEFAULT_IMAGE
 from rerail_cli.cluster.submission import HISTORY
 from rerail_cli.cluster.wishes import Wish
-from rerail_cli.output import WRONG_CALL, Json, fail, print_json, say
+from rerail_cli.output import WRONG_CALL, Json, as_wrong_call, fail, print_json, say
 from rerail_controller.kubernetes.manifests import Object
 
 
@@ -76,7 +76,7 @@ def submit(
     name = name or adopt
     metric, mode = scripts.best_metric(keep_best)
     best = {"metric": metric, "mode": mode} if metric else None
-    checkpoint: Object = {"url": url} if url else {"claimName": claim} if claim else {}
+    checkpoint: Object = {"claimName": claim, "url": url}
     checkpoint |= given(fresh=fresh, every=every, keep=keep, keep_every=keep_every)
     checkpoint |= given(keep_history=keep_history, keep_best=best)
     spec = given(workers=workers, min_workers=min_workers, spares=spares, image=image, slices=slices)
@@ -85,11 +85,9 @@ def submit(
     wish = Wish(
         command or (), name, bool(adopt), spec, checkpoint, folder, include or (), requirements, secret or (), template
     )
-    try:
+    with as_wrong_call(RerailError):
         submission, packed = wish.packed(namespace)
         objects, name = submission.objects(), submission.name
-    except RerailError as error:
-        fail(str(error), WRONG_CALL)
 
     for note in packed.notes:
         say(note, "yellow")

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rerail.errors import RerailError
 from rerail_cli import names
 from rerail_cli.cluster import config_map, packing, templates
+from rerail_cli.cluster.records import given_place
 from rerail_cli.cluster.submission import Submission
 from rerail_cli.scripts import Script
 from rerail_controller.kubernetes.manifests import Object
@@ -33,8 +33,8 @@ class Wish:
 
     def packed(self, namespace: str | None) -> tuple[Submission, packing.Packing]:
         command, folder, name = list(self.command), self.folder, self.name
-        if self.checkpoint.get("claimName") and self.checkpoint.get("url"):
-            raise RerailError("give either --claim or --url")
+        place = given_place(self.checkpoint.get("claimName"), self.checkpoint.get("url"))
+        others = {key: value for key, value in self.checkpoint.items() if key not in ("claimName", "url")}
         if command and command[0] and Path(command[0]).is_dir():
             folder, command = Path(command[0]), [str(packing.entry_of(Path(command[0]))), *command[1:]]
             name = name or _job_name(folder.resolve().name)
@@ -47,7 +47,7 @@ class Wish:
             metadata={"name": name, **({"namespace": namespace} if namespace else {})},
             content=config_map.pack(packed.files | needs),
             spec=self.spec | packed.entry | {"args": list(script.args) or None},
-            checkpoint=self.checkpoint,
+            checkpoint=place | others,
             template=templates.read(self.template) if self.template else None,
             secrets=list(self.secrets) or None,
             keeps_requirements=not listed,
