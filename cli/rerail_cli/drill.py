@@ -25,6 +25,7 @@ from rerail_cli.run import INTERRUPTED
 from rerail_cli.scripts import (
     NOTHING_TRAINED,
     Command,
+    Deterministic,
     Exchange,
     Heal,
     OpenPort,
@@ -183,6 +184,7 @@ def drill(
     kills: Annotated[int, typer.Option(min=1, max=1000, help="How many times to kill a worker.")] = 3,
     seed: TrialSeed = 0,
     slices: Slices = None,
+    deterministic: Deterministic = None,
     heal: Heal = True,
     understudy: Understudy = False,
     take_over: TakeOver = None,
@@ -207,7 +209,7 @@ def drill(
     gpus.require_what_nccl_needs(exchange, workers, open_port=open_port)
     controls = Controls(workers=workers)
     both: dict[str, Any] = {"seed": seed, "take_over": take_over, "exchange": exchange, "heal": heal}
-    both |= {"per_replica": per_replica, "slices": slices}
+    both |= {"per_replica": per_replica, "slices": slices, "deterministic": deterministic}
     with tempfile.TemporaryDirectory(prefix="rerail-drill-") as folder:
         say(f"1/2: training undisturbed with {workers} workers")
         leftovers = Leftovers(ignored=Path(folder))

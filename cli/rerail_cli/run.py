@@ -16,6 +16,7 @@ from rerail_cli.frameworks import require_tensorflow
 from rerail_cli.output import fail, say
 from rerail_cli.scripts import (
     Command,
+    Deterministic,
     Every,
     Exchange,
     Heal,
@@ -62,14 +63,7 @@ def run(
     hang_timeout: Annotated[
         int | None, typer.Option(min=1, metavar="SECONDS", help="How long one step may take.")
     ] = None,
-    deterministic: Annotated[
-        bool | None,
-        typer.Option(
-            "--deterministic/--no-deterministic",
-            show_default=False,
-            help="Refuse ops with no deterministic form, or give up exactness. By default only a step with one does.",
-        ),
-    ] = None,
+    deterministic: Deterministic = None,
     standby: Annotated[bool, typer.Option(help="Import TensorFlow once, not in each session.")] = True,
     metrics_port: Annotated[
         int | None, typer.Option(min=1, max=65535, help="Serve Prometheus metrics on loopback.")

@@ -32,6 +32,14 @@ Seed = Annotated[
     typer.Option(min=0, max=2**31 - 1, help="Set before the script's first line. By default a new run draws one."),
 ]
 TrialSeed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Set before the script's first line, in each run.")]
+Deterministic = Annotated[
+    bool | None,
+    typer.Option(
+        "--deterministic/--no-deterministic",
+        show_default=False,
+        help="Refuse ops with no deterministic form, or give up exactness. By default only a step with one does.",
+    ),
+]
 Heal = Annotated[
     bool,
     typer.Option(

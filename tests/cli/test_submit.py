@@ -144,3 +144,10 @@ def test_the_installer_has_the_resources_that_a_quota_demands_but_no_gpu(project
 def test_a_claim_together_with_a_url_is_refused(project, command):
     options = "--claim=mine", "--url=s3://runs", "--kubeconfig=absent"
     assert "either --claim or --url" in in_process(*command.split(), *options, "helper.py", expect=2).stderr
+
+
+def test_a_job_asks_for_determinism_or_gives_it_up_only_if_told_to(project):
+    specs = [
+        dry_run(*flag, "helper.py")["TrainingJob"]["spec"] for flag in ([], ["--deterministic"], ["--no-deterministic"])
+    ]
+    assert [spec.get("deterministic", "unset") for spec in specs] == ["unset", True, False]

@@ -53,6 +53,7 @@ def submit(
     keep_best: scripts.KeepBest = None,
     seed: scripts.Seed = None,
     slices: scripts.Slices = None,
+    deterministic: scripts.Deterministic = None,
     heal: scripts.Heal = True,
     understudy: scripts.Understudy = False,
     take_over: scripts.TakeOver = None,
@@ -81,7 +82,7 @@ def submit(
     checkpoint |= given(keep_history=keep_history, keep_best=best)
     spec = given(workers=workers, min_workers=min_workers, spares=spares, image=image, slices=slices)
     spec |= given(seed=seed, heal=heal, understudy=understudy, take_over=take_over, per_replica=per_replica)
-    spec |= given(exchange=exchange)
+    spec |= given(exchange=exchange, deterministic=deterministic)
     wish = Wish(
         command or (), name, bool(adopt), spec, checkpoint, folder, include or (), requirements, secret or (), template
     )
