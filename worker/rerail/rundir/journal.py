@@ -3,10 +3,12 @@
 import contextlib
 import re
 from collections import defaultdict
+from dataclasses import dataclass, field
 from typing import Literal
 
-from rerail.protocol import SESSION_PATTERN, session_number
+from rerail.protocol import SESSION_PATTERN
 from rerail.rundir import mounts, stores
+from rerail.rundir.names import session_order
 from rerail.typed import InvalidError, Typed
 
 
@@ -31,41 +33,46 @@ def log_path(session: str, rank: int, suffix: Literal["log", "jsonl"]) -> str:
     return f"logs/session-{session}_rank-{rank}.{suffix}"
 
 
-def parts(versions: dict[str, str]) -> dict[str, dict[int, int]]:
-    """From the versions of `logs/`: for each log's path, where each of its parts starts and ends."""
-    found: dict[str, dict[int, int]] = defaultdict(dict)
-    for name, version in sorted(versions.items()):
-        if match := re.fullmatch(rf"(session-{SESSION_PATTERN}_rank-[0-9]+\.(?:log|jsonl))(?:\.([0-9]{{9}}))?", name):
-            start = int(match[2] or 0)
-            found[f"logs/{match[1]}"][start] = start + int(version.partition(" ")[0])
-    return dict(found)
+@dataclass(frozen=True)
+class StoredLog:
+    """One rank's output or journal in one session, as a listing shows it."""
+
+    session: str
+    rank: int
+    path: str
+    parts: dict[int, int] = field(default_factory=dict)
+    """Where each part starts and ends."""
+
+    def read(self, store: stores.Store, offset: int = 0) -> bytes:
+        """On a mount of an object store, it ends before a part that is being stored again."""
+        text = bytearray()
+        try:
+            for start in (start for start, end in self.parts.items() if end > offset):
+                text += stores.read(store, mounts.part_path(self.path, start), max(0, offset - start))
+        except OSError as error:
+            if not (store.local and mounts.is_being_written(error)):
+                raise
+        return bytes(text)
 
 
-def read_log(store: stores.Store, path: str, its_parts: dict[int, int], offset: int = 0) -> bytes:
-    """On a mount of an object store, it ends before a part that is being stored again."""
-    text = bytearray()
-    try:
-        for start in (start for start, end in its_parts.items() if end > offset):
-            text += stores.read(store, mounts.part_path(path, start), max(0, offset - start))
-    except OSError as error:
-        if not (store.local and mounts.is_being_written(error)):
-            raise
-    return bytes(text)
-
-
-def log_files(store: stores.Store, suffix: Literal["log", "jsonl"]) -> list[tuple[str, int]]:
-    """(session, rank), in that order."""
-    matches = map(re.compile(rf"session-({SESSION_PATTERN})_rank-([0-9]+)\.{suffix}").fullmatch, store.list("logs"))
-    logs = [(match[1], int(match[2])) for match in matches if match]
-    return sorted(logs, key=lambda log: (session_number(log[0]), log))
+def stored_logs(store: stores.Store, *suffixes: Literal["log", "jsonl"]) -> list[StoredLog]:
+    """By session and then by rank. A log is left out until the listing shows its first part."""
+    pattern = rf"(session-({SESSION_PATTERN})_rank-([0-9]+)\.(?:{'|'.join(suffixes)}))(?:\.([0-9]{{9}}))?"
+    found: dict[str, StoredLog] = {}
+    for name, version in sorted(store.versions("logs").items()):
+        if match := re.fullmatch(pattern, name):
+            file, session, rank, start = match.groups("0")
+            log = found.setdefault(file, StoredLog(session, int(rank), f"logs/{file}"))
+            log.parts[int(start)] = int(start) + int(version.partition(" ")[0])
+    begun = (log for log in found.values() if 0 in log.parts)
+    return sorted(begun, key=lambda log: (session_order(log.session), log.rank))
 
 
 def read(store: stores.Store) -> dict[str, list[tuple[int, Entry]]]:
     """Each session's entries with their ranks, by rank and then by time."""
-    sessions, stored = defaultdict(list), parts(store.versions("logs"))
-    for session, rank in log_files(store, "jsonl"):
-        path = log_path(session, rank, "jsonl")
-        for line in read_log(store, path, stored.get(path, {})).splitlines():
+    sessions = defaultdict(list)
+    for log in stored_logs(store, "jsonl"):
+        for line in log.read(store).splitlines():
             with contextlib.suppress(InvalidError):  # a kill can cut a line short
-                sessions[session].append((rank, Entry.from_json(line)))
+                sessions[log.session].append((log.rank, Entry.from_json(line)))
     return dict(sessions)

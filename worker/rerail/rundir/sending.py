@@ -1,5 +1,6 @@
 """A run directory's files on stdout, for a command that cannot reach its storage."""
 
+import contextlib
 import json
 import sys
 import tarfile
@@ -16,35 +17,29 @@ _FOLLOW_SECONDS = 0.5
 
 def send_tar(store: stores.Store, folders: list[str]) -> None:
     """A log that is stored in parts comes as one file."""
-    split = {path: parts for path, parts in journal.parts(store.versions("logs")).items() if any(parts)}
+    split = {log.path: log for log in journal.stored_logs(store, "log", "jsonl") if len(log.parts) > 1}
     with tarfile.open(fileobj=sys.stdout.buffer, mode="w|", dereference=True) as archive:
         for folder in folders or [""]:
             for name in filter(stores.stays_inside, sorted(store.versions(folder))):
-                with tempfile.TemporaryDirectory() as scratch:
-                    path = f"{folder}/{name}".lstrip("/")
-                    if path.rpartition(".")[0] in split:
-                        continue
+                path = f"{folder}/{name}".lstrip("/")
+                # A running job may prune a file after it has been listed.
+                with tempfile.TemporaryDirectory() as scratch, contextlib.suppress(FileNotFoundError):
                     if path in split:
-                        (whole := Path(scratch, "log")).write_bytes(journal.read_log(store, path, split[path]))
+                        (whole := Path(scratch, "log")).write_bytes(split[path].read(store))
                         archive.add(whole, path)
-                        continue
-                    try:
+                    elif path.rpartition(".")[0] not in split:
                         archive.add(stores.fetch(store, folder, [name], Path(scratch)) / name, path)
-                    except FileNotFoundError:
-                        continue  # a running job has pruned it
 
 
 def lines(store: stores.Store, offsets: dict[str, int], rank: int | None) -> Iterator[dict[str, object]]:
     """The whole lines that the logs have gained since `offsets`, which move on."""
-    parts = journal.parts(store.versions("logs"))
-    for session, own in journal.log_files(store, "log"):
-        path = journal.log_path(session, own, "log")
-        if rank in (None, own) and path in parts:
-            *whole, rest = journal.read_log(store, path, parts[path], offsets.get(path, 0)).split(b"\n")
+    for log in journal.stored_logs(store, "log"):
+        if rank in (None, log.rank):
+            *whole, rest = log.read(store, offset := offsets.get(log.path, 0)).split(b"\n")
             redrawn = rest.rstrip(b"\r").rfind(b"\r") + 1  # or each pass would read a progress bar's past again
-            offsets[path] = offsets.get(path, 0) + sum(len(line) + 1 for line in whole) + redrawn
+            offsets[log.path] = offset + sum(len(line) + 1 for line in whole) + redrawn
             for line in whole:
-                yield {"session": session, "rank": own, "line": last_drawn(line)}
+                yield {"session": log.session, "rank": log.rank, "line": last_drawn(line)}
 
 
 def send_logs(store: stores.Store, rank: int | None, *, follow: bool) -> None:
