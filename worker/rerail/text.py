@@ -1,6 +1,7 @@
 """A job's output and messages, on their way to a person."""
 
 import re
+import sys
 
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)")
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -12,6 +13,10 @@ def plain(text: str) -> str:
     Colours and other escape sequences are dropped. Any other control character but a newline or a tab is spelled out.
     """
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], _ESCAPES.sub("", text).replace("\r\n", "\n"))
+
+
+def warn(message: str) -> None:
+    print(f"rerail: warning: {message}", file=sys.stderr, flush=True)
 
 
 def last_drawn(line: bytes) -> str:

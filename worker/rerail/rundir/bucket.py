@@ -6,11 +6,14 @@ import functools
 import inspect
 import uuid
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rerail.errors import RerailError
 from rerail.rundir import object_errors
 from rerail.rundir.outages import DeniedError
+
+if TYPE_CHECKING:
+    from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
 _TRIES = 2
 """Of one request. More would hide an outage for minutes. The second saves a large upload its other parts."""
@@ -28,7 +31,7 @@ class Bucket:
 
     def __init__(self, location: str) -> None:
         self._location, self._is_gcs = location, location.startswith(("gs://", "gcs://"))
-        self._streams: dict[int, Any] = {}
+        self._streams: dict[int, AbstractBufferedFile] = {}
         """The open downloads and uploads, by handle."""
         self._connect()
 
@@ -63,12 +66,12 @@ class Bucket:
     def _name(self, path: str) -> str:
         return f"{self._root}/{path.lstrip('/')}".rstrip("/")
 
-    def _add(self, stream: Any) -> int:
+    def _add(self, stream: "AbstractBufferedFile") -> int:
         """A handle is random, so that one from a bucket that has been lost means nothing to the next."""
         self._streams[handle := uuid.uuid4().int] = stream
         return handle
 
-    def _stream(self, handle: int) -> Any:
+    def _stream(self, handle: int) -> "AbstractBufferedFile":
         if (stream := self._streams.get(handle)) is None:
             raise OSError(errno.ESTALE, "the transfer has been broken off")
         return stream
@@ -168,11 +171,11 @@ class Bucket:
                     raise object_errors.translate(error) from error
 
 
-def _version(facts: dict[str, Any]) -> object:
+def _version(facts: dict[str, object]) -> object:
     return facts.get("ETag") or facts.get("generation") or facts.get("created")
 
 
-def _limit_gcs_tries(files: Any) -> None:
+def _limit_gcs_tries(files: "AbstractFileSystem") -> None:
     """gcsfs tries each request six times, over half a minute. That is fixed in a decorator, which no option reaches."""
     import tenacity
 

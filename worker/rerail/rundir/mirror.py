@@ -33,7 +33,7 @@ class Mirror:
         """Files that a cleaner has removed must not be taken for ones that the script has. Returns whether one came."""
         if cleaned := not (self._oldest.exists() and self.folder.is_dir()):
             scratch.made(self.folder)
-            self._synced = {name: versions for name, versions in self._synced.items() if (self.folder / name).exists()}
+            self._forget_missing()
             self._note()
             self._oldest.touch()
             left = {path: path.stat() for path in self.folder.rglob("*") if path.is_file()}
@@ -42,6 +42,9 @@ class Mirror:
             for path, facts in left.items():
                 path.chmod(facts.st_mode)
         return cleaned
+
+    def _forget_missing(self) -> None:
+        self._synced = {name: versions for name, versions in self._synced.items() if (self.folder / name).exists()}
 
     def mend_if_cleaned(self) -> None:
         with self._lock:
@@ -60,11 +63,14 @@ class Mirror:
         files = stores.FolderStore(str(self.folder)).versions("")
         return {name: version for name, version in files.items() if UNFINISHED_SAVE not in name}
 
+    def _changed(self, local: dict[str, str]) -> list[str]:
+        return [name for name, version in local.items() if version != self._synced.get(name, [None])[0]]
+
     def push(self) -> None:
         with self._lock:
             self.mend_if_cleaned()
             local = self._local()
-            changed = [name for name, version in local.items() if version != self._synced.get(name, [None])[0]]
+            changed = self._changed(local)
             for name in changed:
                 with contextlib.suppress(FileNotFoundError):  # the script has removed it since
                     stores.upload(self._store, self.folder / name, f"files/{name}")
@@ -78,11 +84,9 @@ class Mirror:
     def reset(self) -> None:
         """Drops whatever has changed here, for a copy that only follows another's."""
         with self._lock:
-            for name, version in self._local().items():
-                if version != self._synced.get(name, [None])[0]:
-                    (self.folder / name).unlink()
-                    self._synced.pop(name, None)
-            self._synced = {name: versions for name, versions in self._synced.items() if (self.folder / name).exists()}
+            for name in self._changed(self._local()):
+                (self.folder / name).unlink()
+            self._forget_missing()
             self.pull()
 
     def pull(self, *, outdated: bool = False) -> None:

@@ -10,7 +10,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from rerail.errors import RerailError
 
@@ -80,7 +80,7 @@ def open_to_lock(file: Path) -> IO[bytes]:
 
 
 def remove_tree(folder: Path) -> None:
-    def raise_unless_implicit(action: Callable[..., Any], _: str, failure: Any) -> None:
+    def raise_unless_implicit(action: object, _: str, failure: tuple[object, BaseException, object]) -> None:
         error = failure[1]
         if not (action is os.rmdir and (is_refusal(error) or isinstance(error, FileNotFoundError))):
             raise error

@@ -8,13 +8,12 @@ import errno
 import functools
 import math
 import random
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Concatenate, ParamSpec, Protocol, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
-from rerail.text import plain
+from rerail.text import plain, warn
 
 BRIEF_SECONDS = 3.0
 LONG_SECONDS = 3600.0
@@ -25,12 +24,8 @@ _AWAY = (errno.EIO, errno.ESTALE, errno.EHOSTDOWN, errno.EHOSTUNREACH)
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
-class _Located(Protocol):
-    location: str
-
-
 P = ParamSpec("P")
-S = TypeVar("S", bound=_Located)
+S = TypeVar("S")
 T = TypeVar("T")
 
 
@@ -118,13 +113,13 @@ def _may_pass(error: BaseException) -> bool:
 
 
 def waited_out(operation: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T]:
-    """For an operation on a store that can be made again from its start. Of nested ones, the outermost is."""
+    """For an operation on a store or a path that can be made again from its start. Of nested ones, the outermost is."""
 
     @functools.wraps(operation)
     def retried(store: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
         if _thread.once:
             return operation(store, *args, **kwargs)
-        limit = _Limit(store.location)
+        limit = _Limit(str(getattr(store, "location", store)))
         try:
             while True:
                 try:
@@ -159,7 +154,7 @@ class _Limit:
         if not (_patient.is_set() and _thread.needed()):
             return denied or is_full(error) or (seconds > BRIEF_SECONDS and self.tries > 1)
         if seconds > BRIEF_SECONDS and threading.get_ident() not in _waits:
-            cause = getattr(error, "strerror", None) or error
+            cause = error.strerror or error
             wait = _waits[threading.get_ident()] = plain(f"{self._location} ({cause})")
-            print(f"rerail: warning: waiting for storage at {wait}", file=sys.stderr, flush=True)
+            warn(f"waiting for storage at {wait}")
         return False

@@ -3,9 +3,10 @@
 import hashlib
 import json
 from dataclasses import field
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from rerail import typed
+from rerail.aliases import Json
 from rerail.errors import DamagedError, RerailError, TornError
 from rerail.protocol import CheckpointId, SessionId
 from rerail.rundir.names import CheckpointName
@@ -20,7 +21,7 @@ OwnSeed = Literal["keras", "tensorflow"]
 """Whose global seed counts as the script's own, and so orders the data. Setting Keras's sets TensorFlow's too."""
 
 
-def _seal(body: dict[str, Any]) -> str:
+def _seal(body: dict[str, Json]) -> str:
     return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
 
 
