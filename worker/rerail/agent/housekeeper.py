@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import sys
 
 from rerail.agent.changes import Changes
 from rerail.agent.trainer import Trainer
@@ -11,15 +10,12 @@ from rerail.protocol import Assignment, Exit, Settings
 from rerail.rundir import exports, outages
 from rerail.rundir.directory import RunDirectory
 from rerail.rundir.names import CheckpointName
+from rerail.text import warn
 
 _MEND = (
     "let that user write to {}. A block volume takes the template's securityContext.fsGroup. On NFS that seldom "
     "works, so there set runAsUser or supplementalGroups to the export's owner or group"
 )
-
-
-def _warn(message: str) -> None:
-    print(f"rerail: warning: {message}", file=sys.stderr, flush=True)
 
 
 class Housekeeper:
@@ -29,9 +25,8 @@ class Housekeeper:
         self._settings, self._changes = settings, changes
         self._directory: RunDirectory | None = None
         self._wanted: tuple[Assignment, Trainer] | None = None
+        """The newest request, until it has been carried out."""
         self._wake = asyncio.Event()
-        self._busy = False
-        outages.be_patient()
 
     @property
     def directory(self) -> RunDirectory:
@@ -40,10 +35,11 @@ class Housekeeper:
 
     @property
     def idle(self) -> bool:
-        return not (self._wanted or self._busy)
+        return not self._wanted
 
     async def open(self) -> int:
         """Returns the highest session number in the run directory."""
+        outages.be_patient()
         return await asyncio.to_thread(self._open)
 
     def _open(self) -> int:
@@ -61,21 +57,19 @@ class Housekeeper:
 
     async def run(self) -> None:
         try:
-            await self._serve()
+            while await self._wake.wait():
+                self._wake.clear()
+                assert self._wanted
+                assignment, trainer = begun = self._wanted
+                await asyncio.to_thread(self._prune, assignment)
+                if assignment.order == "finish" and trainer.exit and trainer.exit.kind == "finished":
+                    trainer.revise_exit(await asyncio.to_thread(self._publish, trainer.exit))
+                if self._wanted is begun:
+                    self._wanted = None
+                if trainer.exit:
+                    self._changes.note()
         finally:
             outages.stop_waiting()  # or the agent could not end before its threads
-
-    async def _serve(self) -> None:
-        while await self._wake.wait():
-            self._wake.clear()
-            assert self._wanted
-            (assignment, trainer), self._wanted, self._busy = self._wanted, None, True
-            await asyncio.to_thread(self._prune, assignment)
-            if assignment.order == "finish" and trainer.exit and trainer.exit.kind == "finished":
-                trainer.revise_exit(await asyncio.to_thread(self._publish, trainer.exit))
-            self._busy = False
-            if trainer.exit:
-                self._changes.note()
 
     def _prune(self, assignment: Assignment) -> None:
         name = CheckpointName.parse(assignment.acknowledged)
@@ -84,7 +78,7 @@ class Housekeeper:
                 with contextlib.nullcontext() if assignment.order == "finish" else outages.briefly():
                     self.directory.prune(name, self._settings.retention)
             except (OSError, RerailError) as error:
-                _warn(f"could not prune {self.directory}: {error}")
+                warn(f"could not prune {self.directory}: {error}")
 
     def _publish(self, finished: Exit) -> Exit:
         try:

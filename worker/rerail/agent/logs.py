@@ -1,7 +1,6 @@
 """Keeping each trainer's output and journal in the run directory, where they outlive the pod."""
 
 import contextlib
-import sys
 import threading
 import time
 from typing import Literal
@@ -10,6 +9,7 @@ from rerail.protocol import Assignment, Commit, Exit, Progress
 from rerail.rundir import mounts, outages
 from rerail.rundir.journal import Entry, log_path
 from rerail.rundir.stores import Store
+from rerail.text import warn
 
 _LIMIT = 16 << 20
 _PART = 32 << 10
@@ -59,8 +59,7 @@ class _File:
         is_known = outages.is_outage(error) or outages.is_full(error) or isinstance(error, FileNotFoundError)
         if not (is_known or self._has_warned):
             self._has_warned, cause = True, error.strerror or error
-            message = f"cannot store {self._store.location}/{self._path} ({cause}), so that log is incomplete"
-            print(f"rerail: warning: {message}", file=sys.stderr, flush=True)
+            warn(f"cannot store {self._store.location}/{self._path} ({cause}), so that log is incomplete")
 
 
 class Log:

@@ -2,13 +2,12 @@
 
 import asyncio
 import os
-import shutil
 import signal
 import time
 from pathlib import Path
 
 from rerail import refusals
-from rerail.agent import peers
+from rerail.agent import peers, temporary
 from rerail.agent.changes import Changes
 from rerail.agent.housekeeper import Housekeeper
 from rerail.agent.launches import Launches
@@ -20,7 +19,7 @@ from rerail.agent.trainer import Trainer
 from rerail.agent.understudy import Understudy
 from rerail.errors import RerailError
 from rerail.messages import Reaped, Request
-from rerail.protocol import AgentState, Assignment, Settings, session_number
+from rerail.protocol import AgentState, Assignment, Order, Settings, session_number
 from rerail.rundir import outages
 
 
@@ -95,7 +94,8 @@ class Supervisor:
             if last := self.trainer:
                 last.stop()
                 last.clean_up()
-            self._launches.temporary.remove(finished=last.launch.temporary if last and last.reached_its_end else None)
+            finished = last.launch.temporary if last and last.reached_its_end else None
+            temporary.remove_folders(self._launches.temporary, finished=finished)
 
     async def assign(self, new: Assignment) -> None:
         async with self._assigning:
@@ -108,26 +108,26 @@ class Supervisor:
                 await self._start_understudy(new)
             elif new.order == "exit":
                 self.done.set()
-            elif old and new.session == old.session and not self.trainer:
-                raise StaleSessionError(f"session {new.session} is over")
+            elif old and new.session == old.session:
+                self._follow(old, new)
+            elif self.trainer and new.rank in new.survivors:
+                self._keep_trainer(self.trainer, new)
             else:
-                if old and new.session == old.session:
-                    self._follow(old, new)
-                elif self.trainer and new.rank in new.survivors:
-                    self._keep_trainer(self.trainer, new)
-                else:
-                    await self._replace_trainer(new)
-                if self.trainer and (new.order == "pause" or new.order == "resize"):
-                    self.trainer.tell(Request(action=new.order))
-                if self.trainer and new.order == "leave" and self._facts.leaving:
-                    self.trainer.tell(Request(action="leave"))
-                if self.trainer and new.order == "go" and self._facts.leaving:
-                    self.trainer.kill()
+                await self._replace_trainer(new)
+            if self.trainer and not new.understudy:
+                self._pass_on(new.order, self.trainer)
             self.changes.note()
+
+    def _pass_on(self, order: Order, trainer: Trainer) -> None:
+        if order == "pause" or order == "resize" or (order == "leave" and self._facts.leaving):
+            trainer.tell(Request(action=order))
+        elif order == "go" and self._facts.leaving:
+            trainer.kill()
 
     def _follow(self, old: Assignment, new: Assignment) -> None:
         """A later assignment of the same session brings another order, or acknowledges a commit."""
-        assert self.trainer
+        if not self.trainer:
+            raise StaleSessionError(f"session {new.session} is over")
         self.assignment = new
         newly_finishing = new.order == "finish" and old.order != "finish"
         if new.rank == 0 and (newly_finishing or new.acknowledged != old.acknowledged):
@@ -143,12 +143,17 @@ class Supervisor:
         if self._standby.warm:
             await self._understudy.start(assignment, await self._standby.wait(), self._housekeeper.directory.store)
 
-    def _keep_trainer(self, trainer: Trainer, assignment: Assignment) -> None:
-        old_log, log = trainer.log, Log(self._housekeeper.directory.store, assignment)
+    def _enter(self, assignment: Assignment) -> Log:
+        """Makes this the agent's session, and begins its log. The caller must give it a trainer before any `await`,
+        so that no state shows one session with another's trainer."""
         self._ports.spend()
-        self.assignment = assignment
+        self.assignment, log = assignment, Log(self._housekeeper.directory.store, assignment)
         log.begin(assignment)
-        trainer.survive(assignment, log)
+        return log
+
+    def _keep_trainer(self, trainer: Trainer, assignment: Assignment) -> None:
+        old_log = trainer.log
+        trainer.survive(assignment, self._enter(assignment))
         asyncio.get_running_loop().run_in_executor(None, old_log.flush)
 
     async def _replace_trainer(self, assignment: Assignment) -> None:
@@ -157,11 +162,7 @@ class Supervisor:
         if old:
             # An understudy has its own copy of the script's files, and the old one would go stale.
             self._retire(old, keep_scratch=not understudy)
-        self._ports.spend()
-        log = Log(self._housekeeper.directory.store, assignment)
-        log.begin(assignment)
-        # No `await` comes between these two, so that no state shows one session with another's trainer.
-        self.assignment = assignment
+        log = self._enter(assignment)
         if understudy:
             self.trainer = understudy
             understudy.promote(assignment, log)
@@ -171,11 +172,8 @@ class Supervisor:
             await self.trainer.start(standby)
 
     def _retire(self, old: Trainer, *, keep_scratch: bool) -> None:
-        old.stop()
+        old.discard(keep_scratch=keep_scratch)
         self.totals.add(old)
-        spent = Path(old.launch.scratch, old.launch.assignment.session if keep_scratch else "")
-        asyncio.get_running_loop().run_in_executor(None, old.clean_up)
-        asyncio.get_running_loop().run_in_executor(None, shutil.rmtree, spent, True)
 
     async def _keep_standby(self) -> None:
         backend = os.environ.get(refusals.BACKEND_VARIABLE)

@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import math
 import os
+import shutil
 import signal
 import socket
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from rerail import messages
 from rerail.agent import memory, temporary
@@ -145,6 +147,13 @@ class Trainer:
         self.kill()
         self._end(Exit(kind="stopped"))
         self.note_status(-signal.SIGKILL)
+
+    def discard(self, *, keep_scratch: bool = False) -> None:
+        """Stops the trainer, and cleans up in the background. A kept scratch folder loses only its session's part."""
+        self.stop()
+        spent = Path(self.launch.scratch, self.launch.assignment.session if keep_scratch else "")
+        asyncio.get_running_loop().run_in_executor(None, self.clean_up)
+        asyncio.get_running_loop().run_in_executor(None, shutil.rmtree, spent, True)
 
     def lose_standby(self, standby: Standby) -> None:
         """Kills the trainer because its standby has ended. Only a standby can learn how its trainers end."""

@@ -1,7 +1,6 @@
 """A trainer of the next session, started ahead. It has a scratch folder of its own."""
 
 import asyncio
-import shutil
 import time
 from collections.abc import Callable
 
@@ -76,6 +75,4 @@ class Understudy:
         trainer, self.trainer = self.trainer, None
         if trainer:
             self._dismissed = trainer.pid
-            trainer.stop()
-            asyncio.get_running_loop().run_in_executor(None, trainer.clean_up)
-            asyncio.get_running_loop().run_in_executor(None, shutil.rmtree, trainer.launch.scratch, True)
+            trainer.discard()
