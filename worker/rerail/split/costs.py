@@ -57,7 +57,7 @@ def transfers(exchanges: Exchanges, lowering: Lowering) -> Iterator[Transfer]:
 
 def whole_work(graph: Graph, lowering: Lowering) -> Iterator[Sized]:
     """The heavy ops and the random draws that every worker makes for all of the batch's rows."""
-    layouts, setting = lowering.layouts, lowering.setting
+    layouts, setting = lowering.layouts, lowering.layouts.inferred.setting
     from_gathered: set[Node] = set()
     for node in graph.nodes:
         if node.op == EXCHANGE:

@@ -29,6 +29,7 @@ class Setting:
 @dataclass
 class Inferred:
     graph: Graph
+    setting: Setting
     ways: dict[Node, Ways] = field(default_factory=dict)
     """Each node's ways, with only the cuts that fit its sizes."""
     bodies: "dict[Node, dict[str, Inferred]]" = field(default_factory=dict)
@@ -64,13 +65,13 @@ class _Facts:
 
 def infer(graph: Graph, setting: Setting) -> Inferred:
     """Infers dims and ways from the arguments' dims. It rewrites nodes in place, and keeps those that are needed."""
-    inferred = Inferred(Graph(graph.arguments, [], []))
+    inferred = Inferred(Graph(graph.arguments, [], []), setting)
     replaced: dict[Tensor, Tensor] = {}
     kept = rewrites.fused_to_keep(graph)
 
     def add(node: Node) -> None:
         inferred.graph.nodes.append(node)
-        _annotate(node, inferred, setting)
+        _annotate(node, inferred)
 
     for node in graph.nodes:
         node.inputs = [replaced.get(tensor, tensor) for tensor in node.inputs]
@@ -84,7 +85,8 @@ def infer(graph: Graph, setting: Setting) -> Inferred:
     return inferred
 
 
-def _annotate(node: Node, inferred: Inferred, setting: Setting) -> None:
+def _annotate(node: Node, inferred: Inferred) -> None:
+    setting = inferred.setting
     values.evaluate(node)
     if node.op in LOOPS or node.op in BRANCHES:
         inferred.bodies[node], results = (_loop if node.op in LOOPS else _branches)(node, setting)

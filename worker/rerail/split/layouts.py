@@ -7,13 +7,14 @@ used cut, such as a mean's gradient or a dropout mask, so that each slice makes 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 import tensorflow as tf
 
 from rerail.split import sizes, values
 from rerail.split.building import WIDENED
 from rerail.split.graph import READS, Combine, Layout, Node, Tensor
-from rerail.split.inference import LOOPS, Inferred, Setting
+from rerail.split.inference import LOOPS, Inferred
 from rerail.split.rules.table import DRAWS, LIGHT, LINEAR, Cut
 
 RESULTS = Node("the step's results", "", [])
@@ -42,105 +43,105 @@ class Layouts:
     bodies: "dict[Node, dict[str, Layouts]]" = field(default_factory=dict)
 
 
-class Chooser:
-    def __init__(self, setting: Setting, banned: set[str]) -> None:
-        """The nodes whose names are `banned` run whole."""
-        self._setting, self._banned = setting, banned
+_CutBodies: TypeAlias = tuple[dict[str, Layouts], Cut]
+"""The layouts in a loop's or a conditional's functions, and its own cut."""
 
-    def choose(self, inferred: Inferred, arguments: Sequence[Layout]) -> Layouts:
-        layouts = self._forward(inferred, arguments, nested=False)
-        _backward(layouts, [None] * len(inferred.graph.results))
-        return layouts
 
-    def _forward(self, inferred: Inferred, arguments: Sequence[Layout], *, nested: bool) -> Layouts:
-        graph, layouts = inferred.graph, Layouts(inferred, self._banned)
-        _note(layouts.of, graph.arguments, arguments)
-        uses = Counter(
-            [
-                *graph.results,
-                *(tensor for node in graph.nodes for tensor in node.inputs if node.op not in values.SHAPE_OPS),
-            ]
+def choose(inferred: Inferred, arguments: Sequence[Layout], banned: set[str]) -> Layouts:
+    """The nodes whose names are `banned` run whole."""
+    layouts = _forward(inferred, arguments, banned, nested=False)
+    _backward(layouts, [None] * len(inferred.graph.results))
+    return layouts
+
+
+def _forward(inferred: Inferred, arguments: Sequence[Layout], banned: set[str], *, nested: bool) -> Layouts:
+    graph, layouts = inferred.graph, Layouts(inferred, banned)
+    _note(layouts.of, graph.arguments, arguments)
+    uses = Counter(graph.results)
+    uses.update(tensor for node in graph.nodes if node.op not in values.SHAPE_OPS for tensor in node.inputs)
+    for node in graph.nodes:
+        if node.name in banned:
+            continue
+        if node in inferred.bodies:
+            cut = _control_flow(node, layouts)
+        else:
+            cut = _best(node, layouts, layouts.of) or _linear(node, layouts, None if nested else uses)
+            cut = cut or (None if nested else _on_draws(node, layouts))
+        if cut:
+            layouts.cuts[node] = cut
+            _note(layouts.of, node.outputs, cut.outputs)
+        if any(
+            tensor.node in layouts.late or layouts.of.get(tensor) not in (None, cut.inputs.get(place) if cut else None)
+            for place, tensor in enumerate(node.inputs)
+            if node.op not in values.SHAPE_OPS
+        ):
+            layouts.late.add(node)
+    return layouts
+
+
+def _on_draws(node: Node, layouts: Layouts) -> Cut | None:
+    """The cut for an op that sums over random rows. Other work on such rows stays whole, to be cut on demand."""
+    if node.op in DRAWS and node.output.dims and node.output.dims[0] == layouts.inferred.setting.rows != 1:
+        layouts.drawn[node.output] = 0
+    elif cut := _best(node, layouts, layouts.drawn):
+        if any(isinstance(layout, Combine) for layout in cut.outputs):
+            return cut
+        layouts.drawn.update(
+            (tensor, axis) for tensor, axis in zip(node.outputs, cut.outputs, strict=True) if isinstance(axis, int)
         )
-        for node in graph.nodes:
-            if node.name in self._banned:
-                continue
-            if node in inferred.bodies:
-                cut = self._control_flow(node, layouts)
-            else:
-                cut = _best(node, layouts, layouts.of) or _linear(node, layouts, None if nested else uses)
-                cut = cut or (None if nested else self._on_draws(node, layouts))
-            if cut:
-                layouts.cuts[node] = cut
-                _note(layouts.of, node.outputs, cut.outputs)
-            if any(
-                tensor.node in layouts.late
-                or layouts.of.get(tensor) not in (None, cut.inputs.get(place) if cut else None)
-                for place, tensor in enumerate(node.inputs)
-                if node.op not in values.SHAPE_OPS
-            ):
-                layouts.late.add(node)
-        return layouts
+    return None
 
-    def _on_draws(self, node: Node, layouts: Layouts) -> Cut | None:
-        """The cut for an op that sums over random rows. Other work on such rows stays whole, to be cut on demand."""
-        if node.op in DRAWS and node.output.dims and node.output.dims[0] == self._setting.rows != 1:
-            layouts.drawn[node.output] = 0
-        elif cut := _best(node, layouts, layouts.drawn):
-            if any(isinstance(layout, Combine) for layout in cut.outputs):
-                return cut
-            layouts.drawn.update(
-                (tensor, axis) for tensor, axis in zip(node.outputs, cut.outputs, strict=True) if isinstance(axis, int)
-            )
+
+def _control_flow(node: Node, layouts: Layouts) -> Cut | None:
+    """A loop or a conditional runs for each slice if its functions write nothing and need no exchange."""
+    bodies = layouts.inferred.bodies[node]
+    given = [axis if isinstance(axis := layouts.of.get(tensor), int) else None for tensor in node.inputs]
+    if all(axis is None for axis in given) or not all(map(_writes_nothing, bodies.values())):
         return None
+    crossing = [*node.inputs, *(tensor for body in bodies.values() for tensor in body.graph.results)]
+    if any(tensor.arrangement for tensor in crossing):
+        return None
+    found = (_loop if node.op in LOOPS else _branches)(bodies, given, layouts.banned)
+    if found is None:
+        return None
+    layouts.bodies[node], cut = found
+    for tensor, layout in zip(node.outputs, cut.outputs, strict=True):
+        if isinstance(layout, int) and not (tensor.dims and layouts.inferred.setting.divides(tensor.dims[layout])):
+            return None
+    return cut
 
-    def _control_flow(self, node: Node, layouts: Layouts) -> Cut | None:
-        """A loop or a conditional runs for each slice if its functions write nothing and need no exchange."""
-        bodies = layouts.inferred.bodies[node]
-        given = [axis if isinstance(axis := layouts.of.get(tensor), int) else None for tensor in node.inputs]
-        if all(axis is None for axis in given) or not all(map(_writes_nothing, bodies.values())):
-            return None
-        crossing = [*node.inputs, *(tensor for body in bodies.values() for tensor in body.graph.results)]
-        if any(tensor.arrangement for tensor in crossing):
-            return None
-        found = self._loop(bodies, given) if node.op in LOOPS else self._branches(bodies, given)
-        if found is None:
-            return None
-        layouts.bodies[node], cut = found
-        for tensor, layout in zip(node.outputs, cut.outputs, strict=True):
-            if isinstance(layout, int) and not (tensor.dims and self._setting.divides(tensor.dims[layout])):
-                return None
-        return cut
 
-    def _loop(self, bodies: dict[str, Inferred], given: Sequence[Layout]) -> tuple[dict[str, Layouts], Cut] | None:
-        state, graph = list(given), bodies["body"].graph
-        while True:
-            body = self._forward(bodies["body"], state, nested=True)
-            if (joined := _joined(state, [body.of.get(tensor) for tensor in graph.results])) is None:
-                return None
-            if joined == state:
-                # What the loop hands on unchanged, and uses only cut, is cut once before it.
-                passed = [result is tensor for tensor, result in zip(graph.arguments, graph.results, strict=True)]
-                _backward(body, state, skipped=passed)
-                for place, tensor in enumerate(graph.arguments):
-                    wanted = list(body.wanted.get(tensor, ()))
-                    if passed[place] and state[place] is None and tensor.dtype != tf.variant and len(wanted) == 1:
-                        joined[place] = wanted[0] if isinstance(wanted[0], int) else None
-            if joined == state:
-                break
-            state = joined
-        condition = self._forward(bodies["cond"], state, nested=True)
-        _backward(condition, [None])
-        inputs = {place: layout for place, layout in enumerate(state) if layout is not None}
-        return {"body": body, "cond": condition}, Cut(inputs, state)
-
-    def _branches(self, bodies: dict[str, Inferred], given: Sequence[Layout]) -> tuple[dict[str, Layouts], Cut] | None:
-        chosen = {attr: self._forward(body, given[1:], nested=True) for attr, body in bodies.items()}
-        first, second = ([body.of.get(tensor) for tensor in body.inferred.graph.results] for body in chosen.values())
-        if (results := _joined(first, second)) is None:
+def _loop(bodies: dict[str, Inferred], given: Sequence[Layout], banned: set[str]) -> _CutBodies | None:
+    state, graph = list(given), bodies["body"].graph
+    while True:
+        body = _forward(bodies["body"], state, banned, nested=True)
+        if (joined := _joined(state, [body.of.get(tensor) for tensor in graph.results])) is None:
             return None
-        for body in chosen.values():
-            _backward(body, results)
-        return chosen, Cut({place: axis for place, axis in enumerate(given) if place and axis is not None}, results)
+        if joined == state:
+            # What the loop hands on unchanged, and uses only cut, is cut once before it.
+            passed = [result is tensor for tensor, result in zip(graph.arguments, graph.results, strict=True)]
+            _backward(body, state, skipped=passed)
+            for place, tensor in enumerate(graph.arguments):
+                wanted = list(body.wanted.get(tensor, ()))
+                if passed[place] and state[place] is None and tensor.dtype != tf.variant and len(wanted) == 1:
+                    joined[place] = wanted[0] if isinstance(wanted[0], int) else None
+        if joined == state:
+            break
+        state = joined
+    condition = _forward(bodies["cond"], state, banned, nested=True)
+    _backward(condition, [None])
+    inputs = {place: layout for place, layout in enumerate(state) if layout is not None}
+    return {"body": body, "cond": condition}, Cut(inputs, state)
+
+
+def _branches(bodies: dict[str, Inferred], given: Sequence[Layout], banned: set[str]) -> _CutBodies | None:
+    chosen = {attr: _forward(body, given[1:], banned, nested=True) for attr, body in bodies.items()}
+    first, second = ([body.of.get(tensor) for tensor in body.inferred.graph.results] for body in chosen.values())
+    if (results := _joined(first, second)) is None:
+        return None
+    for body in chosen.values():
+        _backward(body, results)
+    return chosen, Cut({place: axis for place, axis in enumerate(given) if place and axis is not None}, results)
 
 
 def _note(known: dict[Tensor, int | Combine], tensors: Sequence[Tensor], layouts: Sequence[Layout]) -> None:

@@ -3,21 +3,20 @@
 Every form of a tensor that could be wanted is written, and what nothing needs is dropped at the end.
 """
 
+import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import tensorflow as tf
 
 from rerail.split import sizes, values
 from rerail.split.building import WIDENED, Builder, type_attr, types_attr
-from rerail.split.graph import EXCHANGE, READS, SUM_TO, Combine, Dims, Graph, Layout, Node, Tensor, argument, needed
+from rerail.split.graph import EXCHANGE, READS, SUM_TO, Combine, Graph, Layout, Node, Tensor, argument, needed
 from rerail.split.graph_protos import AttrValue
-from rerail.split.inference import Setting
 from rerail.split.layouts import Layouts
 from rerail.split.measuring import Measures
 from rerail.split.rules.reductions import sum_to
-from rerail.split.rules.table import Cut
-from rerail.split.sizes import Size, Symbol
+from rerail.split.rules.table import Cut, Slice
+from rerail.split.sizes import Symbol
 
 _IMPOSSIBLE = "rerail.Impossible"
 
@@ -30,50 +29,24 @@ class UncuttableError(Exception):
         self.names = names
 
 
-@dataclass(frozen=True)
-class Part:
-    """The `Slice` that a rule is given."""
-
-    lowering: "Lowering"
-    node: Node
-    cut: Cut
-    build: Builder
-
-    def input(self, place: int) -> Tensor:
-        return self.lowering.form(self.node.inputs[place], self.cut.inputs.get(place), self.node)
-
-    def whole(self, tensor: Tensor) -> Tensor:
-        return self.lowering.form(tensor, None, self.node)
-
-    def size(self, size: Size) -> Tensor | int:
-        return self.lowering.measures.size(size)
-
-    def shape(self, dims: Dims, layout: Layout, dtype: tf.DType) -> Tensor:
-        return self.lowering.measures.shape(dims, layout, dtype)
-
-    def span(self, size: Size) -> tuple[Tensor, Tensor]:
-        return self.lowering.measures.span(size)
-
-
 class Lowering:
     """Writes the planned graph of one function."""
 
     def __init__(
         self,
         layouts: Layouts,
-        setting: Setting,
         outside: Callable[[Symbol], Tensor],
-        control_flow: Callable[[Part], Sequence[Tensor]],
+        control_flow: Callable[["Lowering", Slice], Sequence[Tensor]],
     ) -> None:
         """`outside` gives the sizes that the function is told, and `control_flow` writes a cut loop or conditional."""
-        self.layouts, self.setting, self._outside, self._control_flow = layouts, setting, outside, control_flow
+        self.layouts, self._outside, self._control_flow = layouts, outside, control_flow
         self._nodes: list[Node] = []
         self._forms: dict[Tensor, dict[Layout, Tensor]] = {}
         self._awaited: dict[Node, list[Node]] = {}
         """For each traced stateful node, the planned ones that a write after it must wait for."""
         self._writes: dict[Node, list[Node]] = {}
         """For each traced stateful node, the planned ones that a read after it must wait for."""
-        self.measures = Measures(self._nodes.append, setting.rows, self._find)
+        self.measures = Measures(self._nodes.append, layouts.inferred.setting.rows, self._find)
         self.exchanged: dict[Node, Tensor] = {}
         """The traced tensor that each exchange makes whole."""
         self.arguments = [self._argument(tensor) for tensor in layouts.inferred.graph.arguments]
@@ -95,8 +68,9 @@ class Lowering:
             raise UncuttableError(impossible)
         return Graph(self.arguments, nodes, results)
 
-    def part(self, node: Node, cut: Cut) -> Part:
-        return Part(self, node, cut, Builder(self._nodes.append, node, per_slice=True))
+    def part(self, node: Node, cut: Cut) -> Slice:
+        build = Builder(self._nodes.append, node, per_slice=True)
+        return Slice(node, cut, build, self.measures, functools.partial(self.form, user=node))
 
     def form(self, tensor: Tensor, layout: Layout, user: Node) -> Tensor:
         """The planned tensor that is this traced one in this layout."""
@@ -117,8 +91,8 @@ class Lowering:
             self._forms.setdefault(tensor, {})[layout] = form
 
     def _order(self, node: Node, made: list[Node]) -> None:
-        """Orders the planned copies of a stateful node.
-        Reads do not wait for each other, although TensorFlow takes a loop's reads for writes."""
+        """Orders the planned copies of a stateful node. Reads do not wait for each other, although TensorFlow takes a
+        loop's reads for writes."""
         only_reads = node.op in READS or node in self.layouts.cuts
         earlier = list(dict.fromkeys(copy for source in node.after for copy in self._awaited[source]))
         writes = list(dict.fromkeys(copy for source in node.after for copy in self._writes[source]))
@@ -127,16 +101,13 @@ class Lowering:
         self._awaited[node] = [*made, *earlier] if only_reads else made
         self._writes[node] = writes if only_reads else made
 
-    def _for_each_slice(self, part: Part) -> Sequence[Tensor]:
+    def _for_each_slice(self, part: Slice) -> Sequence[Tensor]:
         node, ways = part.node, self.layouts.inferred.ways.get(part.node)
         if node in self.layouts.inferred.bodies:
-            return self._control_flow(part)
+            return self._control_flow(self, part)
         if Combine.SUM in part.cut.inputs.values():
             return [_on_terms(part)]
-        if ways and ways.local:
-            outputs = ways.local(part, node, part.cut)
-        else:
-            outputs = part.build.copy(node, [part.input(place) for place in range(len(node.inputs))]).outputs
+        outputs = ways.local(part) if ways and ways.local else part.copy()
         return [
             part.build.widened(made) if layout is Combine.SUM else made
             for made, layout in zip(outputs, part.cut.outputs, strict=True)
@@ -192,7 +163,7 @@ class Lowering:
         if isinstance(layout, Combine):  # The first slice's term is the tensor, and the others' are zero.
             is_first = build.op("Equal", self.measures.tensor(sizes.SLICE), self.measures.tensor(0))
             return build.widened(build.op("SelectV2", is_first, whole, build.op("ZerosLike", whole)))
-        if not self.setting.divides(tensor.dims[layout]):
+        if not self.layouts.inferred.setting.divides(tensor.dims[layout]):
             return self._impossible(tensor, user)
         first, count = self.measures.span(tensor.dims[layout])
         begin = build.vector([first if axis == layout else 0 for axis in range(tensor.rank)], tf.int64)
@@ -219,7 +190,7 @@ class Lowering:
         return build.cast(build.element(build.op("Reshape", form, build.constant([-1])), symbol.place), tf.int64)
 
 
-def _on_terms(part: Part) -> Tensor:
+def _on_terms(part: Slice) -> Tensor:
     """Applies a linear op to one slice's terms, which are in float32 where the op's type is half precision."""
     node, build = part.node, part.build
     dtype = tf.float32 if node.output.dtype in WIDENED else node.output.dtype

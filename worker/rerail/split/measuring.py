@@ -23,6 +23,7 @@ class Measures:
         self._vectors: dict[tuple[Dims, tf.DType], Tensor] = {}
 
     def size(self, size: Size) -> Tensor | int:
+        """The number that a size of the whole batch stands for."""
         return size if isinstance(size, int) else self.tensor(size)
 
     def tensor(self, size: Size) -> Tensor:
@@ -38,6 +39,7 @@ class Measures:
         return self._sizes[size]
 
     def shape(self, dims: Dims, layout: Layout, dtype: tf.DType) -> Tensor:
+        """The shape of a slice's part of a tensor that has these dims."""
         own = tuple(
             self._for_each_row(dim) * sizes.OWN_ROWS if axis == layout else dim for axis, dim in enumerate(dims)
         )
@@ -46,6 +48,7 @@ class Measures:
         return self._vectors[own, dtype]
 
     def span(self, size: Size) -> tuple[Tensor, Tensor]:
+        """Where a slice's part of a cut axis of this size begins, and how long it is."""
         per_row = self._for_each_row(size)
         return self.tensor(per_row * sizes.FIRST_ROW), self.tensor(per_row * sizes.OWN_ROWS)
 

@@ -9,7 +9,7 @@ from rerail.frameworks.functions import Traced
 from rerail.split import batches, control_flow, costs, graph_protos, inference, merging, packing, reading, sizes
 from rerail.split.costs import Sized, Transfer
 from rerail.split.graph import Graph, Layout, Tensor, argument
-from rerail.split.layouts import RESULTS, Chooser
+from rerail.split.layouts import RESULTS, choose
 from rerail.split.lowering import Lowering, UncuttableError
 from rerail.split.schedule import Exchanges, Phase, schedule
 from rerail.split.sizes import Size
@@ -67,7 +67,7 @@ def plan(function: Traced, slices: int, multiples: Sequence[int] | None = None) 
         size: argument(repr(size), tf.int64, per_slice=size != sizes.ROWS)
         for size in (sizes.ROWS, sizes.SLICE, sizes.FIRST_ROW, sizes.OWN_ROWS)
     }
-    lowering, graph = _lowered(inference.infer(traced, setting), layouts, setting, counts)
+    lowering, graph = _lowered(inference.infer(traced, setting), layouts, counts)
     stages = schedule(graph, [tensor for tensor in graph.arguments if tensor.node.per_slice])
 
     rounds: list[list[Transfer]] = []
@@ -91,13 +91,13 @@ def plan(function: Traced, slices: int, multiples: Sequence[int] | None = None) 
 
 
 def _lowered(
-    inferred: inference.Inferred, arguments: Sequence[Layout], setting: inference.Setting, counts: Mapping[Size, Tensor]
+    inferred: inference.Inferred, arguments: Sequence[Layout], counts: Mapping[Size, Tensor]
 ) -> tuple[Lowering, Graph]:
     """Writes the planned graph. Whenever a cut turns out to be impossible, it tries again with that node whole."""
     banned: set[str] = set()
     while True:
-        layouts = Chooser(setting, banned).choose(inferred, arguments)
-        lowering = Lowering(layouts, setting, lambda symbol: counts[sizes.of(symbol)], control_flow.write)
+        layouts = choose(inferred, arguments, banned)
+        lowering = Lowering(layouts, lambda symbol: counts[sizes.of(symbol)], control_flow.write)
         try:
             lowering.run()
             return lowering, lowering.finish(

@@ -1,6 +1,6 @@
 """The rules, in one file for each family of ops. Importing this package fills the table."""
 
-from rerail.split.rules import (
+from rerail.split.rules import (  # noqa: F401
     cudnn,
     draws,
     elementwise,
@@ -13,17 +13,3 @@ from rerail.split.rules import (
     sequences,
     slicing,
 )
-
-__all__ = [
-    "cudnn",
-    "draws",
-    "elementwise",
-    "images",
-    "indexing",
-    "lists",
-    "products",
-    "reductions",
-    "reshaping",
-    "sequences",
-    "slicing",
-]

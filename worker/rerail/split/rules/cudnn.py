@@ -1,11 +1,8 @@
 """cuDNN's recurrent kernels, which an LSTM or a GRU becomes on a GPU."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-
-from rerail.split.graph import Combine, Layout, Node, Tensor
-from rerail.split.rules import empty
-from rerail.split.rules.table import HEAVY, RANKLESS, Cut, Slice, Ways, inputs_of, rule
+from rerail.split.graph import Combine, Layout, Node
+from rerail.split.rules.empty import never_empty
+from rerail.split.rules.table import HEAVY, RANKLESS, Cut, Ways, rule
 
 _RESERVE = "cuDNN's reserve"
 """The arrangement of what a kernel keeps for its gradient."""
@@ -27,15 +24,6 @@ def _cut_inputs(node: Node) -> dict[int, int | Combine] | None:
     }
 
 
-def _never_empty(part: Slice, node: Node, cut: Cut) -> Sequence[Tensor]:
-    """Gives an empty slice one row of zeros, which adds nothing to the weights' gradients."""
-    inputs = {place: axis for place, axis in cut.inputs.items() if not node.inputs[place].arrangement}
-    outputs = [None if tensor.arrangement else axis for tensor, axis in zip(node.outputs, cut.outputs, strict=True)]
-    plain = replace(cut, inputs=inputs, outputs=outputs)
-    made = part.build.copy(node, inputs_of(part, node, empty.filled(part, node, plain)))
-    return empty.trimmed(part, node, plain, made.outputs)
-
-
 @rule("CudnnRNN CudnnRNNV3", HEAVY, RANKLESS)
 def _recurrence(node: Node) -> Ways | None:
     if (inputs := _cut_inputs(node)) is None:
@@ -44,7 +32,7 @@ def _recurrence(node: Node) -> Ways | None:
     axis, reserves = _axis_of_rows(node), len(node.outputs) - _STATES
     shapes = [[*sequences[:2], None], hidden, cell, *[[sequences[axis]]] * reserves]
     layouts: list[Layout] = [axis, axis, axis if cell else None, *[0] * reserves]
-    return Ways(shapes, [Cut(inputs, layouts)], _never_empty, arrangements=[None] * _STATES + [_RESERVE] * reserves)
+    return Ways(shapes, [Cut(inputs, layouts)], never_empty, arrangements=[None] * _STATES + [_RESERVE] * reserves)
 
 
 @rule("CudnnRNNBackprop CudnnRNNBackpropV3", HEAVY, RANKLESS)
@@ -53,4 +41,4 @@ def _recurrence_gradient(node: Node) -> Ways | None:
         return None
     layouts = [*map(inputs.get, range(_STATES)), Combine.SUM]
     shapes = [tensor.shape for tensor in node.inputs[: len(layouts)]]
-    return Ways(shapes, [Cut(inputs, layouts)], _never_empty, arrangements=[None] * len(layouts))
+    return Ways(shapes, [Cut(inputs, layouts)], never_empty, arrangements=[None] * len(layouts))

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from rerail.split import sizes, values
 from rerail.split.graph import Node, Tensor
-from rerail.split.rules.table import DRAWS, Cut, Slice, Ways, inputs_of, rule
+from rerail.split.rules.table import DRAWS, Cut, Slice, Ways, rule
 
 _PHILOX = ([1], [3])
 """The algorithms that mean Philox outside XLA: the one of that name, and the automatic choice."""
@@ -29,9 +29,9 @@ def _whole_draw(node: Node) -> Ways:
     return Ways([values.elements(node.inputs[0])])
 
 
-def _own_part(part: Slice, node: Node, cut: Cut) -> Sequence[Tensor]:
-    build, dims = part.build, node.output.shape
-    first, count = part.span(sizes.product(dims))
+def _own_part(part: Slice) -> Sequence[Tensor]:
+    node, build = part.node, part.build
+    first, count = part.measures.span(sizes.product(node.output.shape))
     for_each_count = build.constant(2 if node.output.dtype.size == 8 else 4, tf.int64)
     surplus = build.op("FloorMod", first, for_each_count)
     skipped = build.op("Bitcast", build.op("FloorDiv", first, for_each_count), type=tf.uint64)
@@ -40,6 +40,6 @@ def _own_part(part: Slice, node: Node, cut: Cut) -> Sequence[Tensor]:
     low = build.op("AddV2", build.element(counter, 0), skipped)
     high = build.op("AddV2", build.element(counter, 1), build.cast(build.op("Less", low, skipped), tf.uint64))
     length = build.vector([build.op("AddV2", count, surplus)], node.inputs[0].dtype)
-    drawn = build.copy(node, inputs_of(part, node, {0: length, 2: build.op("Pack", low, high)})).output
+    (drawn,) = part.copy({0: length, 2: build.op("Pack", low, high)})
     own = build.op("Slice", drawn, build.vector([surplus], tf.int64), build.vector([count], tf.int64))
-    return [build.op("Reshape", own, part.shape(dims, 0, tf.int64))]
+    return [build.op("Reshape", own, part.own_shape(tf.int64))]

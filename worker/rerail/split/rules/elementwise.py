@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from rerail.split import sizes, values
 from rerail.split.graph import Node, Tensor
+from rerail.split.graph_protos import AttrValue
 from rerail.split.rules.table import (
     CONTAINERS,
     LIGHT,
@@ -70,18 +71,15 @@ def _bitcast(node: Node) -> Ways | None:
 
 @rule("EnsureShape")
 def _ensure_shape(node: Node) -> Ways:
-    def local(part: Slice, node: Node, cut: Cut) -> Sequence[Tensor]:
+    def local(part: Slice) -> Sequence[Tensor]:
         wanted = tf.TensorShape(node.attrs["shape"].shape)
         if wanted.rank is not None:
-            wanted = tf.TensorShape([None if axis == cut.inputs[0] else dim for axis, dim in enumerate(wanted)])
-        return part.build.copy(
-            node, [part.input(0)], {"shape": tf.compat.v1.AttrValue(shape=wanted.as_proto())}
-        ).outputs
+            wanted = tf.TensorShape([None if axis == part.cut.inputs[0] else dim for axis, dim in enumerate(wanted)])
+        return part.copy(attrs={"shape": AttrValue(shape=wanted.as_proto())})
 
     shape, ensured = node.inputs[0].shape, [dim.size for dim in node.attrs["shape"].shape.dim]
     checked = [axis for axis, (dim, size) in enumerate(zip(shape, ensured, strict=False)) if size not in (-1, dim)]
-    ways = keeping(node, [0], [axis for axis in range(len(shape)) if axis not in checked], [shape])
-    return Ways(ways.shapes, ways.cuts, local)
+    return keeping(node, [0], [axis for axis in range(len(shape)) if axis not in checked], [shape], local)
 
 
 @rule("BiasAdd", LIGHT)
@@ -122,9 +120,9 @@ def _tile(node: Node) -> Ways | None:
         return None
     given = node.inputs[0].shape
 
-    def local(part: Slice, node: Node, cut: Cut) -> Sequence[Tensor]:
-        repeats = part.shape(tuple(multiples), None if cut.inputs else cut.outputs[0], node.inputs[1].dtype)
-        return part.build.copy(node, [part.input(0), repeats]).outputs
+    def local(part: Slice) -> Sequence[Tensor]:
+        repeated = None if part.cut.inputs else part.cut.outputs[0]
+        return part.copy({1: part.measures.shape(tuple(multiples), repeated, node.inputs[1].dtype)})
 
     cuts = [Cut({0: axis}, [axis]) for axis, multiple in enumerate(multiples) if multiple == 1]
     cuts += [Cut({}, [axis]) for axis, dim in enumerate(given) if dim == 1]

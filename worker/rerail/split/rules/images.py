@@ -97,8 +97,8 @@ def _input_gradient(node: Node) -> Ways | None:
 
 @rule("Conv2DBackpropFilter Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter", HEAVY)
 def _filter_gradient(node: Node) -> Ways:
-    def local(part: Slice, node: Node, cut: Cut) -> Sequence[Tensor]:
-        return with_headroom(part, node, cut, empty.filled(part, node, cut))
+    def local(part: Slice) -> Sequence[Tensor]:
+        return with_headroom(part, empty.filled(part, part.cut.inputs))
 
     cuts = [Cut({0: 0, 2: 0}, [Combine.SUM])] if node.inputs[0].arrangement == node.inputs[2].arrangement else []
     return Ways([values.elements(node.inputs[1])], cuts, local, arrangements=[None])

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from rerail.split import sizes, values
 from rerail.split.graph import Combine, Node, Tensor
 from rerail.split.rules import empty
-from rerail.split.rules.table import RANKLESS, Cut, Local, Slice, Ways, inputs_of, keeping, labelled, rule
+from rerail.split.rules.table import RANKLESS, Cut, Local, Slice, Ways, inserting, keeping, labelled, rule
 from rerail.split.sizes import Size
 
 _SMALL = 1 << 16
@@ -52,11 +52,8 @@ def _gather_nd(node: Node) -> Ways | None:
 
 @rule("OneHot")
 def _one_hot(node: Node) -> Ways:
-    given = node.inputs[0].shape
-    place = node.attrs["axis"].i % (len(given) + 1)
     (depth,) = values.described(node.inputs[1], 1)
-    cuts = [Cut({0: axis}, [axis + (axis >= place)]) for axis in range(len(given))]
-    return Ways([[*given[:place], depth, *given[place:]]], cuts)
+    return inserting(node, [0], node.attrs["axis"].i, depth)
 
 
 def _is_worth_summing(shape: Sequence[Size], data: Tensor) -> bool:
@@ -66,9 +63,9 @@ def _is_worth_summing(shape: Sequence[Size], data: Tensor) -> bool:
 
 
 def _summed_widely(place: int) -> Local:
-    def local(part: Slice, node: Node, cut: Cut) -> Sequence[Tensor]:
-        widened = {place: part.build.widened(part.input(place))} if cut.outputs[0] is Combine.SUM else {}
-        return [part.build.op(node.op, *inputs_of(part, node, widened))]
+    def local(part: Slice) -> Sequence[Tensor]:
+        widened = {place: part.build.widened(part.input(place))} if part.cut.outputs[0] is Combine.SUM else {}
+        return [part.build.op(part.node.op, *part.inputs(widened))]
 
     return local
 
@@ -95,10 +92,10 @@ def _is_gradient_of_gather_by_rows(segments: Tensor) -> bool:
     )
 
 
-def _own_segments(part: Slice, node: Node, cut: Cut) -> Sequence[Tensor]:
-    (first, count), segments = part.span(node.output.shape[0]), part.input(1)
+def _own_segments(part: Slice) -> Sequence[Tensor]:
+    (first, count), segments = part.measures.span(part.node.output.shape[0]), part.input(1)
     own = part.build.op("Sub", segments, part.build.cast(first, segments.dtype))
-    return [part.build.op(node.op, part.input(0), own, count)]
+    return [part.build.op(part.node.op, part.input(0), own, count)]
 
 
 @rule("UnsortedSegmentSum")
@@ -141,9 +138,8 @@ def _scatter_into(node: Node) -> Ways:
     if not isinstance(depth := indices.shape[-1], int):
         return Ways([table.shape])
     shift = updates.rank - table.rank
-    return Ways(
-        [table.shape], [Cut({0: axis, 2: axis + shift}, [axis]) for axis in range(depth, table.rank)], empty.never_empty
-    )
+    cuts = [Cut({0: axis, 2: axis + shift}, [axis]) for axis in range(depth, table.rank)]
+    return Ways([table.shape], cuts, empty.never_empty)
 
 
 @rule("SparseToDense")

@@ -5,23 +5,23 @@ is filled, so the planner runs whole the ops that would need that.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-import numpy as np
 import tensorflow as tf
 
 from rerail.split import sizes, values
 from rerail.split.building import unknown_shapes_attr
 from rerail.split.graph import Dims, Layout, Node, Tensor
-from rerail.split.rules.table import CONTAINERS, RANKLESS, Cut, Slice, Ways, inputs_of, keeping, rule
+from rerail.split.rules.table import CONTAINERS, RANKLESS, Cut, Slice, Ways, keeping, rule, with_own_shape
 
 
 def own_blank(part: Slice, blank: Tensor, dims: Dims, layout: Layout) -> Tensor:
     """A container like `blank`, for one slice's parts of elements that have these dims."""
     maker = blank.node
     if maker.op not in ("EmptyTensorList", "TensorListReserve"):
-        return part.whole(blank)
-    shape = part.shape(dims, layout, maker.inputs[0].dtype)
-    return part.build.copy(maker, [shape, part.whole(maker.inputs[1])]).output
+        return part.form(blank, None)
+    shape = part.measures.shape(dims, layout, maker.inputs[0].dtype)
+    return part.build.copy(maker, [shape, part.form(maker.inputs[1], None)]).output
 
 
 def _declared(shape: Tensor) -> Dims | None:
@@ -32,8 +32,8 @@ def _declared(shape: Tensor) -> Dims | None:
 
 @rule("EmptyTensorList TensorListReserve", CONTAINERS, RANKLESS)
 def _new_list(node: Node) -> Ways:
-    def local(part: Slice, node: Node, cut: Cut) -> Sequence[Tensor]:
-        return [own_blank(part, node.output, node.output.shape, cut.outputs[0])]
+    def local(part: Slice) -> Sequence[Tensor]:
+        return [own_blank(part, node.output, node.output.shape, part.cut.outputs[0])]
 
     dims = _declared(node.inputs[0])
     return Ways([dims], [Cut({}, [axis]) for axis in range(len(dims or ()))], local, blank=[True])
@@ -41,12 +41,8 @@ def _new_list(node: Node) -> Ways:
 
 @rule("TensorListFromTensor", CONTAINERS)
 def _list_of_rows(node: Node) -> Ways:
-    def local(part: Slice, node: Node, cut: Cut) -> Sequence[Tensor]:
-        shape = part.shape(node.output.shape, cut.outputs[0], node.inputs[1].dtype)
-        return part.build.copy(node, [part.input(0), shape]).outputs
-
     dims = node.inputs[0].shape[1:]
-    return Ways([dims], [Cut({0: axis + 1}, [axis]) for axis in range(len(dims))], local)
+    return Ways([dims], [Cut({0: axis + 1}, [axis]) for axis in range(len(dims))], with_own_shape(1))
 
 
 @rule("TensorListPushBack TensorListSetItem", CONTAINERS, RANKLESS)
@@ -55,13 +51,12 @@ def _put(node: Node) -> Ways | None:
     if item.dims is None or not (container.blank or container.dims == item.dims):
         return None
 
-    def local(part: Slice, node: Node, cut: Cut) -> Sequence[Tensor]:
-        replaced = {0: own_blank(part, container, item.shape, cut.outputs[0])} if container.blank else {}
-        return part.build.copy(node, inputs_of(part, node, replaced)).outputs
+    def local(part: Slice) -> Sequence[Tensor]:
+        return part.copy({0: own_blank(part, container, item.shape, part.cut.outputs[0])} if container.blank else {})
 
     same = node.op == "TensorListPushBack" and (container.blank or values.are_equal(container.value, item.value))
-    cuts = keeping(node, [last] if container.blank else [0, last], range(item.rank), []).cuts
-    return Ways([item.dims], cuts, local, [item.value if same else None])
+    ways = keeping(node, [last] if container.blank else [0, last], range(item.rank), [item.dims], local)
+    return replace(ways, values=[item.value if same else None])
 
 
 @rule("TensorListGetItem TensorListPopBack TensorListStack", CONTAINERS, RANKLESS)
@@ -71,14 +66,13 @@ def _take(node: Node) -> Ways | None:
     if (dims := container.dims) is None:
         return None
 
-    def local(part: Slice, node: Node, cut: Cut) -> Sequence[Tensor]:
-        shape = part.shape(container.shape, cut.inputs[0], tf.int32)
-        return part.build.copy(node, inputs_of(part, node, {len(node.inputs) - 1: shape})).outputs
+    def local(part: Slice) -> Sequence[Tensor]:
+        return part.copy({len(node.inputs) - 1: part.measures.shape(dims, part.cut.inputs[0], tf.int32)})
 
     if node.op == "TensorListStack":
         return Ways([[None, *dims]], [Cut({0: axis}, [axis + 1]) for axis in range(len(dims))], local)
-    known: list[np.ndarray | None] = [container.value] * len(node.outputs)
-    return Ways([dims] * len(node.outputs), keeping(node, [0], range(len(dims)), []).cuts, local, known)
+    ways = keeping(node, [0], range(len(dims)), [dims] * len(node.outputs), local)
+    return replace(ways, values=[container.value] * len(node.outputs))
 
 
 @rule("TensorListLength", CONTAINERS)
@@ -96,9 +90,8 @@ def _optional(node: Node) -> Ways | None:
     if len(node.inputs) != 1 or len(node.outputs) != 1:
         return None
 
-    def local(part: Slice, node: Node, cut: Cut) -> Sequence[Tensor]:
-        loosened = {"output_shapes": unknown_shapes_attr(1)} if "output_shapes" in node.attrs else None
-        return part.build.copy(node, [part.input(0)], loosened).outputs
+    def local(part: Slice) -> Sequence[Tensor]:
+        return part.copy(attrs={"output_shapes": unknown_shapes_attr(1)} if "output_shapes" in node.attrs else None)
 
     (given,) = node.inputs
-    return Ways([given.dims], keeping(node, [0], range(given.rank), []).cuts, local, [given.value])
+    return replace(keeping(node, [0], range(given.rank), [given.shape], local), values=[given.value])

@@ -5,19 +5,19 @@ from collections.abc import Hashable, Mapping, Sequence
 import tensorflow as tf
 
 from rerail.split.graph import Combine, Node, Tensor
-from rerail.split.rules.table import HEAVY, Cut, Slice, Ways, inputs_of, keeping, labelled, rule
+from rerail.split.rules.table import HEAVY, Slice, Ways, keeping, labelled, rule
 
 _HEADROOM = 8
 
 
-def with_headroom(part: Slice, node: Node, cut: Cut, replaced: Mapping[int, Tensor] | None = None) -> Sequence[Tensor]:
+def with_headroom(part: Slice, replaced: Mapping[int, Tensor] | None = None) -> Sequence[Tensor]:
     """Writes one slice's copy of an op that is linear in its first input, and that may sum over the rows.
 
     One slice's term of a float16 sum can overflow although the whole sum does not, and loss scaling would then skip a
     step that one process makes. So the term is computed at a fraction of its size, and enlarged in float32.
     """
-    build, inputs = part.build, inputs_of(part, node, replaced or {})
-    if cut.outputs[0] is not Combine.SUM or node.output.dtype != tf.float16:
+    node, build, inputs = part.node, part.build, part.inputs(replaced)
+    if part.cut.outputs[0] is not Combine.SUM or node.output.dtype != tf.float16:
         return build.copy(node, inputs).outputs
     inputs[0] = build.op("Mul", inputs[0], build.constant(1 / _HEADROOM, tf.float16))
     term = build.widened(build.copy(node, inputs).output)
@@ -25,8 +25,7 @@ def with_headroom(part: Slice, node: Node, cut: Cut, replaced: Mapping[int, Tens
 
 
 def _product(node: Node, inputs: Sequence[Sequence[Hashable]], output: Sequence[Hashable]) -> Ways:
-    ways = labelled(node, dict(enumerate(inputs)), [output], broadcasts=True, combine=Combine.SUM)
-    return Ways(ways.shapes, ways.cuts, with_headroom)
+    return labelled(node, dict(enumerate(inputs)), [output], with_headroom, broadcasts=True, combine=Combine.SUM)
 
 
 @rule("MatMul", HEAVY)
@@ -58,11 +57,9 @@ def _einsum(node: Node) -> Ways | None:
     return _product(node, list(map(spelled, terms, implied)), output)
 
 
-@rule("MatrixBandPart MatrixInverse Cholesky")
+@rule("FFT2D IFFT2D", HEAVY)
+@rule("MatrixBandPart MatrixInverse Cholesky MatrixSolve")
 def _by_matrix(node: Node) -> Ways:
-    return keeping(node, [0], range(node.inputs[0].rank - 2), [node.inputs[0].shape])
-
-
-@rule("MatrixSolve")
-def _solve(node: Node) -> Ways:
-    return keeping(node, [0, 1], range(node.inputs[0].rank - 2), [node.inputs[1].shape])
+    """The output has the shape of the last input that holds matrices."""
+    places = [place for place, tensor in enumerate(node.inputs) if tensor.rank]
+    return keeping(node, places, range(node.inputs[0].rank - 2), [node.inputs[places[-1]].shape])

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from rerail.split import sizes, values
 from rerail.split.building import Builder, type_attr
-from rerail.split.graph import SUM_TO, Combine, Node, Tensor
+from rerail.split.graph import SUM_TO, Combine, Layout, Node, Tensor
 from rerail.split.rules.table import Cut, Slice, Ways, keeping, labelled, linear, rule
 
 _COMBINED = {
@@ -21,7 +21,7 @@ _COMBINED = {
 linear(f"Sum {SUM_TO}", 0)
 
 
-def axes_in(tensor: Tensor, rank: int) -> set[int] | None:
+def _axes_in(tensor: Tensor, rank: int) -> set[int] | None:
     """The axes that a constant names, counted from the first."""
     axes = values.numbers(tensor)
     return None if axes is None else {axis % max(rank, 1) for axis in axes}
@@ -30,21 +30,21 @@ def axes_in(tensor: Tensor, rank: int) -> set[int] | None:
 @rule("Sum Mean Max Min Any All Prod EuclideanNorm ArgMax ArgMin")
 def _reduction(node: Node) -> Ways | None:
     given = node.inputs[0].shape
-    if (reduced := axes_in(node.inputs[1], len(given))) is None:
+    if (reduced := _axes_in(node.inputs[1], len(given))) is None:
         return None
     keep = "keep_dims" in node.attrs and node.attrs["keep_dims"].b
     labels = [None if axis in reduced else axis for axis in range(len(given)) if keep or axis not in reduced]
     rounded = node.op == "Mean" and node.output.dtype.is_integer
     ways = labelled(node, {0: range(len(given))}, [labels], combine=None if rounded else _COMBINED.get(node.op))
 
-    def local(part: Slice, node: Node, cut: Cut) -> Sequence[Tensor]:
+    def local(part: Slice) -> Sequence[Tensor]:
         build = part.build
-        if cut.outputs[0] is not Combine.SUM:
-            return build.copy(node, [part.input(0), part.input(1)]).outputs
+        if part.cut.outputs[0] is not Combine.SUM:
+            return part.copy()
         term = build.op("Sum", build.widened(part.input(0)), part.input(1), keep_dims=keep)
         if node.op == "Sum":
             return [term]
-        count = part.size(sizes.product(given[axis] for axis in sorted(reduced)))
+        count = part.measures.size(sizes.product(given[axis] for axis in sorted(reduced)))
         return [build.op("RealDiv", term, build.scalar(count, term.dtype))]
 
     return Ways([[1 if label is None else given[label] for label in labels]], ways.cuts, local)
@@ -57,17 +57,14 @@ def _sum_to(node: Node) -> Ways | None:
     given = node.inputs[0].shape
     dropped = len(given) - len(target)
 
-    def local(part: Slice, node: Node, cut: Cut) -> Sequence[Tensor]:
-        summed = part.build.widened(part.input(0)) if cut.outputs[0] is Combine.SUM else part.input(0)
-        return [sum_to(part.build, summed, part.shape(tuple(target), cut.outputs[0], tf.int32))]
+    def local(part: Slice) -> Sequence[Tensor]:
+        summed = part.build.widened(part.input(0)) if part.cut.outputs[0] is Combine.SUM else part.input(0)
+        return [sum_to(part.build, summed, part.measures.shape(tuple(target), part.cut.outputs[0], tf.int32))]
 
-    cuts = [
-        Cut(
-            {0: axis}, [Combine.SUM if axis < dropped or target[axis - dropped] == 1 != given[axis] else axis - dropped]
-        )
-        for axis in range(len(given))
-    ]
-    return Ways([target], cuts, local)
+    def layout(axis: int) -> Layout:
+        return Combine.SUM if axis < dropped or target[axis - dropped] == 1 != given[axis] else axis - dropped
+
+    return Ways([target], [Cut({0: axis}, [layout(axis)]) for axis in range(len(given))], local)
 
 
 def sum_to(build: Builder, tensor: Tensor, shape: Tensor) -> Tensor:
@@ -78,7 +75,7 @@ def sum_to(build: Builder, tensor: Tensor, shape: Tensor) -> Tensor:
 
 @rule("BiasAddGrad")
 def _bias_gradient(node: Node) -> Ways:
-    def local(part: Slice, node: Node, cut: Cut) -> Sequence[Tensor]:
+    def local(part: Slice) -> Sequence[Tensor]:
         widened = part.build.widened(part.input(0))
         term = part.build.copy(node, [widened], {"T": type_attr(widened.dtype)})
         return term.produce([widened.dtype]).outputs
@@ -99,10 +96,11 @@ def _softmax(node: Node) -> Ways:
     return keeping(node, [0], range(node.inputs[0].rank - 1), [node.inputs[0].shape])
 
 
-@rule("Cumsum Cumprod CumulativeLogsumexp ReverseV2")
+@rule("Cumsum Cumprod CumulativeLogsumexp ReverseV2 Roll")
 def _along_axes(node: Node) -> Ways:
+    """The last input names the axes."""
     shape = node.inputs[0].shape
-    mixed = axes_in(node.inputs[1], len(shape))
+    mixed = _axes_in(node.inputs[-1], len(shape))
     return keeping(node, [0], [] if mixed is None else sorted(set(range(len(shape))) - mixed), [shape])
 
 

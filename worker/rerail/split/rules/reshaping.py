@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from rerail.split import sizes, values
 from rerail.split.graph import Dims, Node, Tensor
-from rerail.split.rules.table import LIGHT, Cut, Rule, Slice, Ways, labelled, linear, rule, with_own_shape
+from rerail.split.rules.table import LIGHT, Cut, Rule, Slice, Ways, inserting, labelled, linear, rule, with_own_shape
 from rerail.split.sizes import Size
 
 linear("Reshape ExpandDims Squeeze Transpose", 0)
@@ -65,10 +65,7 @@ def _fitted(given: Dims, wanted: list[Size]) -> list[Size]:
 def _expand_dims(node: Node) -> Ways | None:
     if (added := values.numbers(node.inputs[1])) is None:
         return None
-    given = node.inputs[0].shape
-    place = added[0] % (len(given) + 1)
-    cuts = [Cut({0: axis}, [axis + (axis >= place)]) for axis in range(len(given))]
-    return Ways([[*given[:place], 1, *given[place:]]], cuts)
+    return inserting(node, [0], added[0], 1)
 
 
 @rule("Squeeze", LIGHT)
@@ -80,13 +77,12 @@ def _squeeze(node: Node) -> Ways | None:
         if not all(isinstance(dim, int) for dim in given):
             return None  # The result's rank depends on the sizes at run time.
         dropped = {axis for axis, dim in enumerate(given) if dim == 1}
-    ways = labelled(node, {0: range(len(given))}, [[axis for axis in range(len(given)) if axis not in dropped]])
 
-    def local(part: Slice, node: Node, cut: Cut) -> Sequence[Tensor]:
+    def local(part: Slice) -> Sequence[Tensor]:
         """A slice of one row would lose its cut axis to a Squeeze that names no axes."""
-        return [part.build.op("Reshape", part.input(0), part.shape(node.output.shape, cut.outputs[0], tf.int32))]
+        return [part.build.op("Reshape", part.input(0), part.own_shape(tf.int32))]
 
-    return Ways(ways.shapes, ways.cuts, local)
+    return labelled(node, {0: range(len(given))}, [[axis for axis in range(len(given)) if axis not in dropped]], local)
 
 
 @rule("Transpose", LIGHT)
@@ -98,10 +94,7 @@ def _transpose(node: Node) -> Ways | None:
 
 @rule("Pack")
 def _pack(node: Node) -> Ways:
-    given = node.inputs[0].shape
-    place = node.attrs["axis"].i % (len(given) + 1)
-    cuts = [Cut(dict.fromkeys(range(len(node.inputs)), axis), [axis + (axis >= place)]) for axis in range(len(given))]
-    return Ways([[*given[:place], len(node.inputs), *given[place:]]], cuts)
+    return inserting(node, range(len(node.inputs)), node.attrs["axis"].i, len(node.inputs))
 
 
 @rule("Unpack")

@@ -8,8 +8,8 @@ from rerail.split.rules.table import HEAVY, Ways, keeping, labelled, rule
 @rule("FFT IFFT RFFT IRFFT", HEAVY)
 def _fourier_transform(node: Node) -> Ways:
     *leading, length = node.inputs[0].shape
-    ways = keeping(node, [0], range(len(leading)), [[*leading, length if len(node.inputs) == 1 else None]])
-    return Ways(ways.shapes, ways.cuts, empty.never_empty)
+    shape = [*leading, length if len(node.inputs) == 1 else None]
+    return keeping(node, [0], range(len(leading)), [shape], empty.never_empty)
 
 
 @rule("ReverseSequence")
@@ -17,9 +17,3 @@ def _reverse_sequences(node: Node) -> Ways:
     given, rows = node.inputs[0], node.attrs["batch_dim"].i
     ways = labelled(node, {0: range(given.rank), 1: [rows]}, [range(given.rank)])
     return Ways(ways.shapes, [cut for cut in ways.cuts if cut.inputs[0] == rows])
-
-
-@rule("FFT2D IFFT2D", HEAVY)
-def _fourier_transform_2d(node: Node) -> Ways:
-    given = node.inputs[0]
-    return keeping(node, [0], range(given.rank - 2), [given.shape])

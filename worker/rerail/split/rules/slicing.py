@@ -52,15 +52,8 @@ def _pad(node: Node) -> Ways | None:
     added = [before + after for before, after in zip(paddings[::2], paddings[1::2], strict=True)]
     sign = -1 if node.op == "MirrorPadGrad" else 1
     shape = [dim + sign * more for dim, more in zip(node.inputs[0].shape, added, strict=True)]
-    ways = keeping(node, [0], [axis for axis, more in enumerate(added) if more == 0], [shape])
-    return Ways(ways.shapes, ways.cuts, never_empty if node.op.startswith("Mirror") else None)
-
-
-@rule("Roll")
-def _roll(node: Node) -> Ways:
-    shape, rolled = node.inputs[0].shape, values.numbers(node.inputs[2])
-    kept = [] if rolled is None else sorted(set(range(len(shape))) - {axis % len(shape) for axis in rolled})
-    return keeping(node, [0], kept, [shape])
+    kept = [axis for axis, more in enumerate(added) if more == 0]
+    return keeping(node, [0], kept, [shape], never_empty if node.op.startswith("Mirror") else None)
 
 
 @rule("Slice")
@@ -73,18 +66,12 @@ def _slice(node: Node) -> Ways | None:
         for dim, begin, length in zip(given, begins, lengths, strict=True)
     ]
 
-    def local(part: Slice, node: Node, cut: Cut) -> Sequence[Tensor]:
-        own = part.shape(
-            tuple(-1 if axis == cut.inputs[0] else length for axis, length in enumerate(lengths)),
-            None,
-            node.inputs[2].dtype,
-        )
-        return part.build.copy(node, [part.input(0), part.input(1), own]).outputs
+    def local(part: Slice) -> Sequence[Tensor]:
+        own = tuple(-1 if axis == part.cut.inputs[0] else length for axis, length in enumerate(lengths))
+        return part.copy({2: part.measures.shape(own, None, node.inputs[2].dtype)})
 
-    ways = keeping(
-        node, [0], [axis for axis, dim in enumerate(given) if begins[axis] == 0 and shape[axis] == dim], [shape]
-    )
-    return Ways(ways.shapes, ways.cuts, local)
+    kept = [axis for axis, dim in enumerate(given) if begins[axis] == 0 and shape[axis] == dim]
+    return keeping(node, [0], kept, [shape], local)
 
 
 @rule("StridedSlice")

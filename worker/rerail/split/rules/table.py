@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
 from rerail.split import sizes
 from rerail.split.building import Builder
-from rerail.split.graph import Combine, Dims, Layout, Node, Tensor
+from rerail.split.graph import Combine, Layout, Node, Tensor
+from rerail.split.graph_protos import AttrValue
+from rerail.split.measuring import Measures
 from rerail.split.sizes import Size
 
 
@@ -24,29 +26,36 @@ class Cut:
     """Further sizes that must be multiples of the rows."""
 
 
-class Slice(Protocol):
-    """What a rule can use to write one slice's version of an op."""
+@dataclass(frozen=True)
+class Slice:
+    """What a rule can use to write one slice's version of a traced node."""
 
-    @property
-    def build(self) -> Builder: ...
+    node: Node
+    cut: Cut
+    build: Builder
+    measures: Measures
+    form: Callable[[Tensor, Layout], Tensor]
+    """Gives any traced tensor in a layout."""
 
     def input(self, place: int) -> Tensor:
         """An input of the op, in the layout that the cut gives it."""
+        return self.form(self.node.inputs[place], self.cut.inputs.get(place))
 
-    def whole(self, tensor: Tensor) -> Tensor:
-        """Any traced tensor, whole."""
+    def inputs(self, replaced: Mapping[int, Tensor] | None = None) -> list[Tensor]:
+        return [(replaced or {}).get(place) or self.input(place) for place in range(len(self.node.inputs))]
 
-    def size(self, size: Size) -> Tensor | int:
-        """The number that a size of the whole batch stands for."""
+    def copy(
+        self, replaced: Mapping[int, Tensor] | None = None, attrs: Mapping[str, AttrValue] | None = None
+    ) -> list[Tensor]:
+        """Writes the op itself, with these inputs and attributes in place of its own, and returns its outputs."""
+        return self.build.copy(self.node, self.inputs(replaced), attrs).outputs
 
-    def shape(self, dims: Dims, layout: Layout, dtype: tf.DType) -> Tensor:
-        """The shape of this slice's part of a tensor that has these dims."""
-
-    def span(self, size: Size) -> tuple[Tensor, Tensor]:
-        """Where this slice's part of a cut axis of this size begins, and how long it is, as int64."""
+    def own_shape(self, dtype: tf.DType) -> Tensor:
+        """The shape of this slice's part of the op's output."""
+        return self.measures.shape(self.node.output.shape, self.cut.outputs[0], dtype)
 
 
-Local: TypeAlias = Callable[[Slice, Node, Cut], Sequence[Tensor]]
+Local: TypeAlias = Callable[[Slice], Sequence[Tensor]]
 Shape: TypeAlias = Sequence[Size | None]
 
 
@@ -108,6 +117,7 @@ def labelled(
     node: Node,
     inputs: Mapping[int, Sequence[Hashable]],
     outputs: Sequence[Sequence[Hashable]],
+    local: Local | None = None,
     *,
     broadcasts: bool = False,
     combine: Combine | None = None,
@@ -129,24 +139,24 @@ def labelled(
         repeated = len({place for place, _, _ in found}) < len(found)
         if None not in layouts and not repeated:
             cuts.append(Cut(axes, layouts))
-    return Ways([[dims.get(label) for label in labels] for labels in outputs], cuts)
+    return Ways([[dims.get(label) for label in labels] for labels in outputs], cuts, local)
 
 
-def keeping(node: Node, places: Iterable[int], axes: Iterable[int], shapes: Sequence[Shape]) -> Ways:
+def keeping(
+    node: Node, places: Sequence[int], axes: Iterable[int], shapes: Sequence[Shape], local: Local | None = None
+) -> Ways:
     """The ways of an op that leaves these axes of these inputs as they are, and where they are."""
-    places = list(places)
-    return Ways(shapes, [Cut(dict.fromkeys(places, axis), [axis] * len(node.outputs)) for axis in axes])
+    return Ways(shapes, [Cut(dict.fromkeys(places, axis), [axis] * len(node.outputs)) for axis in axes], local)
 
 
-def inputs_of(part: Slice, node: Node, replaced: Mapping[int, Tensor]) -> list[Tensor]:
-    return [replaced.get(place) or part.input(place) for place in range(len(node.inputs))]
+def inserting(node: Node, places: Sequence[int], axis: int, size: Size | None) -> Ways:
+    """The ways of an op whose output has the axes of these inputs, and a new one of this size."""
+    given = node.inputs[places[0]].shape
+    axis %= len(given) + 1
+    cuts = [Cut(dict.fromkeys(places, old), [old + (old >= axis)]) for old in range(len(given))]
+    return Ways([[*given[:axis], size, *given[axis:]]], cuts)
 
 
 def with_own_shape(place: int) -> Local:
     """A `local` for an op whose input at this place is the shape of its output. It gives the slice's own shape."""
-
-    def local(part: Slice, node: Node, cut: Cut) -> Sequence[Tensor]:
-        shape = part.shape(node.output.shape, cut.outputs[0], node.inputs[place].dtype)
-        return part.build.copy(node, inputs_of(part, node, {place: shape})).outputs
-
-    return local
+    return lambda part: part.copy({place: part.own_shape(part.node.inputs[place].dtype)})
