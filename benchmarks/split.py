@@ -69,6 +69,13 @@ def timed(function):
     return result, time.process_time() - started
 
 
+def make_step(step, shares, counts, exchange):
+    computation = split.Computation(step, shares, counts)
+    for stage in computation.rounds():
+        computation.receive(stage, exchange(computation.requests(stage)))
+    return computation.results()
+
+
 def measure(make):
     model, batch = make()
     model.compile(keras.optimizers.SGD(1e-6), keras.losses.SparseCategoricalCrossentropy(True), metrics=["accuracy"])
@@ -79,8 +86,8 @@ def measure(make):
     shares = {number: tuple(part[number * each :][:each] for part in batch) for number in range(SLICES)}
     ways = {
         "unsplit": lambda: whole(batch),
-        "one slice": lambda: step({0: shares[0]}, [each] * SLICES, stand_in),
-        "all slices": lambda: step(shares, [each] * SLICES, split.alone),
+        "one slice": lambda: make_step(step, {0: shares[0]}, [each] * SLICES, stand_in),
+        "all slices": lambda: make_step(step, shares, [each] * SLICES, split.alone),
     }
     with functions.few_passes(compiled=False):
         firsts = [timed(way)[1] for way in ways.values()]

@@ -26,7 +26,7 @@ PLACES = """
     outside/patches
     rundir/bucket.py
     split/graph_protos.py
-    step/graph_walk.py step/patches step/undoing.py
+    step/determinism.py step/patches step/trial.py
     trainer/kernels.py trainer/patches trainer/runtime_start.py
 """
 PRIVATE = [ROOT / "worker/rerail" / place for place in PLACES.split()]

@@ -50,6 +50,14 @@ def shares(batch, counts, own=None):
     return {number: rows.take(tensors(batch), spans[number]) for number in own or range(len(counts))}
 
 
+def made(step, shares, counts, exchange=split.alone, extra=None):
+    """One step's results, and the sum of `extra`."""
+    computation = split.Computation(step, shares, counts, extra)
+    for stage in computation.rounds():
+        computation.receive(stage, exchange(computation.requests(stage)))
+    return computation.results(), computation.extra
+
+
 class Recorder:
     """The exchange of a lone worker, which notes what really travels."""
 
@@ -95,7 +103,7 @@ def compare(function, batch, counts=COUNTS, *, steps=1, tolerance=2e-5, step=Non
     step, exchange = step or split.SplitStep(split.plan(function, len(counts))), Recorder()
     with functions.few_passes(compiled=False):
         expected = outcome(function, lambda: function(tensors(batch)), steps)
-        found = outcome(function, lambda: step(shares(batch, counts), counts, exchange)[0], steps)
+        found = outcome(function, lambda: made(step, shares(batch, counts), counts, exchange)[0], steps)
     assert_close(found, expected, tolerance)
     planned = [{transfer.layout for transfer in transfers} for transfers in step.plan.rounds]
     assert list(map(set, exchange.rounds)) == planned * steps

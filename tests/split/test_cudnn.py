@@ -14,7 +14,7 @@ from rerail.frameworks import functions
 from rerail.split import graph_protos, reading, writing
 from rerail.split.building import types_attr
 from rerail.split.graph_protos import AttrValue
-from tests.split.comparing import COUNTS, ROWS, assert_close, assert_divided, integers, outcome, shares, trace
+from tests.split.comparing import COUNTS, ROWS, assert_close, assert_divided, integers, made, outcome, shares, trace
 
 UNITS = 3
 
@@ -93,6 +93,6 @@ def test_a_recurrent_layer_on_a_gpu(kind, masked, monkeypatch):
     arguments = [*map(tf.constant, batch), *function.captured_inputs]
     with functions.few_passes(compiled=False):
         expected = outcome(function, lambda: graph_protos.call(whole, arguments, 1), 2)
-        found = outcome(function, lambda: step(shares(batch, COUNTS), COUNTS, split.alone)[0], 2)
+        found = outcome(function, lambda: made(step, shares(batch, COUNTS), COUNTS)[0], 2)
     assert_close(found, expected, 2e-5)
     assert_divided(step.plan, rounds=2)

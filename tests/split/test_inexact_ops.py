@@ -8,8 +8,7 @@ import tf_keras
 from keras import layers
 from tensorflow.python.framework import config, op_def_registry
 
-from rerail.step import inexact_ops, traces
-from rerail.step.patches import determinism
+from rerail.step import determinism, inexact_ops, traces
 from rerail.step.step import ModelStep, new_seeds
 
 IMAGES, WORDS = tf.TensorSpec([None, 8, 8, 3]), tf.TensorSpec([None, 4], tf.int32)

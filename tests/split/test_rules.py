@@ -323,7 +323,7 @@ def test_the_ops_are_cut(ops, open_axes):
     function, batch = CASES[ops]
     plan = compare(trace(function, batch, open_axes), batch)
     assert_divided(plan, rounds=2)
-    phases = [stage for stage in plan.program.stages if isinstance(stage, Phase)]
+    phases = [stage for stage in plan.stages if isinstance(stage, Phase)]
     assert set(ops.split()) - {op for phase in phases for op in ops_for_each_slice(phase.graph)} == set()
 
 

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from rerail import split
 from rerail.errors import RerailError
-from tests.split.comparing import COUNTS, ROWS, assert_divided, compare, gathered_for, normal, shares, trace
+from tests.split.comparing import COUNTS, ROWS, assert_divided, compare, gathered_for, made, normal, shares, trace
 
 WEIGHT = tf.constant(normal(4))
 
@@ -129,7 +129,7 @@ def test_parts_with_other_numbers_of_rows():
     function = trace(lambda parts: [tf.reduce_mean(part, 0) for part in parts], batch)
     step = split.SplitStep(split.plan(function, 2, [1, 2, 0]))
     own = {0: (batch[0][:1], batch[1][:2], batch[2]), 1: (batch[0][1:], batch[1][2:], batch[2])}
-    np.testing.assert_allclose(step(own, (1, 5), split.alone)[0], [part.mean(0) for part in batch], atol=1e-6)
+    np.testing.assert_allclose(made(step, own, (1, 5))[0], [part.mean(0) for part in batch], atol=1e-6)
     assert_divided(step.plan)
     with pytest.raises(RerailError, match="differ in rows"):
         split.plan(trace(lambda parts: parts, batch, ()), 2)
@@ -139,11 +139,11 @@ def test_counts_that_do_not_fit_are_refused():
     batch = normal(ROWS, 4)
     open_step, fixed_step = (split.SplitStep(split.plan(trace(tf.reduce_mean, batch, axes), 2)) for axes in [(0,), ()])
     with pytest.raises(ValueError, match="a slice of 2 rows was given 3"):
-        open_step(shares(batch, (3, 3)), (2, 4), split.alone)
+        made(open_step, shares(batch, (3, 3)), (2, 4))
     with pytest.raises(ValueError, match="a step for 6 rows"):
-        fixed_step(shares(batch, (2, 2)), (2, 2), split.alone)
+        made(fixed_step, shares(batch, (2, 2)), (2, 2))
     with pytest.raises(ValueError, match="needs some of the 2 slices"):
-        open_step({}, (3, 3), split.alone)
+        made(open_step, {}, (3, 3))
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64", "int32", "int64"])

@@ -24,6 +24,7 @@ from tests.split.comparing import (
     gathered_for,
     in_threads,
     integers,
+    made,
     normal,
     outcome,
     shares,
@@ -73,7 +74,7 @@ def test_the_bits_do_not_depend_on_who_computes_which_slice():
 
         def work(worker, deal=deal, meeting=meeting):
             step, own = steps[worker], shares(IMAGES, COUNTS, deal[worker])
-            found = outcome(step.plan.function, lambda: step(own, COUNTS, meeting)[0], 3)
+            found = outcome(step.plan.function, lambda: made(step, own, COUNTS, meeting)[0], 3)
             return hashlib.sha256(b"".join(sorted(value.tobytes() for value in found.values()))).hexdigest()
 
         digests.update(in_threads(work, range(len(deal))))
@@ -86,14 +87,14 @@ def test_votes_are_summed_once_for_each_worker_in_the_last_round():
     function = trace(lambda rows: tf.reduce_sum(tf.abs(rows - tf.reduce_mean(rows))), batch)
     step, deal = split.SplitStep(split.plan(function, 4)), [(0, 1, 3), (2,)]
     tallies = in_threads(
-        lambda own: step(shares(batch, COUNTS, own), COUNTS, meeting, np.array([1, len(own)]))[1], deal
+        lambda own: made(step, shares(batch, COUNTS, own), COUNTS, meeting, np.array([1, len(own)]))[1], deal
     )
     assert [tally.tolist() for tally in tallies] == [[2, 4]] * 2
-    step(shares(batch, COUNTS), COUNTS, exchange := Recorder(), np.array([1]))
+    made(step, shares(batch, COUNTS), COUNTS, exchange := Recorder(), np.array([1]))
     assert list(map(len, exchange.rounds)) == [1, 2]
 
     idle = split.SplitStep(split.plan(trace(lambda rows: tf.shape(rows)[0], batch), 4))
-    results = in_threads(lambda own: idle(shares(batch, COUNTS, own), COUNTS, meeting, np.array([1])), deal)
+    results = in_threads(lambda own: made(idle, shares(batch, COUNTS, own), COUNTS, meeting, np.array([1])), deal)
     assert [(int(rows), int(tally[0])) for rows, tally in results] == [(ROWS, 2)] * 2
 
 
@@ -104,13 +105,8 @@ def test_many_small_sums_travel_as_one_tensor():
 
     batch = normal(ROWS, 2)
     step = split.SplitStep(compare(trace(function, batch), batch))
-    step(shares(batch, COUNTS), COUNTS, exchange := Recorder())
+    made(step, shares(batch, COUNTS), COUNTS, exchange := Recorder())
     assert list(map(len, exchange.rounds)) == [3]
-
-
-def test_with_one_slice_the_plan_is_the_function():
-    function = trace(convolutional().train_step, IMAGES)
-    assert compare(function, IMAGES, (ROWS,), tolerance=0).program is None
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -121,7 +117,7 @@ def test_several_steps_with_an_empty_slice_after_optimizing_ahead(compiled):
     step.optimize_ahead()
     assert [it.numpy().tobytes() for it in function.variables] == before
     compare(function, IMAGES, (3, 0, 3), steps=3, step=step)
-    assert (step.plan.program.compiled, step.plan.gathers) == (compiled, [])
+    assert (step.plan.compiled, step.plan.gathers) == (compiled, [])
     assert [work.op for work in step.plan.whole_work] == ["StatelessRandomUniformV2"] * compiled
 
 
@@ -133,9 +129,7 @@ def test_a_recurrent_layer_is_compiled_unless_an_exchange_parts_it_from_its_grad
     batch = (normal(ROWS, 3, 2), normal(ROWS, 2) + 2)
     plan = compare(trace(model.train_step, batch, jit_compile=True), batch, (3, 3))
     assert (len(plan.rounds), plan.gathers) == (rounds, [])
-    assert all(plan.program.compiles(stage) for stage in plan.program.stages if isinstance(stage, Phase)) == (
-        rounds == 1
-    )
+    assert all(plan.compiles(stage) for stage in plan.stages if isinstance(stage, Phase)) == (rounds == 1)
 
 
 @both_lines
@@ -157,7 +151,7 @@ def test_a_half_precision_sum_overflows_only_if_the_whole_does():
     batch = np.array([[4e4, 3e4], [4e4, 0], [-4e4, 0], [-3e4, 4e4]], "float16")
     function = trace(lambda rows: tf.matmul(rows, tf.ones_like(rows[:, :1]), transpose_a=True), batch)
     step = split.SplitStep(split.plan(function, 2))
-    np.testing.assert_allclose(step(shares(batch, (2, 2)), (2, 2), split.alone)[0], [[1e4], [np.inf]], 1e-2)
+    np.testing.assert_allclose(made(step, shares(batch, (2, 2)), (2, 2))[0], [[1e4], [np.inf]], 1e-2)
     assert_divided(step.plan)
 
 
@@ -206,7 +200,7 @@ def test_an_assertion_on_the_rows_costs_no_round_and_stops_the_writes():
     batch = normal(ROWS, 2)
     assert_divided(plan := compare(trace(function, batch), batch))
     with pytest.raises(tf.errors.InvalidArgumentError, match="too large"):
-        split.SplitStep(plan)(shares(batch + 9, COUNTS), COUNTS, split.alone)
+        made(split.SplitStep(plan), shares(batch + 9, COUNTS), COUNTS)
     assert total.numpy() == 0
 
 
@@ -276,7 +270,7 @@ def test_processes_with_one_thread_and_other_hashes_make_the_same_rounds():
     program = (
         "from tests.split.test_steps import *; function = trace(convolutional().train_step, IMAGES);"
         "step, own = split.SplitStep(split.plan(function, 4)), shares(IMAGES, COUNTS);"
-        "print(step.plan.rounds, step(own, COUNTS, split.alone))"
+        "print(step.plan.rounds, made(step, own, COUNTS))"
     )
     environments = [os.environ | {"PYTHONHASHSEED": seed, "TF_NUM_INTEROP_THREADS": "1"} for seed in "12"]
     first, second = (

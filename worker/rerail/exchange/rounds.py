@@ -23,7 +23,7 @@ Terms = dict[int, np.ndarray]
 
 
 class Rounds:
-    """The `Exchange` of a step whose slices are dealt out to the group's members.
+    """Answers the requests of a step whose slices are dealt out to the group's members.
 
     The small sums travel last. So a survivor that must finish a step for another has kept nothing large.
     """

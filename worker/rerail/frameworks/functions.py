@@ -3,13 +3,16 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import tensorflow as tf
+from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.eager import cancellation, context
+from tensorflow.python.eager.polymorphic_function import autograph_util
 
 from rerail.aliases import Nest
 
+T = TypeVar("T")
 Traced: TypeAlias = tf.types.experimental.ConcreteFunction
 
 
@@ -18,9 +21,15 @@ def whole(step: Callable[..., tf.Tensor], *, compiled: bool) -> tf.types.experim
     return tf.function(step, autograph=False, jit_compile=compiled or None, experimental_attributes={"_noinline": True})
 
 
+def call_with_autograph(function: Callable[..., T], /, *positional: object, **named: object) -> T:
+    """Calls a Python function as a `tf.function` does while it is traced."""
+    with ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED):
+        result: T = autograph_util.py_func_from_autograph(function)(*positional, **named)
+    return result
+
+
 def call(function: Traced, arguments: Sequence[Nest]) -> tf.Tensor:
-    """Calls the function without TensorFlow's checks, which cost a millisecond.
-    The arguments' types must fit exactly."""
+    """Calls the function without TensorFlow's checks, which cost a millisecond. The types must fit exactly."""
     leaves = [leaf for leaf in tf.nest.flatten(arguments, expand_composites=True) if leaf is not None]
     inputs = [
         leaf if isinstance(leaf, tf.Tensor) else tf.constant(leaf, slot.dtype)
@@ -30,7 +39,16 @@ def call(function: Traced, arguments: Sequence[Nest]) -> tf.Tensor:
 
 
 @contextlib.contextmanager
-def few_passes(*, compiled: bool) -> Iterator[None]:
+def _calling_with(options: context.FunctionCallOptions) -> Iterator[None]:
+    eager = context.context()
+    usual, eager.function_call_options = eager.function_call_options, options
+    try:
+        yield
+    finally:
+        eager.function_call_options = usual
+
+
+def few_passes(*, compiled: bool) -> contextlib.AbstractContextManager[None]:
     """A function that is called inside gets only its ops fused. The other passes double a first step and speed up no
     later one.
 
@@ -38,13 +56,7 @@ def few_passes(*, compiled: bool) -> Iterator[None]:
     A `compiled` function loses only those that make new ops, which XLA would leave out. Without the
     rest, TensorFlow cannot choose one device for its parts.
     """
-    eager = context.context()
-    usual = eager.function_call_options
-    eager.function_call_options = _with_few_passes(usual, compiled)
-    try:
-        yield
-    finally:
-        eager.function_call_options = usual
+    return _calling_with(_with_few_passes(context.context().function_call_options, compiled))
 
 
 @functools.lru_cache(2)
@@ -61,16 +73,9 @@ def _with_few_passes(usual: context.FunctionCallOptions, compiled: bool) -> cont
     return context.FunctionCallOptions(usual.executor_type, config)
 
 
-@contextlib.contextmanager
-def in_this_thread() -> Iterator[None]:
+def in_this_thread() -> contextlib.AbstractContextManager[None]:
     """A function that is called inside wakes no other thread. It must call no function itself, and have no loop."""
-    eager = context.context()
-    usual = eager.function_call_options
-    eager.function_call_options = _single_threaded(usual)
-    try:
-        yield
-    finally:
-        eager.function_call_options = usual
+    return _calling_with(_single_threaded(context.context().function_call_options))
 
 
 @functools.lru_cache(2)

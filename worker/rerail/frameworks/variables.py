@@ -11,7 +11,7 @@ from keras.src.random import seed_generator
 from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import context, lift_to_graph
 from tensorflow.python.framework import auto_control_deps_utils
-from tensorflow.python.ops import resource_variable_ops
+from tensorflow.python.ops import handle_data_util, resource_variable_ops
 
 from rerail.aliases import AnyVariable
 from rerail.frameworks.functions import Traced
@@ -81,6 +81,12 @@ def is_variable(thing: object) -> bool:
 def path(variable: AnyVariable) -> str:
     """The variable's name, after those of the layers that hold it."""
     return str(variable.path if isinstance(variable, backend.Variable) else variable.name.removesuffix(":0"))
+
+
+def shape_behind(handle: tf.Tensor) -> tf.TensorShape:
+    """The shape of the variable that a graph knows by this handle."""
+    known = handle_data_util.get_resource_handle_data(handle).shape_and_type
+    return tf.TensorShape(known[0].shape if known else None)
 
 
 def global_seed() -> AnyVariable:

@@ -79,9 +79,8 @@ def attach(graph: Graph, parts: Sequence[BatchPart], setting: inference.Setting)
                 _describe_shape(graph.arguments[place + 2], rows, part.spec)
             else:
                 tensor.dims = (rows, *tensor.shape[1:])
-            if (
-                is_ragged or is_sparse
-            ):  # How many values a row has is not known, whatever their number is a multiple of.
+            if is_ragged or is_sparse:
+                # How many values a row has is not known, whatever their number is a multiple of.
                 for piece in graph.arguments[place : place + 1 + is_sparse]:
                     piece.dims = (piece.dim_symbol(0), *piece.shape[1:])
         place += count

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 import tensorflow as tf
@@ -15,21 +14,16 @@ _OPERATIONS = {Combine.SUM: np.add, Combine.MAX: np.maximum, Combine.MIN: np.min
 
 @dataclass(frozen=True)
 class Request:
-    """One tensor that is to be made whole."""
+    """One tensor that is to be made whole, as `combined` makes it of all slices' terms.
+
+    All workers make the same requests in the same order. Terms that are combined have one shape, and sums are never in
+    half precision. Parts that are joined may be empty, and may hold strings as objects.
+    """
 
     layout: int | Combine
     """The axis along which the slices' parts are joined, or how their terms are combined."""
     terms: Mapping[int, tf.Tensor | np.ndarray]
     """This worker's parts or terms, by the slices' numbers."""
-
-
-class Exchange(Protocol):
-    def __call__(self, requests: Sequence[Request], /) -> Sequence[np.ndarray | tf.Tensor]:
-        """Makes one round. For each request, it returns what `combined` makes of all slices' terms.
-
-        All workers make the same calls in the same order, one at a time. Terms that are combined have one shape, and
-        sums are never in half precision. Parts that are joined may be empty, and may hold strings as objects.
-        """
 
 
 def combined(layout: int | Combine, terms: Sequence[np.ndarray]) -> np.ndarray:

@@ -26,11 +26,28 @@ def op_def(op: str) -> OpDef | None:
     return op_def_registry.get(op)
 
 
-def called(graph: tf.Graph, name: str) -> Registered:
-    """The function that an op of this graph calls by that name."""
-    while (function := graph._get_function(name)) is None:
-        graph = graph.outer_graph
-    return function
+def callees(op: tf.Operation) -> dict[str, Registered]:
+    """The functions that the op calls, by their names, less any that only TensorFlow's runtime knows."""
+    if (attrs := _function_attrs(op.type)) is None:
+        names = [op.type]
+    else:
+        values = [op.node_def.attr[attr] for attr in attrs]
+        names = [function.name for value in values for function in (value.func, *value.list.func) if function.name]
+    return {name: function for name in names if (function := _find(op.graph, name))}
+
+
+@functools.cache
+def _function_attrs(op: str) -> list[str] | None:
+    definition = op_def(op)
+    return definition and [attr.name for attr in definition.attr if "func" in attr.type]
+
+
+def _find(graph: tf.Graph | None, name: str) -> Registered | None:
+    while graph is not None:
+        if function := graph._get_function(name):
+            return function
+        graph = getattr(graph, "outer_graph", None)
+    return None
 
 
 def graph_of(function: Registered) -> tf.Graph:
@@ -62,13 +79,11 @@ def add_origin(error: tf.errors.OpError, names: Sequence[str], traced: tf.types.
     error._message = interpolation.interpolate(error.message, names, function.graph_debug_info)
 
 
-def stays_whole(function: Registered) -> bool:
+def stays_whole(function: FunctionDef) -> bool:
     """Whether it is marked as one that is not to be copied into its callers."""
-    attrs = function.cached_definition.attr
-    return "_noinline" in attrs and bool(attrs["_noinline"].b)
+    return "_noinline" in function.attr and bool(function.attr["_noinline"].b)
 
 
-def is_compiled(function: tf.types.experimental.ConcreteFunction) -> bool:
+def must_compile(function: FunctionDef) -> bool:
     """Whether it was traced with `jit_compile`."""
-    attrs = function.function_def.attr
-    return MUST_COMPILE in attrs and bool(attrs[MUST_COMPILE].b)
+    return MUST_COMPILE in function.attr and bool(function.attr[MUST_COMPILE].b)

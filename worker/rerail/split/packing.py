@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 import tensorflow as tf
 
 from rerail.split.building import Builder, type_attr
-from rerail.split.costs import Transfer
 from rerail.split.graph import EXCHANGE, Combine, Graph, Node, Tensor
 from rerail.split.graph_protos import AttrValue
 from rerail.split.schedule import Exchanges, Phase
+from rerail.split.undivided import Transfer
 
 _FEWEST, _SMALL_ELEMENTS = 2, 1 << 16
 

@@ -1,24 +1,28 @@
 """Planning how a traced step is computed in slices. A plan follows from the graph, and not from a rank."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import tensorflow as tf
 
 from rerail.frameworks.functions import Traced
-from rerail.split import batches, control_flow, costs, graph_protos, inference, merging, packing, reading, sizes
-from rerail.split.costs import Sized, Transfer
+from rerail.split import batches, control_flow, graph_protos, inference, merging, packing, reading, sizes, undivided
 from rerail.split.graph import Graph, Layout, Tensor, argument
 from rerail.split.layouts import RESULTS, choose
 from rerail.split.lowering import Lowering, UncuttableError
-from rerail.split.schedule import Exchanges, Phase, schedule
+from rerail.split.schedule import Exchanges, Phase, schedule, written_early
 from rerail.split.sizes import Size
+from rerail.split.undivided import Sized, Transfer
 
 
-@dataclass(frozen=True)
-class Program:
-    """What a worker runs."""
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """What a worker runs for a traced step, and what that costs."""
 
+    function: Traced
+    slices: int
+    rows: int | None
+    """The rows that a batch must have, if the trace fixes them."""
     parts: Sequence[batches.BatchPart]
     arguments: Sequence[Tensor]
     """The arguments: one for each piece of the batch, and then one for each tensor that the function has captured."""
@@ -27,24 +31,14 @@ class Program:
     stages: Sequence[Phase | Exchanges]
     results: Sequence[Tensor]
     compiled: bool
+    rounds: Sequence[Sequence[Transfer]]
+    whole_work: Sequence[Sized]
+    """The heavy ops and the random draws that every worker makes for the whole batch."""
+    written_early: Sequence[tf.Tensor]
+    """The handles of the variables and tables that may be written before the last exchange."""
 
     def compiles(self, phase: Phase) -> bool:
         return self.compiled and phase.can_be_compiled
-
-
-@dataclass(frozen=True)
-class Plan:
-    function: Traced
-    slices: int
-    rows: int | None = None
-    """The rows that a batch must have, if the trace fixes them."""
-    program: Program | None = None
-    """None for one slice, whose plan is the function itself."""
-    rounds: Sequence[Sequence[Transfer]] = ()
-    whole_work: Sequence[Sized] = ()
-    """The heavy ops and the random draws that every worker makes for the whole batch."""
-    written_early: Sequence[tf.Tensor] = field(default=(), repr=False)
-    """The handles of the variables and tables that may be written before the last exchange."""
 
     @property
     def gathers(self) -> list[Transfer]:
@@ -57,10 +51,8 @@ def plan(function: Traced, slices: int, multiples: Sequence[int] | None = None) 
     `multiples` has a number for each tensor of the batch: its rows for each row that the slices count, or 0 if every
     worker is given all of it. By default that is 1, and 0 for a scalar.
     """
-    if slices == 1:
-        return Plan(function, slices)
     parts = batches.parts_of(function, multiples)
-    setting = inference.Setting(batches.rows_of(parts), graph_protos.is_compiled(function))
+    setting = inference.Setting(batches.rows_of(parts), graph_protos.must_compile(function.function_def))
     traced = reading.read(function.graph)
     layouts = batches.attach(traced, parts, setting)
     counts: dict[Size, Tensor] = {
@@ -68,25 +60,30 @@ def plan(function: Traced, slices: int, multiples: Sequence[int] | None = None) 
         for size in (sizes.ROWS, sizes.SLICE, sizes.FIRST_ROW, sizes.OWN_ROWS)
     }
     lowering, graph = _lowered(inference.infer(traced, setting), layouts, counts)
-    stages = schedule(graph, [tensor for tensor in graph.arguments if tensor.node.per_slice])
+    stages = schedule(graph)
 
     rounds: list[list[Transfer]] = []
     packed: list[Phase | Exchanges] = []
     for stage in stages:
         if isinstance(stage, Exchanges):
-            rounds.append(list(costs.transfers(stage, lowering)))
+            rounds.append(list(undivided.transfers(stage, lowering)))
         packed += packing.packed(stage, rounds[-1]) if isinstance(stage, Exchanges) else [stage]
 
-    early, captured = costs.written_early(stages), function.captured_inputs
+    early, captured = written_early(stages), function.captured_inputs
     handles = zip(graph.arguments[len(graph.arguments) - len(captured) :], captured, strict=True)
     return Plan(
         function,
         slices,
-        setting.rows if isinstance(setting.rows, int) else None,
-        Program(parts, graph.arguments, counts, merging.merged(packed, graph.results), graph.results, setting.compiled),
-        rounds,
-        list(costs.whole_work(graph, lowering)),
-        [handle for tensor, handle in handles if tensor in early],
+        rows=setting.rows if isinstance(setting.rows, int) else None,
+        parts=parts,
+        arguments=graph.arguments,
+        counts=counts,
+        stages=merging.merged(packed, graph.results),
+        results=graph.results,
+        compiled=setting.compiled,
+        rounds=rounds,
+        whole_work=list(undivided.whole_work(graph, lowering)),
+        written_early=[handle for tensor, handle in handles if tensor in early],
     )
 
 

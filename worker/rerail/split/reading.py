@@ -94,34 +94,31 @@ class _Reader:
 def _node(op: tf.Operation, name: str, inputs: list[Tensor]) -> Node:
     proto = op.node_def
     attrs = {key: value for key, value in proto.attr.items() if key[0] != "_" or key in _KEPT_PRIVATE_ATTRS}
-    stateful, function_attrs = _traits(op.type)
-    node = Node(name, op.type, inputs, attrs, stateful=stateful, device=proto.device)
+    node = Node(name, op.type, inputs, attrs, stateful=_is_stateful(op.type), device=proto.device)
+    node.callees.update(graph_protos.callees(op))
     node.outputs = [Tensor(node, index, made.dtype, _traced_shape(made)) for index, made in enumerate(op.outputs)]
-    for key in function_attrs:
-        names = [function.name for function in (attrs[key].func, *attrs[key].list.func) if function.name]
-        node.callees.update((called, graph_protos.called(op.graph, called)) for called in names)
     return node
 
 
 @functools.cache
-def _traits(op: str) -> tuple[bool, list[str]]:
-    """Whether the op has state, and its attributes that name functions. `Empty` claims state only to get new memory."""
+def _is_stateful(op: str) -> bool:
+    """`Empty` claims state only to get new memory."""
     definition = graph_protos.op_def(op)
     assert definition is not None, op
-    return definition.is_stateful and op != "Empty", [attr.name for attr in definition.attr if "func" in attr.type]
+    return bool(definition.is_stateful) and op != "Empty"
 
 
 def _inlined(op: tf.Operation) -> tuple[tf.Graph, int] | None:
     """The function whose ops take the place of this op, and how many of the op's inputs precede its arguments."""
     if op.type in _CALLS:
         function = _called_graph(op, "f")
-        if graph_protos.stays_whole(graph_protos.called(op.graph, op.get_attr("f").name)):
+        if graph_protos.stays_whole(graph_protos.callees(op)[op.get_attr("f").name].cached_definition):
             return None
         if graph_protos.MUST_COMPILE in op.node_def.attr and _gains_by_compiling(function):
             return None
         return function, 0
     if graph_protos.op_def(op.type) is None:
-        return graph_protos.graph_of(graph_protos.called(op.graph, op.type)), 0
+        return graph_protos.graph_of(graph_protos.callees(op)[op.type]), 0
     if op.type == "If" and op.name.endswith("AssertGuard"):
         # `tf.debugging.Assert` makes this op, whose second branch asserts the predicate. The first does nothing.
         return _called_graph(op, "else_branch"), 1
@@ -140,7 +137,7 @@ def _handles_passed_on(op: tf.Operation) -> Iterator[int]:
 
 
 def _called_graph(op: tf.Operation, attr: str) -> tf.Graph:
-    return graph_protos.graph_of(graph_protos.called(op.graph, op.get_attr(attr).name))
+    return graph_protos.graph_of(graph_protos.callees(op)[op.get_attr(attr).name])
 
 
 def _gains_by_compiling(function: tf.Graph) -> bool:

@@ -34,8 +34,7 @@ def _undone_broadcast(build: Builder, reshape: Node) -> Sequence[Tensor] | None:
 
 
 def _first_broadcast_axis(axes: Tensor, gradient: Tensor, target: list[sizes.Size]) -> int | None:
-    """The first axis that is broadcast,
-    or None unless `axes` undo a broadcast from `target` to the gradient's shape."""
+    """None unless `axes` undo a broadcast from `target` to the gradient's shape."""
     offset = 0
     if axes.node.op == "AddV2" and (first := values.numbers(axes.node.inputs[0])) and len(first) == 1:
         offset, axes = first[0], axes.node.inputs[1]  # An einsum broadcasts only the axes of its ellipsis.

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from rerail.split.graph import EXCHANGE, Combine, Graph, Node, Tensor
+from rerail.split.graph import EXCHANGE, READS, Combine, Graph, Node, Tensor
 from rerail.split.rules.table import DRAWS, HEAVY
 
 _TURNS = 1 << 20
@@ -48,10 +48,10 @@ class Exchanges:
         return [node.inputs[0] for node in self.nodes]
 
 
-def schedule(graph: Graph, rows: Iterable[Tensor]) -> list[Phase | Exchanges]:
-    """The graph's phases and rounds, in order. `rows` are the arguments that hold a slice's rows."""
+def schedule(graph: Graph) -> list[Phase | Exchanges]:
+    """The graph's phases and rounds, in order."""
     nodes = [node for node in graph.nodes if node.op != "Const"]
-    times = _latest(nodes, _earliest(nodes), rows)
+    times = _latest(nodes, _earliest(nodes), graph.arguments)
     groups: dict[int, list[Node]] = {}
     for node in nodes:
         groups.setdefault(times[node], []).append(node)
@@ -68,13 +68,25 @@ def schedule(graph: Graph, rows: Iterable[Tensor]) -> list[Phase | Exchanges]:
     return stages
 
 
+def written_early(stages: Sequence[Phase | Exchanges]) -> set[Tensor]:
+    """The handles of the resources that may be written before the last exchange."""
+    last = max((place for place, stage in enumerate(stages) if isinstance(stage, Exchanges)), default=0)
+    written: set[Tensor] = set()
+    for stage in stages[:last]:
+        for node in stage.graph.nodes if isinstance(stage, Phase) and not stage.per_slice else ():
+            if node.stateful and node.op not in READS:
+                only_read = node.attrs.get("_read_only_resource_inputs")
+                places = set(range(len(node.inputs))) - set(only_read.list.i if only_read else ())
+                written.update(node.inputs[place] for place in places if node.inputs[place].dtype == tf.resource)
+    return written
+
+
 def _handed_out(graph: Graph) -> list[Tensor]:
     return [*graph.results, *(node.inputs[0] for node in graph.nodes if node.op == EXCHANGE)]
 
 
 def _part(nodes: list[Node], crossing: set[Tensor]) -> Graph:
-    """One phase's graph. It has its own copy of the constants that it uses,
-    so that TensorFlow and XLA can fold them."""
+    """One phase's graph. It has its own copy of the constants that it uses, so that they can be folded."""
     inside = set(nodes)
     given = dict.fromkeys(tensor for node in nodes for tensor in node.inputs if tensor.node not in inside)
     constants = [tensor.node for tensor in given if tensor.node.op == "Const"]
@@ -100,7 +112,7 @@ def _earliest(nodes: list[Node]) -> dict[Node, int]:
     return times
 
 
-def _latest(nodes: list[Node], earliest: dict[Node, int], rows: Iterable[Tensor]) -> dict[Node, int]:
+def _latest(nodes: list[Node], earliest: dict[Node, int], arguments: Iterable[Tensor]) -> dict[Node, int]:
     """Moves nodes to later phases, but makes no new round and no new phase for the slices."""
     rounds = sorted({time for node, time in earliest.items() if node.op == EXCHANGE})
     sliced = sorted({time for node, time in earliest.items() if node.per_slice})
@@ -108,7 +120,7 @@ def _latest(nodes: list[Node], earliest: dict[Node, int], rows: Iterable[Tensor]
     last += last % 2
     whole = sorted({last, *(time - 1 for time in sliced), *(time for time in earliest.values() if not time % 2)})
 
-    on_rows = {tensor.node for tensor in rows}
+    on_rows = {tensor.node for tensor in arguments if tensor.node.per_slice}
     for node in nodes:
         if node.per_slice and any(tensor.node in on_rows for tensor in node.inputs):
             on_rows.add(node)

@@ -107,10 +107,7 @@ def derived(kind: Kind, operands: Iterable[Size], *, natural: bool) -> Size:
 
 
 def product(factors: Iterable[Size]) -> Size:
-    result: Size = 1
-    for factor in factors:
-        result = result * factor
-    return result
+    return math.prod(factors)
 
 
 def quotient(size: Size, divisor: Size) -> Size | None:

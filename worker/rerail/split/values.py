@@ -134,10 +134,8 @@ def _strided_slice(node: Node, array: Array, *bounds: Array) -> object:
         elif flagged(node, "shrink_axis", place):
             index.append(begin)
         else:
-            first, last = (
-                (None if flagged(node, "begin", place) else begin),
-                None if flagged(node, "end", place) else end,
-            )
+            first = None if flagged(node, "begin", place) else begin
+            last = None if flagged(node, "end", place) else end
             index.append(slice(first, last, stride))
     return array[tuple(index)]  # type: ignore[arg-type]
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from rerail.split import Plan
-from rerail.split.costs import Sized
+from rerail.split.undivided import Sized
 
 _COSTLY_ELEMENTS = 1 << 18
 _NAMED = 3

@@ -124,8 +124,7 @@ class Design:
         return True
 
     def _set(self, places: Mapping[str, _Place], changes: Mapping[str, Setting]) -> None:
-        """Sets each setting to its change or its first value,
-        in order: a layer's `trainable` also sets its inner layers'."""
+        """Sets each to its change or its first value, in order: a layer's `trainable` also sets its inner layers'."""
         for path, (holder, name) in places.items():
             wanted = changes.get(path, self._first.get(path))
             if path in self._first and _is_setting(now := _value(holder, name)) and _differs(_plain(now), wanted):

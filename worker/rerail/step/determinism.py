@@ -5,25 +5,67 @@ whatever it has run before.
 """
 
 import contextlib
+import threading
 import weakref
+from collections.abc import Iterator
 
 import tensorflow as tf
+from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
+from tensorflow.python.framework import config
 
 from rerail.errors import RerailError
 from rerail.frameworks.functions import Traced
+from rerail.frameworks.replacement import Replacement
 from rerail.session import identity
 from rerail.step import inexact_ops
-from rerail.step.patches import determinism
 
 _needs_them_off: weakref.WeakKeyDictionary[Traced, bool] = weakref.WeakKeyDictionary()
 _given_up = False
+
+
+class _Switch:
+    """TensorFlow's switch for determinism. It holds for the whole process, so the last thread to leave puts it back."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._was_on = False
+
+    @contextlib.contextmanager
+    def off(self) -> Iterator[None]:
+        with self._lock:
+            if not self._users:
+                self._was_on = config.is_op_determinism_enabled()
+                config.disable_op_determinism()
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if self._was_on and not self._users:
+                    config.enable_op_determinism()
+
+
+switched_off = _Switch().off
 
 
 def kernels_for(function: Traced, *, compiled: bool = False) -> contextlib.AbstractContextManager[None]:
     """A scope for a call of `function` or its parts, with the right kernels. With `compiled`, XLA compiles the call."""
     if function not in _needs_them_off:
         _needs_them_off[function] = _decide(function, compiled)
-    return determinism.switched_off() if _needs_them_off[function] else contextlib.nullcontext()
+    return switched_off() if _needs_them_off[function] else contextlib.nullcontext()
+
+
+def around_calls() -> Replacement:
+    """Has each `tf.function` that is called from Python run with the right kernels."""
+    call = ConcreteFunction._call_flat
+
+    def call_inside(function: Traced, *arguments: object, **named: object) -> object:
+        with kernels_for(function) if tf.executing_eagerly() else contextlib.nullcontext():
+            return call(function, *arguments, **named)
+
+    return Replacement(ConcreteFunction, "_call_flat", call_inside)
 
 
 def is_kept() -> bool:

@@ -3,13 +3,15 @@
 The tables follow the kernels that ask `OpDeterminismRequired()` in TensorFlow's source.
 """
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import tensorflow as tf
 
+from rerail.frameworks import variables
 from rerail.frameworks.functions import Traced
-from rerail.step import graph_walk
+from rerail.split import graph_protos
 
 _REFUSED_BY_XLA = {"MaxPoolGrad", "MaxPoolGradV2"}
 """The ops that XLA refuses. It does so on a CPU too, although TensorFlow's message speaks of a GPU."""
@@ -30,6 +32,8 @@ _REFUSED_ON_A_GPU = {
     "SparseSoftmaxCrossEntropyWithLogits",
     "SparseTensorDenseMatMul",
 }
+_DATASET = re.compile(r"(?!Reduce)\w+Dataset(V[0-9]+)?")
+"""The functions of these ops run in tf.data's threads, on the CPU."""
 _LARGE_TABLE = 1 << 20
 """In elements. A GPU's deterministic sparse update copies its table to the host and back, which is cheap below this."""
 
@@ -53,10 +57,24 @@ def find(function: Traced, *, on_gpu: bool, compiled: bool = False) -> list[Inex
     """The function's inexact ops, those that fail first. With `compiled` the caller has XLA compile the function."""
     found = [
         InexactOp(op.type, op.name.rpartition("/")[0], problem, fails)
-        for op, by_xla in graph_walk.ops(function, compiled=compiled)
+        for op, by_xla in _ops(function, compiled=compiled)
         for problem, fails in _problems(op, on_gpu=on_gpu and "CPU" not in op.device, by_xla=by_xla)
     ]
     return sorted(found, key=lambda inexact: not inexact.fails)
+
+
+def _ops(function: Traced, *, compiled: bool) -> Iterator[tuple[tf.Operation, bool]]:
+    """Each op of the function and of those that it calls, and whether XLA compiles it."""
+    waiting, seen = [(function.graph, compiled or graph_protos.must_compile(function.function_def))], set()
+    while waiting:
+        graph, compiled = waiting.pop()
+        for op in graph.get_operations():
+            yield op, compiled
+            for name, called in graph_protos.callees(op).items():
+                if (name, compiled) not in seen and not _DATASET.fullmatch(op.type):
+                    seen.add((name, compiled))
+                    by_xla = compiled or graph_protos.must_compile(called.cached_definition)
+                    waiting.append((graph_protos.graph_of(called), by_xla))
 
 
 def _problems(op: tf.Operation, *, on_gpu: bool, by_xla: bool) -> Iterator[tuple[str, bool]]:
@@ -77,4 +95,4 @@ def _problems(op: tf.Operation, *, on_gpu: bool, by_xla: bool) -> Iterator[tuple
 
 
 def _table_size(update: tf.Operation) -> int:
-    return graph_walk.variable_shape(update.inputs[0]).num_elements() or 0
+    return variables.shape_behind(update.inputs[0]).num_elements() or 0

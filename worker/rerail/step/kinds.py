@@ -1,7 +1,5 @@
 """Choosing how a model's step is run."""
 
-import functools
-
 import keras
 import tensorflow as tf
 
@@ -22,21 +20,13 @@ def step_for(
     model: Model, method: Method, feed: Feed, group: Group, seeds: keras.random.SeedGenerator, *, per_replica: bool
 ) -> Step:
     """Chooses the kind of step that suits the model, its input and the group. `per_replica` is the run's option."""
-    own, eagerly = ModelStep(model, method, seeds), bool(model.run_eagerly or tf.config.functions_run_eagerly())
+    own = ModelStep(model, method, seeds)
     require_usual_function(model, method)
     adds_up = is_written_for_replicas(model, method)
     if (group.size > 1 or (per_replica and group.slices > 1)) and (adds_up or per_replica or feed.own_shapes):
-        return ReplicaStep(own, group, feed, adds_up=adds_up, eagerly=eagerly)
+        return ReplicaStep(own, group, feed, adds_up=adds_up)
     repeats = method == "train_step" and group.slices == 1 and _repeats(model, feed)
-    step = (EagerStep if eagerly else RepeatedStep if repeats else TracedStep)(own, group, feed)
-
-    def by_replicas() -> Step:
-        replicas = ReplicaStep(own, group, feed, adds_up=False, eagerly=eagerly)
-        replicas.used = step.used
-        return replicas
-
-    step.for_uneven = functools.cache(by_replicas) if group.size > 1 else None
-    return step
+    return (EagerStep if own.eagerly else RepeatedStep if repeats else TracedStep)(own, group, feed)
 
 
 def require_usual_function(model: Model, method: Method) -> None:

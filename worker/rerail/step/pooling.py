@@ -1,10 +1,11 @@
 """Making the ranks' variables alike again, after each has run a step on its own rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import tensorflow as tf
 
+from rerail.aliases import AnyVariable
 from rerail.exchange import parcels
 from rerail.exchange.ballot import Ballot, Tally
 from rerail.exchange.group import Group
@@ -29,23 +30,18 @@ class Pooling:
             for optimizer in own.optimizers
             for variable in adapters.of(optimizer).optimizer_variables(optimizer)
         ]
-        alike = {
-            id(variables.local(variable)) for variable in [*updated, *(model.trainable_variables if updated else ())]
-        }
-        written = [use.variable for use in used if use.written and id(use.variable) not in alike]
-        of_metrics = {id(variables.local(variable)) for variable in adapter.metric_variables(model)}
-        self._totals = [
-            variable
-            for variable in written
-            if id(variable) in of_metrics or variable.aggregation == tf.VariableAggregation.SUM
-        ]
-        rest = [variable for variable in written if not any(variable is total for total in self._totals)]
-        self._means = [
-            variable for variable in rest if variable.dtype.is_floating and variable.shape.is_fully_defined()
-        ]
-        self._firsts = [
-            variable for variable in rest if not (variable.dtype.is_floating and variable.shape.is_fully_defined())
-        ]
+        alike = _ids([*updated, *(model.trainable_variables if updated else ())])
+        of_metrics = _ids(adapter.metric_variables(model))
+        self._totals: list[tf.Variable] = []
+        self._means: list[tf.Variable] = []
+        self._firsts: list[tf.Variable] = []
+        for variable in (use.variable for use in used if use.written and id(use.variable) not in alike):
+            if id(variable) in of_metrics or variable.aggregation == tf.VariableAggregation.SUM:
+                self._totals.append(variable)
+            elif variable.dtype.is_floating and variable.shape.is_fully_defined():
+                self._means.append(variable)
+            else:
+                self._firsts.append(variable)
         self._results = tf.function(self._results_of_updated_metrics, autograph=False)
 
     def around(self, run: Callable[[], tf.Tensor], batch: Batch, ballot: Ballot) -> StepResult:
@@ -78,10 +74,14 @@ class Pooling:
         totals = set(map(id, self._totals))
         results: dict[str, tf.Tensor] = {}
         for metric in self._own.model.metrics:
-            if any(id(variables.local(variable)) in totals for variable in metric.variables):
+            if totals & _ids(metric.variables):
                 result = metric.result()
                 results |= result if isinstance(result, dict) else {metric.name: result}
         return step_logs.numeric(results)
+
+
+def _ids(held: Iterable[AnyVariable]) -> set[int]:
+    return {id(variables.local(variable)) for variable in held}
 
 
 def _weighed(value: np.ndarray, weight: float) -> np.ndarray:

@@ -34,21 +34,19 @@ class RepeatedStep(TracedStep):
         return StepResult(self.own.logs(logs), Tally())
 
     def optimize_ahead(self) -> None:
-        loop = self._loop(self.traced)
-        with self._kernels(self.traced):
-            functions.prepare(loop, compiled=self._compiled)
+        self._optimize(self.traced, within=self._loop(self.traced))
 
     def _run_whole(self, function: Traced, data: Nest) -> tf.Tensor:
         return self._run_loop(function, [data])
 
     def _run_loop(self, step: Traced, batches: list[Nest]) -> tf.Tensor:
         stacked, loop = list(map(np.stack, zip(*map(rows.leaves, batches), strict=True))), self._loop(step)
-        with self._kernels(step), self.group.running_step(), functions.few_passes(compiled=self._compiled):
+        with self._running(step):
             return functions.call(loop, [stacked])
 
     def _loop(self, step: Traced) -> Traced:
         if step not in self._loops:
-            self._loops[step] = _traced_loop(step, compiled=self._compiled)
+            self._loops[step] = _traced_loop(step, compiled=self.compiled)
         return self._loops[step]
 
     @functools.cached_property

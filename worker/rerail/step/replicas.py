@@ -3,20 +3,21 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from rerail.aliases import Nest, NestSpec, Optimizer
+from rerail.aliases import Nest, Optimizer
 from rerail.exchange.ballot import Ballot
 from rerail.exchange.group import Group
 from rerail.exchange.sums import Sums
 from rerail.feeds import rows
 from rerail.feeds.feed import Feed
 from rerail.feeds.rows import Batch
-from rerail.frameworks import functions, variables
+from rerail.frameworks import variables
 from rerail.frameworks.adapters.adapter import Apply, Gradients
-from rerail.step import determinism, eager, traces
+from rerail.frameworks.variables import Use
+from rerail.step import traces, trial
 from rerail.step.pooling import Pooling
 from rerail.step.step import ModelStep, Step, StepResult
 
@@ -26,28 +27,26 @@ _WEIGHT_AND_RANK = tf.TensorSpec([]), tf.TensorSpec([], tf.int32)
 class ReplicaStep(Step):
     """Optimizers get the ranks' gradients combined. Whatever else the step writes is pooled after it."""
 
-    def __init__(self, own: ModelStep, group: Group, feed: Feed, *, adds_up: bool, eagerly: bool) -> None:
+    def __init__(self, own: ModelStep, group: Group, feed: Feed, *, adds_up: bool, used: Sequence[Use] = ()) -> None:
         """With `adds_up` the step sees the group's strategy, and its gradients are added up. Otherwise it sees none,
-        and they are averaged by the ranks' rows."""
+        and they are averaged by the ranks' rows. Given the variables that are `used`, it need not be prepared."""
         super().__init__(own, group, feed)
         group.require_a_slice_each(reason := "each worker makes the step on its own rows")
         group.on_work_by_rank(reason)
-        self.adds_up, self._eagerly, self._sums = adds_up, eagerly, Sums(group)
-        self._compiled = bool(self.model.jit_compile) and not eagerly
+        self.adds_up, self.used, self._sums = adds_up, list(used), Sums(group)
         self._traces = traces.Traces(own, self._on_replica, compiled=False, more=_WEIGHT_AND_RANK)
         self._applying = False
 
     def prepare(self, example: Callable[[], Batch]) -> None:
-        if self._eagerly:
-            self.used = eager.found_by_trial(self.own, lambda: self._run(example()))
+        if self.own.eagerly:
+            self.used = trial.variables_used(self.own, lambda: self._run(example()))
         else:
-            self.traced = self._traces.of(self._spec(None))
+            self.traced = self._traces.of(self.feed.share_spec(None))
             self.used = variables.captured(self.traced)
 
     def optimize_ahead(self) -> None:
         if self.traced:
-            with determinism.kernels_for(self.traced, compiled=self._compiled):
-                functions.prepare(self.traced, compiled=self._compiled)
+            self._optimize(self.traced)
 
     def __call__(self, batch: Batch, ballot: Ballot) -> StepResult:
         return self._pooling.around(lambda: self._run(batch), batch, ballot)
@@ -56,19 +55,13 @@ class ReplicaStep(Step):
     def _pooling(self) -> Pooling:
         return Pooling(self.own, self.group, self.used, first_logs=self.adds_up)
 
-    def _spec(self, batch: Batch | None) -> NestSpec:
-        return self.feed.share_spec(batch)
-
     def _run(self, batch: Batch) -> tf.Tensor:
         """A rank without rows takes part with a stand-in row, which weighs nothing."""
         weight = float(batch.rows > 0) if self.adds_up else batch.rows / batch.total
         given = rows.as_tensors(batch.data), tf.constant(weight), tf.constant(self.group.rank)
-        if self._eagerly:
+        if self.own.eagerly:
             return self._on_replica(*given)
-        function = self._traces.of(self._spec(batch))
-        kernels = determinism.kernels_for(function, compiled=self._compiled)
-        with kernels, self.group.running_step(), functions.few_passes(compiled=self._compiled):
-            return functions.call(function, given) if self.feed.source.regular else function(*given)
+        return self._call(self._traces.of(self.feed.share_spec(batch)), *given)
 
     def _on_replica(self, data: Nest, weight: tf.Tensor, rank: tf.Tensor) -> tf.Tensor:
         """XLA cannot compile an exchange. So each op is marked, and TensorFlow compiles the runs between them."""
@@ -84,8 +77,8 @@ class ReplicaStep(Step):
                 self._applying = False
 
         strategy = self.group.strategy if self.adds_up else tf.distribute.get_strategy()
-        patches = [] if self._eagerly else traces.shortcuts(self.own)
-        scope = tf.xla.experimental.jit_scope() if self._compiled else contextlib.nullcontext()
+        patches = [] if self.own.eagerly else traces.shortcuts(self.own)
+        scope = tf.xla.experimental.jit_scope() if self.compiled and not self.own.eagerly else contextlib.nullcontext()
         with scope, _Replica(strategy, rank, self._sums, weight, self.group.workers):
             return self.own(data, itertools.chain(patches, self.own.adapter.applying(apply_combined)))
 

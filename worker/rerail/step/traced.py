@@ -19,16 +19,16 @@ from rerail.frameworks import functions, variables
 from rerail.frameworks.functions import Traced
 from rerail.state import tensors
 from rerail.step import determinism, division, traces
-from rerail.step.step import ModelStep, Step, StepResult
+from rerail.step.joined import JoinedStep
+from rerail.step.step import ModelStep, StepResult
 
 
-class TracedStep(Step):
+class TracedStep(JoinedStep):
     """Each worker computes its slices. With one slice, or a batch that cannot be cut, the graph runs as traced."""
 
     def __init__(self, own: ModelStep, group: Group, feed: Feed) -> None:
         super().__init__(own, group, feed)
-        self._compiled = bool(self.model.jit_compile)
-        self._traces = traces.Traces(own, lambda data: own(data, traces.shortcuts(own)), compiled=self._compiled)
+        self._traces = traces.Traces(own, lambda data: own(data, traces.shortcuts(own)), compiled=self.compiled)
         self._splits: dict[tuple[Traced, tuple[int, ...]], split.SplitStep] = {}
         self._rounds = Rounds(group)
         self._needs_sizes = False
@@ -45,8 +45,7 @@ class TracedStep(Step):
         self.used = variables.captured(self.traced)
 
     def plan(self) -> split.Plan | None:
-        """The plan for a batch whose parts all have as many rows.
-        None for one slice, or if the trace says that they differ."""
+        """The plan for a batch whose parts all have as many rows. None for one slice, or if the trace's differ."""
         assert self.traced
         specs = rows.leaves(self.traced.structured_input_signature[0])
         if self.group.slices == 1 or len({spec.shape[0] for spec in specs if spec.shape.rank} - {None}) > 1:
@@ -56,10 +55,9 @@ class TracedStep(Step):
     def optimize_ahead(self) -> None:
         assert self.traced
         self.plan()
-        if self.group.slices == 1 and not self._compiled:
-            with self._kernels(self.traced):
-                functions.prepare(self.traced)
-        with self._kernels(self.traced), functions.few_passes(compiled=False):
+        if self.group.slices == 1 and not self.compiled:
+            self._optimize(self.traced)
+        with determinism.kernels_for(self.traced, compiled=self.compiled), functions.few_passes(compiled=False):
             for step in self._splits.values():
                 step.optimize_ahead()
 
@@ -69,14 +67,11 @@ class TracedStep(Step):
             data, tally = division.whole(batch, ballot, group)
             return StepResult(self.own.logs(self._run_whole(function, data)), tally)
         step, votes = self._split(function, cut.multiples), ballot.vector(group.seat, group.workers)
-        with (
-            self._kernels(function),
-            group.running_step(),
-            functions.few_passes(compiled=False),
-            self._undone_if_abandoned(step.plan),
-        ):
-            logs, sums = step(cut.shares(batch, group.portion), cut.counts, self._rounds, votes)
-        return StepResult(self.own.logs(logs), Tally.of(np.asarray(sums)))
+        with self._running(function, whole=False), self._undone_if_abandoned(step.plan):
+            computation = split.Computation(step, cut.shares(batch, group.portion), cut.counts, votes)
+            for stage in computation.rounds():
+                computation.receive(stage, self._rounds(computation.requests(stage)))
+        return StepResult(self.own.logs(computation.results()), Tally.of(np.asarray(computation.extra)))
 
     @contextlib.contextmanager
     def _undone_if_abandoned(self, plan: split.Plan) -> Iterator[None]:
@@ -92,11 +87,7 @@ class TracedStep(Step):
             raise
 
     def _run_whole(self, function: Traced, data: Nest) -> tf.Tensor:
-        with self._kernels(function), self.group.running_step(), functions.few_passes(compiled=self._compiled):
-            return functions.call(function, [data]) if self.feed.source.regular else function(data)
-
-    def _kernels(self, function: Traced) -> contextlib.AbstractContextManager[None]:
-        return determinism.kernels_for(function, compiled=self._compiled)
+        return self._call(function, data)
 
     def _spec(self, batch: Batch) -> NestSpec:
         spec = self.feed.spec(batch)

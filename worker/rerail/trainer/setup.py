@@ -26,8 +26,7 @@ from rerail.outside.patches.models import Models
 from rerail.protocol import session_number
 from rerail.rundir.directory import RunDirectory
 from rerail.session import identity
-from rerail.step.determinism import kernels_for
-from rerail.step.patches import determinism
+from rerail.step import determinism
 from rerail.trainer import backends, gpu, meaning, rankless, script
 from rerail.trainer.own_loops import OwnLoopWatch
 from rerail.trainer.patches import downloads, legacy_keras, tempfiles, tuner, xla
@@ -54,7 +53,7 @@ def configure(launch: Launch) -> None:
         tf.config.experimental.enable_op_determinism()
         xla.allow_with_determinism()
     if settings.deterministic is None:  # for `predict`, and for the functions of a hand-written loop
-        replace_for_good([determinism.around_calls(kernels_for)])
+        replace_for_good([determinism.around_calls()])
     run = runs.current()
     strategies.connect(
         run.group,

@@ -12,7 +12,7 @@ from typing import TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from rerail.aliases import AnyVariable, Callback, Layer, Logs, Model, Nest, NestSpec, Optimizer
+from rerail.aliases import AnyVariable, Callback, Layer, Logs, Model, NestSpec, Optimizer
 from rerail.frameworks import variables
 from rerail.frameworks.replacement import Replacement
 
@@ -36,6 +36,11 @@ class Adapter(abc.ABC):
     newest_tested: str
     reading_arguments: tuple[str, ...] = ()
     """The arguments of `fit` and `evaluate` that say how a Sequence is read."""
+    uses_autograph = False
+    """Whether it traces a step with AutoGraph."""
+    optimizer_classes: tuple[type, ...]
+    extractor: Place
+    """The function that `get_file` unpacks an archive with, in the module that has both."""
 
     @property
     def version(self) -> str:
@@ -83,13 +88,9 @@ class Adapter(abc.ABC):
     @abc.abstractmethod
     def steps_per_execution(self, model: Model) -> int: ...
 
-    @abc.abstractmethod
-    def step_function(self, method: Callable[[Nest], Logs]) -> Callable[[Nest], Logs]:
-        """A `train_step` or `test_step`, to be traced as Keras would trace it."""
-
-    @abc.abstractmethod
     def ordered(self, logs: Logs) -> Logs:
         """The logs in the order in which callbacks get them."""
+        return logs
 
     @abc.abstractmethod
     def flatten_logs(self, model: Model, logs: Logs) -> Results:
@@ -98,9 +99,9 @@ class Adapter(abc.ABC):
     @abc.abstractmethod
     def progress_bar(self) -> Callback: ...
 
-    @abc.abstractmethod
     def script_seed(self) -> int | None:
         """What `keras.utils.set_random_seed` was last given."""
+        return variables.tensorflow_seed()
 
     def steps(self, given: int | None) -> int | None:
         """What a number of steps in a call of `fit` or `evaluate` means."""
@@ -121,15 +122,9 @@ class Adapter(abc.ABC):
         return list(model._flatten_layers())
 
     def _compiled_variables(self, model: Model, *holders: str) -> list[AnyVariable]:
-        """The variables of the metrics that the model was compiled with,
-        which it does not list until its first step."""
-        found = [
-            vars(holder)
-            for layer in self.layers(model)
-            for holder in map(vars(layer).get, holders)
-            if holder is not None
-        ]
-        held = tf.nest.flatten([list(attributes.values()) for attributes in found])
+        """The variables of the metrics that the model was compiled with, which it lists only after its first step."""
+        found = [vars(layer).get(name) for layer in self.layers(model) for name in holders]
+        held = tf.nest.flatten([list(vars(holder).values()) for holder in found if holder is not None])
         return [
             variable
             for metric in held
@@ -138,10 +133,6 @@ class Adapter(abc.ABC):
         ]
 
     # Its optimizers
-
-    @property
-    @abc.abstractmethod
-    def optimizer_classes(self) -> tuple[type, ...]: ...
 
     @abc.abstractmethod
     def optimizer_variables(self, optimizer: Optimizer) -> list[AnyVariable]:
@@ -206,25 +197,19 @@ class Adapter(abc.ABC):
 
     @abc.abstractmethod
     def applying(self, intercept: InterceptApply) -> Iterable[Replacement]:
-        """Patches by which an optimizer that is given gradients calls `intercept`,
-        before any clipping or accumulation."""
+        """Patches by which an optimizer calls `intercept` with its gradients, before any clipping or accumulation."""
 
     # Files
 
     @abc.abstractmethod
     def writers(self) -> list[Place]:
-        """The functions that every way to save or export a model ends in.
-        Each takes the path as its second argument."""
+        """The functions that every way to save or export a model ends in. Their second argument is the path."""
 
     @abc.abstractmethod
     def readers(self) -> list[Place]: ...
 
     @abc.abstractmethod
     def overwrite_question(self) -> Place: ...
-
-    @abc.abstractmethod
-    def extractor(self) -> Place:
-        """The function that `get_file` unpacks an archive with, in the module that has both."""
 
 
 def subclasses_with(name: str, bases: Iterable[type]) -> Iterator[type]:

@@ -9,9 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 import tf_keras
-from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.distribute import distribute_lib
-from tensorflow.python.eager.polymorphic_function import autograph_util
 from tf_keras.src import backend
 from tf_keras.src.engine import training, training_utils
 from tf_keras.src.mixed_precision.autocast_variable import AutoCastVariable
@@ -20,16 +18,9 @@ from tf_keras.src.saving import saving_lib
 from tf_keras.src.saving.legacy import save as legacy_save
 from tf_keras.src.utils import data_utils, io_utils
 
-from rerail.aliases import AnyVariable, Callback, Logs, Model, Nest, Optimizer
+from rerail.aliases import AnyVariable, Callback, Logs, Model, Optimizer
 from rerail.frameworks import variables
-from rerail.frameworks.adapters.adapter import (
-    Adapter,
-    Gradients,
-    InterceptApply,
-    Place,
-    Results,
-    subclasses_with,
-)
+from rerail.frameworks.adapters.adapter import Adapter, Gradients, InterceptApply, Place, Results, subclasses_with
 from rerail.frameworks.replacement import Replacement
 
 
@@ -40,6 +31,9 @@ class Keras2(Adapter):
     name = "tf_keras"
     newest_tested = "2.22"
     reading_arguments = ("max_queue_size", "workers", "use_multiprocessing")
+    uses_autograph = True
+    optimizer_classes = _BaseOptimizer, tf_keras.optimizers.legacy.Optimizer
+    extractor = data_utils, "_extract_archive"
 
     def is_compiled(self, model: Model) -> bool:
         return bool(model._is_compiled)
@@ -75,30 +69,14 @@ class Keras2(Adapter):
             for weight in (*layer._trainable_weights, *layer._non_trainable_weights)
         )
         weights = model.weights if model.built else found  # a model that only its own step calls is never built
-        return list(
-            {
-                id(weight): weight
-                for weight in weights
-                if isinstance(weight, tf.Variable) and id(weight) not in metrics
-            }.values()
-        )
+        by_id = {id(weight): weight for weight in weights if isinstance(weight, tf.Variable)}
+        return [weight for key, weight in by_id.items() if key not in metrics]
 
     def metric_variables(self, model: Model) -> list[AnyVariable]:
         return [variable for metric in model.metrics for variable in metric.variables]
 
     def steps_per_execution(self, model: Model) -> int:
         return int(model._steps_per_execution.numpy())
-
-    def step_function(self, method: Callable[[Nest], Logs]) -> Callable[[Nest], Logs]:
-        def converted(data: Nest) -> Logs:
-            with ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED):
-                logs: Logs = autograph_util.py_func_from_autograph(method)(data)
-            return logs
-
-        return converted
-
-    def ordered(self, logs: Logs) -> Logs:
-        return logs
 
     def flatten_logs(self, model: Model, logs: Logs) -> Results:
         results: Results = training.flatten_metrics_in_order(logs, model.metrics_names)
@@ -109,9 +87,6 @@ class Keras2(Adapter):
 
     def counters(self, model: Model) -> dict[str, tf.Variable]:
         return {"train_step": model._train_counter, "test_step": model._test_counter}
-
-    def script_seed(self) -> int | None:
-        return variables.tensorflow_seed()
 
     def steps(self, given: Any) -> int | None:
         """Rounds a float up, since scripts pass `len(x) / batch_size`. Keras 2 takes -1 for no limit."""
@@ -126,10 +101,6 @@ class Keras2(Adapter):
         """Keras 2 trains the layers that were trainable at `compile`. A GAN of two compiled models relies on that."""
         scope: contextlib.AbstractContextManager[None] = training_utils.RespectCompiledTrainableState(model)
         return scope
-
-    @property
-    def optimizer_classes(self) -> tuple[type, ...]:
-        return _BaseOptimizer, tf_keras.optimizers.legacy.Optimizer
 
     def optimizer_variables(self, optimizer: Optimizer) -> list[AnyVariable]:
         rate, scale = self.learning_rate_variable(optimizer), getattr(optimizer, "_loss_scale", None)
@@ -155,15 +126,18 @@ class Keras2(Adapter):
     def applying(self, intercept: InterceptApply) -> Iterator[Replacement]:
         def intercepted(apply: Callable[..., object]) -> Callable[..., object]:
             def hand_over(
-                optimizer: Optimizer, grads_and_vars: Iterable[Any], *positional: object, **named: object
+                optimizer: Optimizer,
+                grads_and_vars: Iterable[tuple[tf.Tensor | None, AnyVariable]],
+                *positional: object,
+                **named: object,
             ) -> object:
                 pairs = list(grads_and_vars)
 
-                def apply_means(means: Gradients) -> object:
-                    changed = [(mean, variable) for mean, (_, variable) in zip(means, pairs, strict=True)]
+                def apply_these(gradients: Gradients) -> object:
+                    changed = [(gradient, variable) for gradient, (_, variable) in zip(gradients, pairs, strict=True)]
                     return apply(optimizer, changed, *positional, **named)
 
-                return intercept(optimizer, [gradient for gradient, _ in pairs], apply_means)
+                return intercept(optimizer, [gradient for gradient, _ in pairs], apply_these)
 
             return hand_over
 
@@ -178,9 +152,6 @@ class Keras2(Adapter):
 
     def overwrite_question(self) -> Place:
         return io_utils, "ask_to_proceed_with_overwrite"
-
-    def extractor(self) -> Place:
-        return data_utils, "_extract_archive"
 
 
 def _legacy(*names: str) -> list[Place]:

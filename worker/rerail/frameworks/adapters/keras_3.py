@@ -10,7 +10,7 @@ from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.saving import saving_api, saving_lib
 from keras.src.utils import file_utils, io_utils, rng_utils
 
-from rerail.aliases import AnyVariable, Callback, Logs, Model, Nest, NestSpec, Optimizer
+from rerail.aliases import AnyVariable, Callback, Logs, Model, NestSpec, Optimizer
 from rerail.frameworks import variables
 from rerail.frameworks.adapters.adapter import (
     Adapter,
@@ -30,6 +30,8 @@ class Keras3(Adapter):
     keras = keras
     name = "keras"
     newest_tested = "3.16"
+    optimizer_classes = (BaseOptimizer,)
+    extractor = file_utils, "extract_archive"
 
     def is_compiled(self, model: Model) -> bool:
         return bool(model.compiled)
@@ -67,9 +69,6 @@ class Keras3(Adapter):
     def steps_per_execution(self, model: Model) -> int:
         return int(model.steps_per_execution)
 
-    def step_function(self, method: Callable[[Nest], Logs]) -> Callable[[Nest], Logs]:
-        return method
-
     def ordered(self, logs: Logs) -> Logs:
         return dict(sorted(logs.items()))
 
@@ -91,10 +90,6 @@ class Keras3(Adapter):
         """Older versions of Keras 3 do not keep the seed, so there it is read from TensorFlow."""
         seed: int | None = getattr(rng_utils, "get_random_seed", variables.tensorflow_seed)()
         return seed
-
-    @property
-    def optimizer_classes(self) -> tuple[type, ...]:
-        return (BaseOptimizer,)
 
     def optimizer_variables(self, optimizer: Optimizer) -> list[AnyVariable]:
         return list(optimizer.variables)
@@ -118,7 +113,7 @@ class Keras3(Adapter):
     def applying(self, intercept: InterceptApply) -> Iterator[Replacement]:
         def intercepted(apply: Callable[..., object]) -> Callable[..., object]:
             def hand_over(optimizer: Optimizer, grads: Gradients, trainable_variables: object = None) -> object:
-                return intercept(optimizer, list(grads), lambda means: apply(optimizer, means, trainable_variables))
+                return intercept(optimizer, list(grads), lambda these: apply(optimizer, these, trainable_variables))
 
             return hand_over
 
@@ -140,6 +135,3 @@ class Keras3(Adapter):
 
     def overwrite_question(self) -> Place:
         return io_utils, "ask_to_proceed_with_overwrite"
-
-    def extractor(self) -> Place:
-        return file_utils, "extract_archive"

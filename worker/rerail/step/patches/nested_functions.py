@@ -3,13 +3,11 @@
 A graph of their own could hold no exchange between the ranks, and would keep the patches of whichever trace came first.
 """
 
-from collections.abc import Iterator
-
 import tensorflow as tf
-from tensorflow.python.autograph.core import ag_ctx, config
-from tensorflow.python.eager.polymorphic_function import autograph_util
+from tensorflow.python.autograph.core import config
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 
+from rerail.frameworks import functions
 from rerail.frameworks.replacement import Replacement
 
 _LIBRARIES = ("tensorflow", "keras", "tf_keras")
@@ -18,7 +16,7 @@ _LIBRARIES = ("tensorflow", "keras", "tf_keras")
 config.CONVERSION_RULES = (config.DoNotConvert("rerail"), *config.CONVERSION_RULES)
 
 
-def replacements() -> Iterator[Replacement]:
+def replacement() -> Replacement:
     """The patch that inlines the script's functions. One with an `input_signature` keeps its graph, since its body
     counts on the arguments being converted."""
     call = Function.__call__
@@ -30,7 +28,6 @@ def replacements() -> Iterator[Replacement]:
             return call(function, *positional, **named)
         if tf.executing_eagerly() or not function._autograph:
             return body(*positional, **named)
-        with ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED):
-            return autograph_util.py_func_from_autograph(body)(*positional, **named)
+        return functions.call_with_autograph(body, *positional, **named)
 
-    yield Replacement(Function, "__call__", call_inline)
+    return Replacement(Function, "__call__", call_inline)

@@ -16,7 +16,7 @@ from rerail.frameworks.adapters.adapter import Adapter
 
 def patch(adapter: Adapter, unseen: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
     """Has the ranks that share a cache take turns, so that the first downloads and the others find that done."""
-    module, extractor = adapter.extractor()
+    module, extractor = adapter.extractor
     names = vars(module)
     get_file, retrieve, extract = names["get_file"], names["urlretrieve"], names[extractor]
 

@@ -1,15 +1,15 @@
-"""What a plan exchanges, what it does whole, and what it writes early."""
+"""What a plan leaves undivided: the tensors that it makes whole, and the work that every worker does."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import tensorflow as tf
 
 from rerail.split import sizes
-from rerail.split.graph import EXCHANGE, READS, Combine, Dims, Graph, Node, Tensor
+from rerail.split.graph import EXCHANGE, Combine, Dims, Graph, Node, Tensor
 from rerail.split.lowering import Lowering
 from rerail.split.rules.table import DRAWS, HEAVY
-from rerail.split.schedule import Exchanges, Phase
+from rerail.split.schedule import Exchanges
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,7 @@ class Sized:
     dims: Dims | None
 
     def elements(self, rows: int) -> int | None:
-        """The elements, for a batch of that many rows.
-        None where that depends on other sizes that the trace leaves open."""
+        """For a batch of that many rows. None where that depends on other sizes that the trace leaves open."""
         return None if self.dims is None else sizes.evaluated(sizes.product(self.dims), rows)
 
 
@@ -75,16 +74,3 @@ def whole_work(graph: Graph, lowering: Lowering) -> Iterator[Sized]:
                 has_rows = has_rows and (gathered or any(tensor in layouts.drawn for tensor in tensors))
             if has_rows or (gathered and node.op in HEAVY):
                 yield _largest_output(traced)
-
-
-def written_early(stages: Sequence[Phase | Exchanges]) -> set[Tensor]:
-    """The handles of the resources that may be written before the last exchange."""
-    last = max((place for place, stage in enumerate(stages) if isinstance(stage, Exchanges)), default=0)
-    written: set[Tensor] = set()
-    for stage in stages[:last]:
-        for node in stage.graph.nodes if isinstance(stage, Phase) and not stage.per_slice else ():
-            if node.stateful and node.op not in READS:
-                only_read = node.attrs.get("_read_only_resource_inputs")
-                places = set(range(len(node.inputs))) - set(only_read.list.i if only_read else ())
-                written.update(node.inputs[place] for place in places if node.inputs[place].dtype == tf.resource)
-    return written
