@@ -1,7 +1,5 @@
 """What Keras's own callbacks keep that a resume makes anew. A subclass's other attributes are the script's."""
 
-from typing import Any
-
 import tensorflow as tf
 
 from rerail.aliases import Callback
@@ -19,7 +17,7 @@ _OF_CLASS = {
 _OF_MONITORS = "monitor_op", "min_delta"
 
 
-def kept(thing: Any, attributes: dict[str, object]) -> dict[str, object]:
+def kept(thing: object, attributes: dict[str, object]) -> dict[str, object]:
     """Those of an object's attributes that may be state."""
     if not isinstance(thing, adapters.classes("callbacks.Callback")):
         return attributes
@@ -50,7 +48,7 @@ class _WhileEmpty:
         return not self._logger.csv_file.tell()
 
 
-def note_restored(thing: Any) -> None:
+def note_restored(thing: Callback) -> None:
     """Mends what a restored callback of Keras's lacks: a `CSVLogger` must know whether its file has a header, and a
     `ModelCheckpoint` with a `save_freq` needs its comparison before the epoch ends."""
     if isinstance(thing, adapters.classes("callbacks.CSVLogger")) and thing.keys:

@@ -14,8 +14,7 @@ WRITES = ("LookupTableInsertV2", "LookupTableRemoveV2", "LookupTableImportV2")
 
 
 def used_by(functions: Sequence[Traced]) -> list[Table]:
-    """The tables that the functions use, in the order of first use.
-    A graph knows only a table's handle, so the object is looked for on the heap."""
+    """The tables that the functions use, in order. A graph knows only their handles, so they are found on the heap."""
     variables = {id(variable.handle) for function in functions for variable in function.graph.variables}
     captured = [tensor for function in functions for tensor in function.captured_inputs if tensor.dtype == tf.resource]
     handles = dict.fromkeys(id(tensor) for tensor in captured if id(tensor) not in variables)

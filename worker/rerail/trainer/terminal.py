@@ -13,6 +13,7 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from rerail.messages import Prompt
@@ -97,7 +98,7 @@ def _skip_breakpoints() -> None:
     """Skips breakpoints, except those of a debugger that has input of its own, such as a socket."""
     set_trace = pdb.Pdb.set_trace
 
-    def skipping(debugger: pdb.Pdb, frame: Any = None, **named: Any) -> None:
+    def skipping(debugger: pdb.Pdb, frame: FrameType | None = None, **named: Any) -> None:
         if debugger.stdin is sys.__stdin__:
             _warn_once()
         else:

@@ -9,7 +9,6 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from rerail.frameworks.adapters.adapter import Adapter
 
@@ -21,7 +20,7 @@ def patch(adapter: Adapter, unseen: Callable[[], contextlib.AbstractContextManag
     get_file, retrieve, extract = names["get_file"], names["urlretrieve"], names[extractor]
 
     @functools.wraps(get_file)
-    def get_file_in_turn(*positional: Any, **named: Any) -> Any:
+    def get_file_in_turn(*positional: object, **named: object) -> object:
         given = inspect.signature(get_file).bind(*positional, **named).arguments.get("cache_dir")
         with unseen(), _locked(Path(given or os.environ.get("KERAS_HOME") or "~/.keras").expanduser()):
             return get_file(*positional, **named)

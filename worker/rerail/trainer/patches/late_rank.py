@@ -1,7 +1,6 @@
 """Strategies in a process whose TensorFlow has started as task 0, and whose rank comes later."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended
@@ -23,7 +22,7 @@ def patch_strategies(tasks: Sequence[str], rank: Callable[[], int]) -> None:
     def late(value: Callable[[int], object]) -> property:
         return property(lambda self: value(rank() if "rerail_has_started" in vars(self) else 0), lambda *_: None)
 
-    def replica_id(context: ReplicaContextBase) -> Any:
+    def replica_id(context: ReplicaContextBase) -> tf.Tensor:
         if isinstance(context.strategy.extended, extended):
             return tf.constant(rank(), tf.int32, name="replica_id_in_sync_group")
         return usual_id.fget(context)

@@ -3,11 +3,11 @@
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 
+from rerail.aliases import Nest
 from rerail.frameworks import variables
 
 Watcher = Callable[[list[tf.Variable]], None]
@@ -19,7 +19,9 @@ def watch(wanted: Callable[[], bool], on_gradients: Watcher) -> None:
     traced = weakref.WeakKeyDictionary[tf.Graph, list[tf.Variable]]()
 
     @functools.wraps(gradient)
-    def watched_gradient(tape: tf.GradientTape, target: Any, sources: Any, *positional: Any, **named: Any) -> Any:
+    def watched_gradient(
+        tape: tf.GradientTape, target: Nest, sources: Nest, *positional: object, **named: object
+    ) -> Nest:
         if wanted() and (found := list(filter(variables.is_variable, tf.nest.flatten(sources)))):
             if tf.executing_eagerly():
                 on_gradients(found)
@@ -29,7 +31,7 @@ def watch(wanted: Callable[[], bool], on_gradients: Watcher) -> None:
         return gradient(tape, target, sources, *positional, **named)
 
     @functools.wraps(call)
-    def watched_call(function: ConcreteFunction, *positional: Any, **named: Any) -> Any:
+    def watched_call(function: ConcreteFunction, *positional: object, **named: object) -> object:
         result = call(function, *positional, **named)
         if wanted() and tf.executing_eagerly() and (found := traced.get(function.graph)):
             on_gradients(found)

@@ -4,7 +4,6 @@ import sys
 import tempfile
 import traceback
 from pathlib import Path
-from typing import Any
 
 from rerail.rundir import scratch
 
@@ -16,7 +15,7 @@ def redirect(*, self_deleting: Path, other: Path) -> None:
     """
     choose = tempfile._sanitize_params  # type: ignore[attr-defined]
 
-    def choose_folder(prefix: Any, suffix: Any, parent: Any) -> Any:
+    def choose_folder(prefix: object, suffix: object, parent: object) -> tuple[object, ...]:
         *names, chosen, kind = choose(prefix, suffix, parent)
         if parent is not None or chosen != str(other.parent):
             return *names, chosen, kind

@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
 
 import tensorflow as tf
 
@@ -40,7 +39,7 @@ def _made_together(
     """Wraps a tuner's constructor so that `overwrite` acts once in a run, since finished trials' weights must stay."""
 
     @functools.wraps(make)
-    def make_together(*positional: Any, **named: Any) -> None:
+    def make_together(*positional: object, **named: object) -> None:
         call = inspect.signature(make).bind(*positional, **named)
         given = call.arguments
         folder = os.path.join(given.get("directory") or ".", given.get("project_name") or "untitled_project")
@@ -57,10 +56,10 @@ def _made_together(
 
 
 def _whole(
-    save: Callable[..., Any], writing: Callable[[Path], AbstractContextManager[Path]], knows_rank: Callable[[], bool]
-) -> Callable[..., Any]:
+    save: Callable[..., object], writing: Callable[[Path], AbstractContextManager[Path]], knows_rank: Callable[[], bool]
+) -> Callable[..., object]:
     @functools.wraps(save)
-    def save_whole(path: str | os.PathLike[str], obj: object) -> Any:
+    def save_whole(path: str | os.PathLike[str], obj: object) -> object:
         if "://" in str(path) or not knows_rank():
             return save(path, obj)
         with writing(Path(path)) as elsewhere:
