@@ -8,7 +8,6 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from rerail.frameworks.adapters.adapter import Adapter
 from rerail.rundir import locks
@@ -16,12 +15,12 @@ from rerail.rundir import locks
 
 def patch(adapter: Adapter, unseen: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
     """Has the ranks that share a cache take turns, so that the first downloads and the others find that done."""
-    module, extractor = adapter.extractor()
+    module, extractor = adapter.extractor
     names = vars(module)
     get_file, retrieve, extract = names["get_file"], names["urlretrieve"], names[extractor]
 
     @functools.wraps(get_file)
-    def get_file_in_turn(*positional: Any, **named: Any) -> Any:
+    def get_file_in_turn(*positional: object, **named: object) -> object:
         given = inspect.signature(get_file).bind(*positional, **named).arguments.get("cache_dir")
         with unseen(), _locked(Path(given or os.environ.get("KERAS_HOME") or "~/.keras").expanduser()):
             return get_file(*positional, **named)
