@@ -11,10 +11,10 @@ from rerail.exchange.group import Group
 from rerail.exchange.notes import Notes
 from rerail.outside.course import Course
 from rerail.outside.record import Record
-from rerail.outside.sites import Site
 from rerail.protocol import Assignment, Commit, Retention
 from rerail.rundir import journal, mounts, sending, stores
 from rerail.rundir.directory import RunDirectory
+from rerail.session.call_site import Site
 from rerail.session.identity import Session
 from tests.launching import rerail
 from tests.programs.test_as_if_once import last_resumed_step

@@ -6,13 +6,13 @@ import dis
 import functools
 import inspect
 import itertools
-import sys
 import types
 import weakref
 from collections.abc import Iterable, Iterator
 
 from rerail.frameworks import adapters, variables
 from rerail.objects import digests
+from rerail.session import call_site
 
 _DEPTH, _WIDTH, _MOST = 6, 100, 10_000
 
@@ -96,7 +96,4 @@ def has_hooks_or_state(thing: object) -> bool:
 
 def is_the_scripts(thing: type | types.FunctionType | types.ModuleType) -> bool:
     """A library's objects hold locks, handles and caches, which must not be set from outside."""
-    name = thing.__name__ if isinstance(thing, types.ModuleType) else str(thing.__module__)
-    if (package := name.partition(".")[0]) in sys.stdlib_module_names or package == "rerail":
-        return False
-    return "-packages" not in (getattr(sys.modules.get(name), "__file__", None) or "")
+    return call_site.author_of(thing) == "script"

@@ -15,10 +15,10 @@ from rerail.outside.disks import Disks
 from rerail.outside.files import Files
 from rerail.outside.record import Record
 from rerail.outside.relay import Relay
-from rerail.outside.sites import Site
 from rerail.protocol import Exit
 from rerail.rundir import outages
 from rerail.rundir.directory import RunDirectory
+from rerail.session.call_site import Site
 from rerail.session.identity import Session
 
 

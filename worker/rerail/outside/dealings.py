@@ -11,13 +11,14 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 from rerail.aliases import Json
-from rerail.outside import outcomes, sites
+from rerail.outside import outcomes
 from rerail.outside.files import Change, Files
 from rerail.outside.outcomes import NOT_SHARED, Outcome
 from rerail.outside.relay import Relay
-from rerail.outside.sites import Site
 from rerail.outside.writing import Mode, Writing, Writings
 from rerail.rundir import nfs
+from rerail.session import call_site
+from rerail.session.call_site import Site
 
 _MOST_ANSWERS = 10_000
 """For one site at one place. Beyond that, each process asks for itself."""
@@ -98,7 +99,7 @@ class Dealings:
         if not self.scope.is_followed:
             return None
         with self.unseen():
-            return sites.find(kind, keepers_too=keepers_too)
+            return call_site.innermost(kind, keepers_too=keepers_too)
 
     def path(self, site: Site | None, given: object) -> str | None:
         return site and self.files.disks.path(given, through_library=site.through_library)

@@ -2,12 +2,11 @@
 
 import ast
 import contextlib
-import os
 import sys
 from pathlib import Path
 
 from rerail.rundir.records import SessionRecord
-from rerail.session import code_hash
+from rerail.session import call_site
 from rerail.session.identity import Session
 
 _OWN_CALLS = {"fit", "evaluate", "batches"}
@@ -32,11 +31,7 @@ def _script_trains_by_rerail() -> bool:
     rerail, files = sys.modules["rerail"], []
     for name, module in list(sys.modules.items()):
         names = getattr(module, "__dict__", {})
-        is_own = (
-            isinstance(file := names.get("__file__"), str)
-            and "-packages" not in file
-            and code_hash.is_the_scripts(os.path.realpath(file))
-        )
+        is_own = isinstance(file := names.get("__file__"), str) and call_site.is_in_scripts_folder(file)
         if is_own and (name == "__main__" or any(value is rerail for value in list(names.values()))):
             files.append(str(file))
     return bool(_OWN_CALLS & rerail.names_used.union(*map(_names_in, files)))

@@ -2,16 +2,14 @@
 
 import itertools
 import re
-import sys
-import sysconfig
 import traceback
 from pathlib import Path
 
+from rerail.session import call_site
 from rerail.text import plain
 
 _PACKAGE = str(Path(__file__).parent.parent)
 _STEP = str(Path(_PACKAGE, "step"))
-_LIBRARIES = (_PACKAGE, "<", *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
 _FRAME = re.compile(r'File "(.+)", line ([0-9]+)')
 # What Keras and TensorFlow put around the message of an error in a traced function.
 _WRAPPING = re.compile(
@@ -60,5 +58,4 @@ def _is_launching(file: str) -> bool:
 
 def _is_own(file: str) -> bool:
     """Whether it is the script's code, which may be an installed module too."""
-    main = getattr(sys.modules["__main__"], "__file__", None)
-    return file == main or not (file.startswith(_LIBRARIES) or "-packages/" in file or "__autograph_generated" in file)
+    return call_site.author_of_file(file) == "script" and "__autograph_generated" not in file

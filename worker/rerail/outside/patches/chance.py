@@ -6,15 +6,16 @@ import random
 import sys
 import uuid
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import numpy as np
 
 from rerail.frameworks.replacement import Replacement
 from rerail.objects import randomness
-from rerail.outside import sites
 from rerail.outside.dealings import Dealings
 from rerail.outside.patches import wrapping
+from rerail.session import call_site
 
 
 class _Seeds:
@@ -26,7 +27,7 @@ class _Seeds:
         self._moment: object = None
         self._counts = collections.Counter[object]()
 
-    def next(self, bits: int, frame: Any) -> int:
+    def next(self, bits: int, frame: FrameType) -> int:
         dealings = self._dealings
         place = (dealings.files.place, dealings.hook) if dealings.scope.is_followed else None
         if (moment := (place, randomness.reseedings())) != self._moment:
@@ -41,18 +42,19 @@ def replacements(dealings: Dealings, of_the_run: Callable[[], object]) -> Iterat
     seeds = _Seeds(dealings, of_the_run)
 
     def name(usual: Callable[..., uuid.UUID], *given: Any, **named: Any) -> uuid.UUID:
-        site = dealings.site("uuid") if sites.author(sys._getframe(1)) == "script" else None
+        site = dealings.site("uuid") if call_site.author(sys._getframe(1)) == "script" else None
         return uuid.UUID(dealings.ask(site, lambda: usual(*given, **named).hex)) if site else usual(*given, **named)
 
     def entropy(usual: Callable[[int], int], bits: int) -> int:
         frame = sys._getframe(1)
-        return usual(bits) if sites.author(frame) in ("rerail", "keeper") else seeds.next(bits, frame)
+        return usual(bits) if call_site.author(frame) in ("rerail", "keeper") else seeds.next(bits, frame)
 
     def seed(usual: Callable[..., None], generator: random.Random, a: Any = None, *more: Any, **named: Any) -> None:
         frame: Any = sys._getframe(1)
-        while frame.f_globals.get("__name__") == "random" or sites.author(frame) == "patch":
+        while frame.f_globals.get("__name__") == "random" or call_site.author(frame) == "patch":
             frame = frame.f_back
-        usual(generator, seeds.next(128, frame) if a is None and sites.author(frame) == "script" else a, *more, **named)
+        is_unseeded = a is None and call_site.author(frame) == "script"
+        usual(generator, seeds.next(128, frame) if is_unseeded else a, *more, **named)
 
     for function in ("uuid1", "uuid4"):
         yield from wrapping.function(uuid, function, name)

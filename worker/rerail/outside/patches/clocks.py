@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from rerail.frameworks.replacement import Replacement
-from rerail.outside import sites
 from rerail.outside.dealings import Dealings
 from rerail.outside.patches import wrapping
+from rerail.session import call_site
 
 FromSeconds = Callable[..., Any]
 """It is given the time, the usual function, and that one's arguments."""
@@ -31,7 +31,7 @@ _READINGS: dict[str, tuple[int, FromSeconds]] = {
 def replacements(dealings: Dealings) -> Iterator[Replacement]:
     def reading(count: int, convert: FromSeconds) -> wrapping.Wrapper:
         def read(usual: Callable[..., Any], *given: Any) -> Any:
-            if len(given) != count or sites.author(sys._getframe(1)) != "script":
+            if len(given) != count or call_site.author(sys._getframe(1)) != "script":
                 return usual(*given)
             return convert(dealings.now(dealings.site("clock")), usual, *given)
 
@@ -49,7 +49,7 @@ def patch_dates(dealings: Dealings) -> None:
         usual = attributes[name]
 
         def read(kind: type, *given: Any, **named: Any) -> Any:
-            if sites.author(sys._getframe(1)) != "script":
+            if call_site.author(sys._getframe(1)) != "script":
                 return usual.__get__(None, kind)(*given, **named)
             return convert(kind, dealings.now(dealings.site("clock")), *given, **named)
 

@@ -17,12 +17,12 @@ from tensorflow.python.lib.io import file_io
 from tensorflow.python.ops import summary_ops_v2
 
 from rerail.frameworks.replacement import Replacement
-from rerail.outside import sites
 from rerail.outside.dealings import Dealings
 from rerail.outside.files import Change, unfinished_name
 from rerail.outside.patches import wrapping
 from rerail.outside.writing import Mode, after_closing
 from rerail.rundir.stores import is_url
+from rerail.session import call_site
 
 _HDF5_MODES: dict[str, Mode] = {"w": "w", "w-": "x", "x": "x", "a": "a", "r+": "r+"}
 
@@ -73,7 +73,7 @@ def _open(
 def _open_whole(dealings: Dealings, usual: Callable[..., IO[Any]], file: Any, *more: Any, **named: Any) -> Any:
     """Every rank's threads and children write their files themselves. Each appears whole, when it is closed."""
     with dealings.unseen():
-        site = sites.find("open")
+        site = call_site.innermost("open")
         path = dealings.path(site, file) if site and site.is_the_scripts else None
         if not path or is_url(path) or (os.path.lexists(path) and (os.path.islink(path) or not os.path.isfile(path))):
             return usual(file, *more, **named)

@@ -4,15 +4,16 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.distribute.distribute_lib import ReplicaContextBase
 
 from rerail.frameworks.replacement import Replacement
-from rerail.outside import sites
 from rerail.outside.dealings import Dealings
 from rerail.outside.patches import wrapping
+from rerail.session import call_site
 from rerail.session.identity import Session
 
 _RESOLVERS = (
@@ -25,39 +26,38 @@ _STARTED = (
 )
 
 
-def _first_outside_python(frame: Any) -> Any:
-    while frame.f_back and sites.author(frame) in ("python", "patch"):
-        frame = frame.f_back
-    return frame
+def _caller() -> FrameType:
+    """Whose call a patch is handling, also if that has come through Python's library."""
+    return call_site.caller(sys._getframe(1), past=("python", "patch"))
 
 
 def replacements(dealings: Dealings, session: Session) -> Iterator[Replacement]:
     listing: list[object] = [None]
 
-    def place_of(frame: Any) -> object:
+    def place_of(frame: FrameType) -> object:
         return id(frame), frame.f_lineno
 
     def list_variables(usual: Callable[..., Any], environment: object) -> Any:
-        listing[0] = place_of(_first_outside_python(sys._getframe(1)))
+        listing[0] = place_of(_caller())
         return usual(environment)
 
     def read_variable(usual: Callable[..., Any], environment: object, name: str) -> Any:
         if name == "TF_CONFIG":
-            frame = _first_outside_python(sys._getframe(1))
-            if sites.author(frame) == "script" and place_of(frame) != listing[0]:
+            frame = _caller()
+            if call_site.author(frame) == "script" and place_of(frame) != listing[0]:
                 session.note_rank_asked()
         return usual(environment, name)
 
     def watched(usual: property) -> property:
         def read(owner: object) -> Any:
-            if sites.author(sys._getframe(1)) == "script":
+            if call_site.author(sys._getframe(1)) == "script":
                 session.note_rank_asked()
             return usual.__get__(owner)
 
         return property(read, usual.fset)
 
     def start(usual: Callable[..., Any], *given: Any, **named: Any) -> Any:
-        is_the_scripts = sites.author(_first_outside_python(sys._getframe(1))) == "script"
+        is_the_scripts = call_site.author(_caller()) == "script"
         if is_the_scripts and dealings.is_led and session.workers > 1 and not dealings.scope.alone:
             session.announce("StartsPrograms", _STARTED, warning=False)
         return usual(*given, **named)

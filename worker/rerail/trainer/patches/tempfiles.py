@@ -2,11 +2,11 @@
 
 import sys
 import tempfile
-import traceback
 from pathlib import Path
 from typing import Any
 
 from rerail.rundir import scratch
+from rerail.session import call_site
 
 
 def redirect(*, self_deleting: Path, other: Path) -> None:
@@ -21,11 +21,8 @@ def redirect(*, self_deleting: Path, other: Path) -> None:
         if parent is not None or chosen != str(other.parent):
             return *names, chosen, kind
         maker = sys._getframe(1)
-        callers = (frame for frame, _ in traceback.walk_stack(maker.f_back))
-        caller = next(
-            (frame for frame in callers if not str(frame.f_globals.get("__name__")).startswith("rerail.")), None
-        )
-        in_temporary_directory = caller and caller.f_globals is vars(tempfile)
+        caller = call_site.caller(maker.f_back or maker, past=call_site.RERAIL)
+        in_temporary_directory = caller.f_globals is vars(tempfile)
         deleted = in_temporary_directory or maker.f_locals.get("delete") or prefix == "__autograph_generated_file"
         return *names, str(scratch.made(self_deleting if deleted else other)), kind
 
