@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -9,7 +10,10 @@ from rerail.agent.logs import Log
 from rerail.errors import RerailError
 from rerail.exchange.group import Group
 from rerail.exchange.notes import Notes
+from rerail.frameworks.replacement import replaced
 from rerail.outside.course import Course
+from rerail.outside.model_files import ModelFiles
+from rerail.outside.patches import file_patches
 from rerail.outside.record import Record
 from rerail.protocol import Assignment, Commit, Retention
 from rerail.rundir import journal, mounts, sending, stores
@@ -125,6 +129,37 @@ def test_a_restart_stops_at_a_file_on_the_mount_that_was_open_at_the_checkpoint(
         with pytest.raises(RerailError, match=r"log\.txt.*refuses"):
             second.settle(marks, 1)
     assert log.read_text() == f"kept{lost}"
+
+
+def test_a_file_that_the_script_writes_again_with_other_text_is_replaced(directory):
+    settings = directory.store.local / "files/settings.json"
+    for number in (1, 2):
+        course = begun(directory, number)
+        with opened(course, settings, "w") as file:
+            file.write(f"session {number}")
+        course.sync()
+    assert {path.name: path.read_text() for path in settings.parent.iterdir()} == {settings.name: "session 2"}
+
+
+def test_a_binary_file_that_is_written_outside_the_main_thread_arrives(directory):
+    picture = directory.store.local / "files/picture.png"
+
+    def draw(data):
+        with open(picture, "wb") as file:
+            file.write(data)
+
+    with replaced(file_patches(begun(directory, 1).dealings)), ThreadPoolExecutor(1) as thread:
+        list(thread.map(draw, [b"first", b"second"]))
+    assert {path.name: path.read_bytes() for path in picture.parent.iterdir()} == {picture.name: b"second"}
+
+
+def test_a_model_is_saved_again_and_again(directory, tmp_path):
+    (session := Session()).begin_alone("0001-aaaaaa", str(directory))
+    model, files = directory.store.local / "files/model.keras", ModelFiles(session, directory, tmp_path)
+    for text in ("first", "second"):
+        with files.writing(model) as elsewhere:
+            elsewhere.write_text(text)
+    assert {path.name: path.read_text() for path in model.parent.iterdir()} == {model.name: "second"}
 
 
 def test_each_pruning_moves_the_pointer_and_removes_all_that_is_old(directory):

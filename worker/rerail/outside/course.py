@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import NoReturn
@@ -15,6 +16,7 @@ from rerail.outside.disks import Disks
 from rerail.outside.files import Files
 from rerail.outside.record import Record
 from rerail.outside.relay import Relay
+from rerail.outside.scope import Scope
 from rerail.protocol import Exit
 from rerail.rundir import outages
 from rerail.rundir.directory import RunDirectory
@@ -28,6 +30,8 @@ class Course:
     def __init__(self, session: Session, group: Group, notes: Notes) -> None:
         self._session, self._group = session, group
         self._relay = Relay(group, notes, self.ending_if_a_peer_is_lost)
+        self._scope = Scope()
+        self.unseen, self.followed = self._scope.unseen, self._scope.followed
         self.dealings: Dealings | None = None
         self._horizon = self._stored_changes = 0
         self._recalled = collections.Counter[str]()
@@ -38,17 +42,17 @@ class Course:
         """`private` are folders of this process alone."""
         session, folders = self._session, self._session.folders
         files_folder, latest = folders.script_files(str(directory)), directory.latest()
-        disks = Disks(str(files_folder), session.settings.shared, [*private, str(folders.home), str(directory)])
-        disks.mirrored = not directory.store.local
+        private = [*private, str(folders.home), str(directory)]
+        disks = Disks(str(files_folder), session.settings.shared, private, mirrored=not directory.store.local)
         job = session.assignment.run_id if session.assignment else session.id
         own_name = f"{session.id}_{os.urandom(4).hex()}"
         record = Record(directory.store, session.run_id, own_name, folders.home, job)
         self._horizon = 2 * directory.manifest(latest).stage + 1 if latest else 0
         record.load(self._horizon)
-        files = Files(record, disks, folders.scratch() / "sinks")
+        files = Files(record, disks, folders.scratch() / "sinks", self._is_first)
         files.is_guest = session.is_understudy or (session.is_newcomer and session.rank > 0)
-        self.dealings = dealings = Dealings(files, self._relay, self._is_first, self._give_up)
-        folders.pushing, files.keeps_history = self._pushing, self._is_first
+        self.dealings = dealings = Dealings(files, self._relay, self._scope, self._give_up)
+        folders.pushing = functools.partial(self._pushing, files)
         folders.is_copy = lambda: dealings.is_led and not self._is_first()
         if not (latest or session.is_newcomer or session.is_understudy):
             self.settle({}, 0)
@@ -59,9 +63,9 @@ class Course:
         return not self._session.is_understudy and self._session.rank == 0
 
     def _leave(self) -> None:
-        if self.dealings:
-            self.dealings.scope.is_followed = self.dealings.scope.is_own = False
-            self._relay.is_over = True
+        """In a child that the script has forked."""
+        self._scope.is_followed = self._scope.is_own = False
+        self._relay.is_over = True
 
     @contextlib.contextmanager
     def ending_if_a_peer_is_lost(self) -> Iterator[None]:
@@ -78,10 +82,9 @@ class Course:
         self._session.line.end(Exit(kind="unhealed", message=reason))
 
     @contextlib.contextmanager
-    def _pushing(self) -> Iterator[None]:
-        assert self.dealings
-        files, changes = self.dealings.files, self.dealings.files.own_disk_changes
-        with self.dealings.unseen():
+    def _pushing(self, files: Files) -> Iterator[None]:
+        changes = files.own_disk_changes
+        with self.unseen():
             if self._is_first():
                 files.copies.push_carried()
             files.record.sync()
@@ -100,26 +103,6 @@ class Course:
             with contextlib.suppress(OSError), outages.briefly():
                 self._session.push_files()
 
-    def unseen(self) -> contextlib.AbstractContextManager[None]:
-        """Around rerail's own work."""
-        return self.dealings.unseen() if self.dealings else contextlib.nullcontext()
-
-    @contextlib.contextmanager
-    def followed(self, *, alone: bool = False, by_rank: bool = False) -> Iterator[None]:
-        """Around the script's code. With `alone` only rank 0 runs it, and with `by_rank` each rank acts for itself."""
-        if not self.dealings:
-            yield
-            return
-        scope = self.dealings.scope
-        before = dict(vars(scope))
-        scope.is_followed, scope.is_own = True, False
-        scope.alone, scope.by_rank = scope.alone or alone, scope.by_rank or by_rank
-        try:
-            yield
-        finally:
-            vars(scope).clear()
-            vars(scope).update(before)
-
     def before_stage(self, stage: int) -> None:
         if self.dealings:
             self.dealings.move_to(2 * stage)
@@ -130,11 +113,11 @@ class Course:
 
     def note_rank_asked(self) -> bool:
         """Returns whether that counts. A callback that only rank 0 runs learns nothing by it."""
-        if not (dealings := self.dealings) or dealings.scope.alone or dealings.scope.by_rank:
+        if not (dealings := self.dealings) or self._scope.alone or self._scope.by_rank:
             return dealings is None
         if not dealings.knows_rank:
             dealings.knows_rank, dealings.files.is_guest = True, False  # the others wait for such a script
-            with dealings.unseen():
+            with self.unseen():
                 if not dealings.files.catching_up:
                     dealings.writings.flush()
                     dealings.writings.attach(followers_too=True)
@@ -187,7 +170,7 @@ class Course:
         """The script has come to where the run stands. `goes_back` says that later steps of a lost session are void."""
         assert self.dealings
         dealings, files, marks = self.dealings, self.dealings.files, marks or {}
-        with dealings.unseen():
+        with self.unseen():
             dealings.writings.flush()
             files.catching_up = files.is_guest = False
             files.shadows.clear()
@@ -195,29 +178,23 @@ class Course:
             self._sent = collections.Counter(marks.get("sent", {}))
             if self._is_first():
                 self.pull_files()
-                self._go_back(marks.get("ends", self._adopted) if goes_back else None, step)
+                ends = marks.get("ends", self._adopted) if goes_back else None
+                files.growth.return_to(ends, is_complete=bool(files.record.store.local))
+                files.copies.undo_since(step, restore=ends is not None)
+                self._sent_before = collections.Counter(files.record.read_sent())
             else:
                 dealings.writings.leave_to_rank_zero()
             if step and (files.disks.mirrored or files.copies.carried):
-                self._follow_rank_zeros_disk()
+                self._follow_rank_zeros_disk(dealings)
             dealings.writings.attach(followers_too=dealings.knows_rank)
             dealings.writings.has_sunk = False
 
-    def _go_back(self, ends: Json, step: int) -> None:
-        assert self.dealings
-        files = self.dealings.files
-        files.growth.return_to(ends, is_complete=bool(files.record.store.local))
-        files.copies.undo_since(step, restore=ends is not None)
-        self._sent_before = collections.Counter(files.record.read_sent())
-
-    def _follow_rank_zeros_disk(self) -> None:
-        assert self.dealings
-        self.dealings.in_turn(Site("settled", False, False), self._session.push_files)
+    def _follow_rank_zeros_disk(self, dealings: Dealings) -> None:
+        dealings.in_turn(Site("settled", False, False), self._session.push_files)
         if not self._is_first():
-            if self.dealings.is_led:
-                self._session.folders.reset_copy()
-            if self.dealings.is_led and not self._group.alone:  # only a restart takes files back
-                self.dealings.files.copies.drop_unless_carried()
+            self._session.folders.reset_copy()
+            if dealings.is_led and not self._group.alone:  # only a restart takes files back
+                dealings.files.copies.drop_unless_carried()
             self.pull_files()
 
     def pull_files(self) -> None:
@@ -260,14 +237,14 @@ class Course:
         self._sent[receiver] += 1
         yield (is_new := self._is_first() and self._sent[receiver] > self._sent_before[receiver])
         if is_new:
-            with self.dealings.unseen():
+            with self.unseen():
                 files.record.note_sent(self._sent_before | self._sent)
 
     def end(self, error: BaseException | None) -> None:
         """The script has ended."""
         if not (dealings := self.dealings):
             return
-        with dealings.unseen():
+        with self.unseen():
             if error is not None:
                 dealings.files.record.add("failed", isinstance(error, OSError))
                 dealings.files.record.flush()
@@ -277,5 +254,4 @@ class Course:
 
     def follow_exit_handlers(self) -> None:
         """They are the script's code too."""
-        if self.dealings:
-            self.dealings.scope.is_followed, self.dealings.scope.is_own = True, False
+        self._scope.is_followed, self._scope.is_own = True, False

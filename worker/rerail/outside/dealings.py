@@ -4,17 +4,17 @@ import collections
 import contextlib
 import functools
 import os
-import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, TypeVar
 
 from rerail.aliases import Json
 from rerail.outside import outcomes
 from rerail.outside.files import Change, Files
 from rerail.outside.outcomes import NOT_SHARED, Outcome
 from rerail.outside.relay import Relay
+from rerail.outside.scope import Scope
 from rerail.outside.writing import Mode, Writing, Writings
 from rerail.rundir import nfs
 from rerail.session import call_site
@@ -25,19 +25,9 @@ _MOST_ANSWERS = 10_000
 _LEFT_OUT: Outcome = ["value", None]
 """Of a change that only rank 0 may make, and has not: a log that rotates finds its sink full at another moment."""
 
+T = TypeVar("T")
 Revise = Callable[[Outcome], Outcome]
 """Takes out of an answer whatever it says is there, and is gone by now."""
-
-
-class Scope(threading.local):
-    """Only the main thread's dealings are followed, and only while it runs the script's own code or a callback."""
-
-    is_followed = False
-    is_own = False
-    """Whether rerail's own code is at work in this thread."""
-    alone = False
-    """Whether no other rank runs this code, as that of a callback on rank 0."""
-    by_rank = False
 
 
 class Dealing(NamedTuple):
@@ -50,12 +40,10 @@ class Dealing(NamedTuple):
 class Dealings:
     """They are *led* until the script asks for its rank. From then on each rank makes its own, and asks for itself."""
 
-    def __init__(
-        self, files: Files, relay: Relay, is_first: Callable[[], bool], give_up: Callable[[str], NoReturn]
-    ) -> None:
-        """`is_first` tells whether this is rank 0, without waiting for a rank."""
-        self.files, self.writings, self.scope, self.relay = files, Writings(files), Scope(), relay
-        self._record, self.is_first, self._give_up = files.record, is_first, give_up
+    def __init__(self, files: Files, relay: Relay, scope: Scope, give_up: Callable[[str], NoReturn]) -> None:
+        self.files, self.writings, self.scope, self._relay = files, Writings(files), scope, relay
+        self._record, self._give_up = files.record, give_up
+        self.is_first, self.unseen = files.is_first, scope.unseen
         self.knows_rank = False
         self.hook = ""
         """Tells the call of a hook that is under way from the stage's other calls."""
@@ -70,11 +58,11 @@ class Dealings:
 
     @property
     def _hears(self) -> bool:
-        return self.is_led and not (self.scope.alone or self.is_first()) and self.relay.is_open
+        return self.is_led and not (self.scope.alone or self.is_first()) and self._relay.is_open
 
     @property
     def _tells(self) -> bool:
-        return self.is_led and not self.scope.alone and self.is_first() and self.relay.is_open
+        return self.is_led and not self.scope.alone and self.is_first() and self._relay.is_open
 
     def move_to(self, place: int, hook: str = "") -> None:
         if place != self.files.place or place % 2:
@@ -83,16 +71,6 @@ class Dealings:
         self.hook = hook
         if place != self.files.place:
             self.files.move_to(place)
-
-    @contextlib.contextmanager
-    def unseen(self) -> Iterator[None]:
-        """Around rerail's own work."""
-        scope = self.scope
-        before, scope.is_followed, scope.is_own = (scope.is_followed, scope.is_own), False, True
-        try:
-            yield
-        finally:
-            scope.is_followed, scope.is_own = before
 
     def site(self, kind: str, *, keepers_too: bool = False) -> Site | None:
         """None for a dealing that is not followed."""
@@ -113,13 +91,13 @@ class Dealings:
 
     def ask(
         self, site: Site, find_out: Callable[[], Json], path: str | None = None, revise: Revise | None = None
-    ) -> Any:
+    ) -> Json:
         """What rank 0 was told here, in whichever session it first asked."""
         with self.unseen():
             if not self.is_led or self._counts[site.name] >= _MOST_ANSWERS:
                 return find_out()
             dealing = self._dealing(site, *filter(None, [path]))
-            if self._hears and (heard := self.relay.hear(dealing.site, dealing.subject)):
+            if self._hears and (heard := self._relay.hear(dealing.site, dealing.subject)):
                 is_elsewhere = revise and path and not self.files.disks.is_shared(path)
                 return outcomes.value(revise(heard) if revise and is_elsewhere else heard)
             with self._telling(dealing) as told:
@@ -141,6 +119,10 @@ class Dealings:
         elif self.is_first() and (not about_files or outcomes.is_error(outcome) or outcome[1] is False):
             self._unrecorded.append((dealing.key, outcome))
 
+    def _record_hooks_answers(self) -> None:
+        while self._unrecorded:
+            self._record.add_answer(self.files.place, *self._unrecorded.pop(), about_files=False)
+
     @contextlib.contextmanager
     def _telling(self, dealing: Dealing) -> Iterator[list[Outcome]]:
         told: list[Outcome] = []
@@ -148,19 +130,18 @@ class Dealings:
             yield told
         finally:
             if self._tells:
-                self.relay.tell(dealing.site, dealing.subject, told[0] if told else NOT_SHARED)
+                self._relay.tell(dealing.site, dealing.subject, told[0] if told else NOT_SHARED)
 
     def _begin_change(self, dealing: Dealing, paths: list[str]) -> Outcome | None:
         """Returns rank 0's outcome, if this rank follows it in this change."""
         if self._unrecorded and any(map(self.files.is_new_here, paths)):
-            while self._unrecorded:
-                self._record.add_answer(self.files.place, *self._unrecorded.pop(), about_files=False)
+            self._record_hooks_answers()
         if self._tells:
-            self.relay.wait_for_others()
-        if self.relay.is_over and self.is_led and not self.is_first():
+            self._relay.wait_for_others()
+        if self._relay.is_over and self.is_led and not self.is_first():
             return _LEFT_OUT
-        heard = self.relay.hear(dealing.site, dealing.subject) if self._hears else None
-        if self._hears and self.relay.has_lost_rank_zero:
+        heard = self._relay.hear(dealing.site, dealing.subject) if self._hears else None
+        if self._hears and self._relay.has_lost_rank_zero:
             self._give_up("rank 0 was lost while it wrote the script's files")
         if self._hears and not heard and any(map(self.files.is_left_to_others, paths)):
             return _LEFT_OUT
@@ -171,7 +152,7 @@ class Dealings:
             self._record.add_answer(self.files.place, dealing.key, outcome, about_files=outcomes.is_error(outcome))
             self._record.flush()
 
-    def change(self, site: Site, change: Change, perform: Callable[[], Json]) -> Any:
+    def change(self, site: Site, change: Change, perform: Callable[[], Json]) -> Json:
         """Makes a change on each disk once. Returns None in place of a result that no process has told."""
         with self.unseen():
             files, paths = self.files, list(change.targets)
@@ -201,12 +182,18 @@ class Dealings:
             self._end_change(dealing, told[0])
             return outcomes.value(told[0])
 
+    def save(self, site: Site, path: str, make: Callable[[], T], instead: Callable[[], T]) -> T:
+        """`change`, for a file that `make` writes. A process that leaves that out gets the result of `instead`."""
+        results: list[T] = []
+        self.change(site, Change("file", [path]), lambda: results.append(make()))
+        return results[0] if results else instead()
+
     def write(
-        self, site: Site, path: str, mode: Mode, open_at: Callable[[str, Mode], Any], *, is_read_too: bool = False
-    ) -> tuple[Any, Writing, Callable[[], None]]:
+        self, site: Site, path: str, mode: Mode, open_at: Callable[[str, Mode], T], *, is_read_too: bool = False
+    ) -> tuple[T, Writing, Callable[[], None]]:
         """Calls `open_at` with the path or with a sink. The function that it returns is for when that is closed."""
         with self.unseen():
-            dealing, opened = self._dealing(site, path), []
+            dealing, opened = self._dealing(site, path), list[tuple[T, Writing]]()
             # Rank 0 opens it only once the others have come here, and so after they have copied it.
             sink = self.writings.sink(path, mode, is_read_too) if self._hears else ""
             heard = self._begin_change(dealing, [path])
@@ -220,7 +207,7 @@ class Dealings:
                     writing = self.writings.begin(
                         path, mode, is_led=self.is_led, was_done=was_done, is_read_too=is_read_too
                     )
-                opened.extend([open_at(writing.target, writing.mode), writing])
+                opened.append((open_at(writing.target, writing.mode), writing))
                 self.writings.opened(writing)
 
             with self._telling(dealing) as told:
@@ -228,7 +215,7 @@ class Dealings:
                 told.append(known if known and outcomes.is_error(known) else outcomes.of(begin))
             self._end_change(dealing, told[0])
             outcomes.value(told[0])
-        file, writing = opened  # nothing else may hold the file, which a script can leave to be closed by its end
+        file, writing = opened[0]  # nothing else may hold the file, which a script can leave to be closed by its end
         return file, writing, functools.partial(self._close, dealing, writing, is_heard=bool(heard))
 
     def _close(self, dealing: Dealing, writing: Writing, *, is_heard: bool) -> None:
@@ -236,14 +223,14 @@ class Dealings:
         with self.unseen():
             is_shadowed, site = self.writings.end(writing), f"close {dealing.site}"
             if is_followed and self._tells:
-                self.relay.tell(site, dealing.subject, ["value", is_shadowed])
-            heard = self.relay.hear(site, dealing.subject) if is_followed and is_heard and self._hears else None
+                self._relay.tell(site, dealing.subject, ["value", is_shadowed])
+            heard = self._relay.hear(site, dealing.subject) if is_followed and is_heard and self._hears else None
             if writing.is_follower and writing.mode in "wx" and not (heard and heard[1]):
                 self.writings.drop_shadow(writing.path)
             if writing.is_follower and heard:
                 nfs.refresh_parent(writing.path)
 
-    def read(self, site: Site, path: str, open_at: Callable[[str], Any], *, is_model: bool = False) -> Any:
+    def read(self, site: Site, path: str, open_at: Callable[[str], T], *, is_model: bool = False) -> T:
         """Calls `open_at` with the version of the file that the script first found here."""
         if self.is_led and not is_model:
 
@@ -254,23 +241,23 @@ class Dealings:
         with self.unseen():
             return open_at(self.files.to_read(path, is_model=is_model) if self.is_led or is_model else path)
 
-    def in_turn(self, site: Site, action: Callable[[], None]) -> None:
-        """Rank 0 calls `action`, and the others return once it has."""
+    def in_turn(self, site: Site, action: Callable[[], object]) -> bool:
+        """Rank 0 calls `action` if other ranks follow it, and they wait for that. Returns whether it was called."""
         with self.unseen():
             dealing = self._dealing(site)
-            if self._hears:
-                self.relay.hear(dealing.site, dealing.subject)
-            elif self._tells:
+            if is_called := self._tells:
                 with self._telling(dealing):
                     action()
+            elif self._hears:
+                self._relay.hear(dealing.site, dealing.subject)
+            return is_called
 
-    def once(self, site: Site | None, make: Callable[[], Json]) -> Any:
+    def once(self, site: Site | None, make: Callable[[], Json]) -> Json:
         """`ask`, for something that is made outside and must not be made again even if a kill comes at once."""
         if not site:
             return make()
         made = self.ask(site, make)
         with self.unseen():
-            while self._unrecorded:
-                self._record.add_answer(self.files.place, *self._unrecorded.pop(), about_files=False)
+            self._record_hooks_answers()
             self._record.sync()
         return made

@@ -19,13 +19,14 @@ def is_within(path: str, folders: Iterable[str]) -> bool:
 class Disks:
     """A path's *name* is the same in every session, even if the run directory or the working directory has moved."""
 
-    def __init__(self, files: str, shared: Sequence[str] | None, private: Sequence[str]) -> None:
-        """`files` is the run's folder for the script. `shared` is None if all workers are on one machine."""
-        self.files, self._shared, self._home = files, shared, os.getcwd()
+    def __init__(
+        self, files: str, shared: Sequence[str] | None, private: Sequence[str], *, mirrored: bool = False
+    ) -> None:
+        """`files` is the run's folder for the script. `shared` is None if all workers are on one machine.
+        `mirrored` says that `files` is this worker's copy of a folder in an object store."""
+        self.files, self._shared, self._home, self.mirrored = files, shared, os.getcwd(), mirrored
         self._private = [*_SYSTEM, *private, *(folder for folder in sys.path if "-packages" in folder)]
         self._hidden = os.path.expanduser("~/.")
-        self.mirrored = False
-        """Whether `files` is this worker's copy of a folder in an object store."""
 
     def path(self, given: object, *, through_library: bool) -> str | None:
         """In full. None if it is no path, or no concern of the run's: a library's cache, or a part of the system."""

@@ -1,6 +1,5 @@
 """Changing files in a process that may be repeating what an earlier one has done. It talks to no other rank."""
 
-import contextlib
 import filecmp
 import os
 import shutil
@@ -8,17 +7,17 @@ import uuid
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import tensorflow as tf
 
-from rerail.outside import outcomes
+from rerail.aliases import Json
+from rerail.outside import outcomes, whole_files
 from rerail.outside.copies import Copies, stamp
 from rerail.outside.disks import Disks, is_within
 from rerail.outside.growth import Growth
 from rerail.outside.record import Record
 from rerail.rundir import scratch
-from rerail.rundir.names import UNFINISHED_SAVE
 from rerail.rundir.stores import is_url
 
 Kind = Literal["folder", "entry", "file", "tree", "removal", "move", "facts"]
@@ -38,9 +37,10 @@ class Change:
 class Files:
     """What is done *again* was done by an earlier process of the run, and must not undo what that did later."""
 
-    def __init__(self, record: Record, disks: Disks, folder: Path) -> None:
-        """`folder` is for this process's scratch files."""
-        self.record, self.disks, self._folder = record, disks, folder
+    def __init__(self, record: Record, disks: Disks, folder: Path, is_first: Callable[[], bool] = lambda: True) -> None:
+        """`folder` is for this process's scratch files. `is_first` tells whether this is rank 0, without waiting for a
+        rank. A restart takes only rank 0's files back, and the other ranks' own disks follow those."""
+        self.record, self.disks, self._folder, self.is_first = record, disks, folder, is_first
         self.copies, self.growth = Copies(record, disks, folder), Growth(record, disks)
         self.place = 0
         self.catching_up = True
@@ -48,8 +48,6 @@ class Files:
         self.is_guest = False
         """Whether other workers are using the shared files, which this one must then leave as they are."""
         self.own_disk_changes = 0
-        self.keeps_history: Callable[[], bool] = lambda: True
-        """Whether a restart takes this process's files back. The other ranks' own disks follow rank 0's."""
         self.shadows: dict[str, str] = {}
         """For files that have since been replaced, what this process would have written to them."""
         self._own: set[str] = set()
@@ -135,12 +133,12 @@ class Files:
             if wanted and not self._is_remade(file):
                 self.copies.keep(file, wanted)
                 self.record.flush()
-            if self.place % 2 and self.place in places and undoable and self.keeps_history():
+            if self.place % 2 and self.place in places and undoable and self.is_first():
                 self.copies.keep_for_undoing(file)
         (self._remade.add if is_remade and not self.place % 2 else self._remade.discard)(path)
 
     def follow_growth(self, path: str) -> None:
-        if self.keeps_history():
+        if self.is_first():
             self.growth.begin(path)
 
     def carried_paths(self) -> set[str]:
@@ -150,7 +148,7 @@ class Files:
 
     def before_updating(self, path: str) -> None:
         """For a hook that changes a file in place, as it does an HDF5 file."""
-        if self.keeps_history() and (not os.path.exists(path) or os.path.getsize(path) <= _MOST_KEPT_BYTES):
+        if self.is_first() and (not os.path.exists(path) or os.path.getsize(path) <= _MOST_KEPT_BYTES):
             self.copies.keep_for_undoing(path)
 
     def _is_remade(self, path: str) -> bool:
@@ -168,7 +166,7 @@ class Files:
         self._forgiven.add(path)
         return is_within(path, self._spared) or (even_if_touched and self.was_touched(path))
 
-    def make(self, change: Change, perform: Callable[[], Any], *, was_done: bool, is_lenient: bool) -> Any:
+    def make(self, change: Change, perform: Callable[[], Json], *, was_done: bool, is_lenient: bool) -> Json:
         """Returns None for a change that is left out. `was_done` is what the record says of this very call."""
         paths = [*change.targets, *filter(None, [change.source])]
         is_again = was_done or (self.catching_up and any(map(self.was_touched, paths)))
@@ -235,23 +233,10 @@ class Files:
                 self.shadows[path] = sink
                 return True
             self.note(path)
-            replace_whole(sink, path)
+            whole_files.replace(sink, path)
         self.shadows.pop(path, None)
         os.remove(sink)
         return False
-
-
-def unfinished_name(path: str) -> str:
-    """Beside `path`, and hidden from the script's listings."""
-    return os.path.join(os.path.dirname(path), f"{UNFINISHED_SAVE}{uuid.uuid4().hex[:12]}")
-
-
-def replace_whole(source: str, target: str) -> None:
-    target = os.path.realpath(target)
-    shutil.copyfile(source, unfinished := unfinished_name(target))
-    with contextlib.suppress(OSError):
-        shutil.copymode(target, unfinished)
-    os.replace(unfinished, target)
 
 
 def _exists(path: str) -> bool:

@@ -34,9 +34,6 @@ class Growth:
         self._entries, self._disks = mounts.RewrittenFiles(record.local / "growth", record.make_folder), disks
         self._extents: dict[str, _Extent] = {}
 
-    def follows(self, path: str) -> bool:
-        return path in self._extents
-
     def begin(self, path: str) -> None:
         if path not in self._extents:
             size = _size(path)
@@ -48,8 +45,9 @@ class Growth:
         if self._extents.pop(path, None):
             self._entries.remove(self._entry(path))
 
-    def before_adding(self, path: str, size: int, count: int) -> None:
+    def before_adding(self, path: str, descriptor: int, count: int) -> None:
         if extent := self._extents.get(path):
+            size = os.fstat(descriptor).st_size
             extent.floor, extent.end = size if size > extent.end else extent.floor, size + count
             self._write(path)
 

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from rerail.outside import whole_files
 from rerail.protocol import session_number
 from rerail.rundir import scratch
 from rerail.rundir.directory import RunDirectory
@@ -33,14 +34,14 @@ class ModelFiles:
         home = target if target.is_dir() else target.parent  # a folder may be a volume of its own
         home.mkdir(parents=True, exist_ok=True)
         self._remove_earlier_sessions(home)
-        with tempfile.TemporaryDirectory(prefix=f"{self._prefix}{self._session.id}-", dir=home) as folder:
-            (link := scratch.made(self._temporary) / Path(folder).name).symlink_to(folder)
-            try:
-                yield Path(folder, target.name)
-                with self._locked(fcntl.LOCK_EX):
-                    _move_contents(Path(folder), target.parent)
-            finally:
-                link.unlink(missing_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix=f"{self._prefix}{self._session.id}-", dir=home))
+        with contextlib.ExitStack() as stack:
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)  # a mount of an object store removes no folder
+            (link := scratch.made(self._temporary) / folder.name).symlink_to(folder)
+            stack.callback(link.unlink, missing_ok=True)
+            yield folder / target.name
+            with self._locked(fcntl.LOCK_EX):
+                _move_contents(folder, target.parent)
 
     def _remove_earlier_sessions(self, home: Path) -> None:
         """An agent removes its killed trainer's unfinished save, but a pod that is lost has no agent left to do so."""
@@ -68,4 +69,4 @@ def _move_contents(source: Path, destination: Path) -> None:
         elif place.is_dir():
             raise IsADirectoryError(f"cannot save the model as {place}, which is a folder")
         else:
-            shutil.move(path, place)
+            whole_files.put_in_place(path, place)

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
@@ -17,7 +16,7 @@ ERRORS = (*_ABOUT_THE_PATH, *_OF_TENSORFLOW.values())
 """Those that a script may rely on, and that would come again."""
 
 
-def of(action: Callable[[], Any]) -> Outcome:
+def of(action: Callable[[], Json]) -> Outcome:
     try:
         return ["value", action()]
     except _ABOUT_THE_PATH as error:
@@ -30,7 +29,7 @@ def is_error(outcome: Outcome) -> bool:
     return bool(outcome[0] == "error")
 
 
-def value(outcome: Outcome) -> Any:
+def value(outcome: Outcome) -> Json:
     if not is_error(outcome):
         return outcome[1]
     _, code, subject = outcome

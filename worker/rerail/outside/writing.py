@@ -7,6 +7,7 @@ import shutil
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import IO, Any, Literal
 
 from rerail.aliases import Json
@@ -88,21 +89,17 @@ class Writings:
         """Has Python's own file object tell of its writes and of its end. `unseen` is entered around that."""
         writing.file, descriptor, own_pid = weakref.ref(file), file.fileno(), os.getpid()
 
-        def write(data: Any) -> int:
+        def write(data: bytes) -> int:
             if writing.is_sunk:
                 self.has_sunk = True
             elif os.getpid() == own_pid:
                 with unseen():
-                    self._before_write(writing, descriptor, memoryview(data).nbytes)
+                    self._files.note(writing.path)
+                    self._files.growth.before_adding(writing.path, descriptor, memoryview(data).nbytes)
             return os.write(descriptor, data)
 
         _raw(file).write = write
         after_closing(file, on_close)
-
-    def _before_write(self, writing: Writing, descriptor: int, count: int) -> None:
-        self._files.note(writing.path)
-        if self._files.growth.follows(writing.path):
-            self._files.growth.before_adding(writing.path, os.fstat(descriptor).st_size, count)
 
     def end(self, writing: Writing) -> bool:
         """Returns whether the file stays other than the script has written it, so that its reads go to the sink."""
@@ -120,12 +117,12 @@ class Writings:
         if writing.is_follower and is_whole:
             files.shadows[path] = writing.target  # until rank 0 has said that the real file is the same
         elif files.shadows.get(path) != writing.target:
-            _remove(writing.target)
+            Path(writing.target).unlink(missing_ok=True)
         return False
 
     def drop_shadow(self, path: str) -> None:
         if sink := self._files.shadows.pop(path, None):
-            _remove(sink)
+            Path(sink).unlink(missing_ok=True)
 
     def flush(self) -> None:
         for writing in list(self.open):
@@ -159,7 +156,7 @@ class Writings:
                 os.dup2(real, file.fileno(), inheritable=False)
                 os.close(real)
                 file.seek(0, os.SEEK_END)
-                _remove(writing.target)
+                Path(writing.target).unlink(missing_ok=True)
                 writing.target, writing.is_follower = writing.path, False
 
 
@@ -182,8 +179,3 @@ def after_closing(file: IO[Any], action: Callable[[], None]) -> None:
 
 def _raw(file: IO[Any]) -> Any:
     return getattr(buffer := getattr(file, "buffer", file), "raw", buffer)
-
-
-def _remove(sink: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        os.remove(sink)

@@ -148,7 +148,8 @@ def _line(code: CodeType, number: int) -> str:
 
 def current() -> Chain:
     """It is empty where there is no script."""
-    frames, rounds = _frames_of_script(), []
+    frames = _frames_of_script()
+    rounds: list[list[object]] = []
     for frame in frames:
         rounds += statements.rounds(frame)
         # A search, such as KerasTuner's or Optuna's, takes its rounds from a record of its own.

@@ -18,16 +18,8 @@ from rerail.outside.outcomes import Outcome
 from rerail.outside.patches import wrapping
 from rerail.rundir.names import UNFINISHED_SAVE
 
-_FURTHER_FACTS = (
-    "st_atime",
-    "st_mtime",
-    "st_ctime",
-    "st_atime_ns",
-    "st_mtime_ns",
-    "st_ctime_ns",
-    "st_blksize",
-    "st_blocks",
-)
+_TIMES = "st_atime", "st_mtime", "st_ctime"
+_FURTHER_FACTS = *_TIMES, *(f"{name}_ns" for name in _TIMES), "st_blksize", "st_blocks"
 _OF_GFILE = "length", "mtime_nsec", "is_directory"
 
 
@@ -51,20 +43,17 @@ def replacements(dealings: Dealings) -> Iterator[Replacement]:
 
         return ask
 
-    def as_it_is(_: object, answer: Json) -> Json:
-        return answer
-
+    whether = question(bool, lambda _, answer: answer)
+    which = question(_names, lambda _, names: list(names), lists=True)
     for name in ("stat", "lstat"):
         yield from wrapping.function(os, name, question(_encode_facts, _decode_facts))
-    yield from wrapping.function(os, "access", question(bool, as_it_is))
-    yield from wrapping.function(os, "listdir", question(_names, lambda _, names: list(names), lists=True))
+    yield from wrapping.function(os, "access", whether)
+    yield from wrapping.function(os, "listdir", which)
     yield from wrapping.function(os, "scandir", question(_encode_entries, _Entries, lists=True))
 
     of_gfile = {
-        "file_exists_v2": question(bool, as_it_is),
-        "is_directory_v2": question(bool, as_it_is),
-        "list_directory_v2": question(_names, lambda _, names: list(names), lists=True),
-        "get_matching_files_v2": question(_names, lambda _, names: list(names), lists=True),
+        **dict.fromkeys(["file_exists_v2", "is_directory_v2"], whether),
+        **dict.fromkeys(["list_directory_v2", "get_matching_files_v2"], which),
         "stat_v2": question(
             lambda facts: {name: getattr(facts, name) for name in _OF_GFILE},
             lambda _, facts: types.SimpleNamespace(**facts),
@@ -105,7 +94,7 @@ def _encode_facts(facts: os.stat_result) -> Json:
     return [*facts, *(getattr(facts, name) for name in _FURTHER_FACTS)]
 
 
-def _decode_facts(_: object, facts: list[Any]) -> os.stat_result:
+def _decode_facts(_: object, facts: list[float]) -> os.stat_result:
     count = len(facts) - len(_FURTHER_FACTS)
     return os.stat_result(facts[:count], dict(zip(_FURTHER_FACTS, facts[count:], strict=True)))
 
@@ -148,7 +137,7 @@ class _Entry(os.PathLike[str]):
 
 
 class _Entries(contextlib.AbstractContextManager["_Entries"]):
-    def __init__(self, folder: Any, entries: list[list[str]]) -> None:
+    def __init__(self, folder: str | os.PathLike[str], entries: list[list[str]]) -> None:
         self._left = (_Entry(os.fspath(folder), *entry) for entry in entries)
 
     def __iter__(self) -> Self:

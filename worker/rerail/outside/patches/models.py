@@ -16,7 +16,6 @@ from tensorflow.python.saved_model import save as saved_model_save
 from rerail.frameworks.adapters.adapter import Adapter, Place
 from rerail.frameworks.replacement import Replacement
 from rerail.outside.dealings import Dealings
-from rerail.outside.files import Change
 from rerail.outside.model_files import ModelFiles
 from rerail.outside.patches import changes, wrapping
 from rerail.rundir.stores import is_url
@@ -33,11 +32,8 @@ class Models:
     def of_tensorflow(self) -> Iterator[Replacement]:
         yield from self._of([(saved_model_save, "save_and_return_nodes")], [(saved_model_load, "load_partial")])
         yield wrapping.method(checkpoint.TrackableSaver, "save", self._save_checkpoint)
-        for module, name in ((tf.io, "write_file"), (tf.data.Dataset, "save")):
-            make = self._eagerly(changes.changing(self.dealings, "tree", changes.at(int(name == "save"))))
-            yield from (
-                [wrapping.method(module, name, make)] if name == "save" else wrapping.function(module, name, make)
-            )
+        yield from wrapping.function(tf.io, "write_file", self._writing_eagerly(place=0))
+        yield wrapping.method(tf.data.Dataset, "save", self._writing_eagerly(place=1))
 
     def of_keras(self, adapter: Adapter) -> Iterator[Replacement]:
         yield from self._of(adapter.writers(), adapter.readers())
@@ -48,44 +44,42 @@ class Models:
         yield from (wrapping.method(owner, name, self._save) for owner, name in writers)  # type: ignore[arg-type]
         yield from (wrapping.method(owner, name, self._load) for owner, name in readers)  # type: ignore[arg-type]
 
-    @staticmethod
-    def _eagerly(wrapper: wrapping.Wrapper) -> wrapping.Wrapper:
-        return lambda usual, *given, **named: (functools.partial(wrapper, usual) if tf.executing_eagerly() else usual)(
-            *given, **named
+    def _writing_eagerly(self, place: int) -> wrapping.Wrapper:
+        """For an op whose path is its argument at this place. In a graph it is no dealing."""
+        change = changes.changing(self.dealings, "tree", changes.at(place))
+        return lambda usual, *given, **named: (
+            change(usual, *given, **named) if tf.executing_eagerly() else usual(*given, **named)
         )
 
     def _save(self, usual: Callable[..., Any], *positional: Any, **named: Any) -> Any:
-        given, results = wrapping.argument(usual, 1, positional, named), []
+        given = wrapping.argument(usual, 1, positional, named)
         if not isinstance(given, (str, os.PathLike)):
             return usual(*positional, **named)
         overwrite = inspect.signature(usual).bind(*positional, **named).arguments.get("overwrite", True)
         if not overwrite and any(map(os.path.exists, (given, f"{given}.index"))):
             return self.on_refused_overwrite(given)
 
-        def save() -> None:
+        def save() -> object:
             if is_url(str(given)):
-                results.append(usual(*positional, **named))
-                return
+                return usual(*positional, **named)
             with self.dealings.unseen(), self.files.writing(Path(given)) as elsewhere:
-                results.append(wrapping.with_argument(usual, 1, str(elsewhere), positional, named))
+                return wrapping.with_argument(usual, 1, str(elsewhere), positional, named)
 
-        if (site := self.dealings.site("save")) and (path := self.dealings.path(site, given)):
-            self.dealings.change(site, Change("file", [path]), save)
-        else:
-            save()
-        return results[0] if results else ([], {}) if usual.__name__ == "save_and_return_nodes" else None
+        if not ((site := self.dealings.site("save")) and (path := self.dealings.path(site, given))):
+            return save()
+        nothing: object = ([], {}) if usual.__name__ == "save_and_return_nodes" else None
+        return self.dealings.save(site, path, save, lambda: nothing)
 
     def _save_checkpoint(
         self, usual: Callable[..., Any], saver: object, file_prefix: Any, *more: Any, **named: Any
     ) -> Any:
         number = wrapping.argument(usual, 2, (saver, file_prefix, *more), named)
-        site, results = self.dealings.site("checkpoint") if tf.executing_eagerly() else None, []
+        site = self.dealings.site("checkpoint") if tf.executing_eagerly() else None
+        save = functools.partial(usual, saver, file_prefix, *more, **named)
         if not (site and (path := self.dealings.path(site, file_prefix))):
-            return usual(saver, file_prefix, *more, **named)
+            return save()
         suffix = "" if number is None else f"-{int(number)}"
-        save = lambda: results.append(usual(saver, file_prefix, *more, **named))  # noqa: E731
-        self.dealings.change(site, Change("file", [path + suffix]), save)
-        return results[0] if results else tf.constant(os.fspath(file_prefix) + suffix)
+        return self.dealings.save(site, path + suffix, save, lambda: tf.constant(os.fspath(file_prefix) + suffix))
 
     def _load(self, usual: Callable[..., Any], *positional: Any, **named: Any) -> Any:
         place = next(

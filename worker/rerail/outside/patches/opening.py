@@ -17,14 +17,15 @@ from tensorflow.python.lib.io import file_io
 from tensorflow.python.ops import summary_ops_v2
 
 from rerail.frameworks.replacement import Replacement
+from rerail.outside import whole_files
 from rerail.outside.dealings import Dealings
-from rerail.outside.files import Change, unfinished_name
+from rerail.outside.files import Change
 from rerail.outside.patches import wrapping
 from rerail.outside.writing import Mode, after_closing
 from rerail.rundir.stores import is_url
 from rerail.session import call_site
 
-_HDF5_MODES: dict[str, Mode] = {"w": "w", "w-": "x", "x": "x", "a": "a", "r+": "r+"}
+_HDF5_MODES: dict[str, Mode] = {"w": "w", "w-": "x", "x": "x", "a": "r+", "r+": "r+"}
 
 
 def replacements(dealings: Dealings) -> Iterator[Replacement]:
@@ -49,11 +50,8 @@ def _open(
     kind = isinstance(mode, str) and next((letter for letter in "wxa" if letter in mode), "r+" if "+" in mode else "r")
     if not kind or len(more) > 5 or named.get("opener") or dealings.scope.is_own:
         return usual(file, mode, *more, **named)
-    if not dealings.scope.is_followed:
-        is_whole = kind == "w" and "b" in mode and not dealings.knows_rank
-        return (
-            _open_whole(dealings, usual, file, mode, *more, **named) if is_whole else usual(file, mode, *more, **named)
-        )
+    if kind == "w" and "b" in mode and not (dealings.scope.is_followed or dealings.knows_rank):
+        return _open_whole(dealings, usual, file, mode, *more, **named)
     site = dealings.site("open")
     if not (site and (path := dealings.path(site, file))) or is_url(path):
         return usual(file, mode, *more, **named)
@@ -77,9 +75,14 @@ def _open_whole(dealings: Dealings, usual: Callable[..., IO[Any]], file: Any, *m
         path = dealings.path(site, file) if site and site.is_the_scripts else None
         if not path or is_url(path) or (os.path.lexists(path) and (os.path.islink(path) or not os.path.isfile(path))):
             return usual(file, *more, **named)
-    unfinished = unfinished_name(path)
+    unfinished = whole_files.unfinished_name(path)
     opened = usual(file, *more, **named | {"opener": lambda _, flags: os.open(unfinished, flags, 0o666)})
-    after_closing(opened, lambda: os.replace(unfinished, path))
+
+    def finish() -> None:
+        with dealings.unseen():
+            whole_files.put_in_place(unfinished, path)
+
+    after_closing(opened, finish)
     return opened
 
 
@@ -90,22 +93,27 @@ class _Appender:
         self.append, self.flush, self.tell, self.close = file.write, file.flush, file.tell, file.close
 
 
-def _open_gfile(dealings: Dealings, usual: Callable[..., None], gfile: Any) -> None:
+@contextlib.contextmanager
+def _failing_as_gfile(name: str) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise tf.errors.NotFoundError(None, None, f"{name}; {error.strerror}") from None
+
+
+def _open_gfile(dealings: Dealings, usual: Callable[..., None], gfile: file_io.FileIO) -> None:
     site = None if gfile._writable_file or not gfile._write_check_passed else dealings.site("GFile")
     if not (site and (path := dealings.path(site, gfile.name))):
-        return usual(gfile)
-    if is_url(path):
+        usual(gfile)
+    elif is_url(path):
         dealings.change(site, Change("file", [path]), lambda: usual(gfile))
         gfile._writable_file = gfile._writable_file or _Appender(io.BytesIO())
-        return None
-    try:
-        gfile._writable_file = _Appender(open(path, "ab" if "a" in gfile.mode else "wb"))  # noqa: SIM115
-    except FileNotFoundError as error:
-        raise tf.errors.NotFoundError(None, None, f"{gfile.name}; {error.strerror}") from None
-    return None
+    else:
+        with _failing_as_gfile(gfile.name):
+            gfile._writable_file = _Appender(open(path, "ab" if "a" in gfile.mode else "wb"))  # noqa: SIM115
 
 
-def _read_gfile(dealings: Dealings, usual: Callable[..., None], gfile: Any) -> None:
+def _read_gfile(dealings: Dealings, usual: Callable[..., None], gfile: file_io.FileIO) -> None:
     site = None if gfile._read_buf or not gfile._read_check_passed else dealings.site("GFile")
     if not (site and (path := dealings.path(site, gfile.name))) or is_url(path):
         return usual(gfile)
@@ -115,26 +123,33 @@ def _read_gfile(dealings: Dealings, usual: Callable[..., None], gfile: Any) -> N
             gfile._FileIO__name = target
         usual(gfile)
 
-    try:
-        return dealings.read(site, path, open_at)  # type: ignore[no-any-return]
-    except FileNotFoundError as error:
-        raise tf.errors.NotFoundError(None, None, f"{gfile.name}; {error.strerror}") from None
+    with _failing_as_gfile(gfile.name):
+        return dealings.read(site, path, open_at)
 
 
-def _open_records(dealings: Dealings, usual: Callable[..., Any], writer: Any, path: Any, options: Any = None) -> Any:
+def _open_records(
+    dealings: Dealings, usual: Callable[..., None], writer: tf.io.TFRecordWriter, path: object, options: object = None
+) -> None:
+    def open_at(target: object, _: Mode = "w") -> None:
+        usual(writer, target, options)
+
     site = dealings.site("TFRecordWriter")
     if not (site and (full := dealings.path(site, path))):
-        return usual(writer, path, options)
-    if is_url(full):
-        opened: list[object] = []
-        dealings.change(site, Change("file", [full]), lambda: opened.append(usual(writer, path, options)))
-        return None if opened else usual(writer, os.devnull, options)
-    *_, writer.rerail_on_close = dealings.write(site, full, "w", lambda target, _: usual(writer, target, options))
-    return None
+        open_at(path)
+    elif is_url(full):
+        dealings.save(site, full, lambda: open_at(path), instead=lambda: open_at(os.devnull))
+    else:
+        *_, writer.rerail_on_close = dealings.write(site, full, "w", open_at)
 
 
 def _open_hdf5(
-    dealings: Dealings, usual: Callable[..., None], file: Any, name: Any, mode: Any = "r", *more: Any, **named: Any
+    dealings: Dealings,
+    usual: Callable[..., None],
+    file: h5py.File,
+    name: object,
+    mode: str = "r",
+    *more: Any,
+    **named: Any,
 ) -> None:
     site = dealings.site("h5py")
     if not (site and (path := dealings.path(site, name))):
@@ -144,19 +159,18 @@ def _open_hdf5(
         usual(file, name if target == path else target, "w" if instead == "w" else mode, *more, **named)
 
     if mode not in _HDF5_MODES:
-        return dealings.read(site, path, open_at)  # type: ignore[no-any-return]
-    kind: Mode = "r+" if mode == "a" else _HDF5_MODES[mode]
-    *_, file.rerail_on_close = dealings.write(site, path, kind, open_at, is_read_too=True)
+        return dealings.read(site, path, open_at)
+    *_, file.rerail_on_close = dealings.write(site, path, _HDF5_MODES[mode], open_at, is_read_too=True)
     return None
 
 
-def _close(usual: Callable[..., Any], writer: Any, *more: Any) -> Any:
+def _close(usual: Callable[..., Any], writer: object, *more: Any) -> Any:
     result = usual(writer, *more)
     vars(writer).pop("rerail_on_close", lambda: None)()
     return result
 
 
-def _open_summaries(dealings: Dealings, usual: Callable[..., Any], logdir: Any, *more: Any, **named: Any) -> Any:
+def _open_summaries(dealings: Dealings, usual: Callable[..., Any], logdir: object, *more: Any, **named: Any) -> Any:
     """Each session of rank 0's adds a file of events to the folder."""
     if (site := dealings.site("summaries")) and (path := dealings.path(site, logdir)):
         with dealings.unseen(), contextlib.suppress(OSError):
@@ -171,7 +185,7 @@ def _open_summaries(dealings: Dealings, usual: Callable[..., Any], logdir: Any, 
 def of_sqlite(dealings: Dealings, wait_for_rank: Callable[[], None]) -> Iterator[Replacement]:
     """The other ranks work on copies of the database."""
 
-    def connect(usual: Callable[..., Any], database: Any, *more: Any, **named: Any) -> Any:
+    def connect(usual: Callable[..., Any], database: object, *more: Any, **named: Any) -> Any:
         site = None if str(database).startswith((":memory:", "file:")) else dealings.site("sqlite")
         if not (site and dealings.is_led and (path := dealings.path(site, database))):
             return usual(database, *more, **named)

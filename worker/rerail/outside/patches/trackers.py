@@ -25,6 +25,7 @@ def of_mlflow(course: Course) -> Iterator[Replacement]:
     """The other ranks only read its store, unless that is on their own disks."""
     dealings, client = course.dealings, sys.modules["mlflow.tracking._tracking_service.client"].TrackingServiceClient
     assert dealings
+    is_set_up = False
 
     def is_own(tracking: Any) -> bool:
         uri = str(tracking.tracking_uri)
@@ -36,12 +37,10 @@ def of_mlflow(course: Course) -> Iterator[Replacement]:
 
     def open_store(usual: Callable[..., Any], tracking: Any, *given: Any, **named: Any) -> None:
         """Rank 0 comes first, since the first client sets a new store up."""
-        opened: list[None] = []
-        site = dealings.site("mlflow store", keepers_too=True) if "done" not in stores else None
-        if site:
-            stores.add("done")
-            dealings.in_turn(site, lambda: opened.append(usual(tracking, *given, **named)))
-        if not opened:
+        nonlocal is_set_up
+        site = None if is_set_up else dealings.site("mlflow store", keepers_too=True)
+        is_set_up = is_set_up or site is not None
+        if not (site and dealings.in_turn(site, lambda: usual(tracking, *given, **named))):
             usual(tracking, *given, **named)
 
     def make(name: str, usual: Callable[..., Any], tracking: Any, *given: Any, **named: Any) -> Any:
@@ -62,7 +61,6 @@ def of_mlflow(course: Course) -> Iterator[Replacement]:
             named |= {"synchronous": True} if "synchronous" in named else {}  # or a kill would lose what is queued
             return usual(tracking, *given, **named) if is_sent else None
 
-    stores: set[str] = set()
     yield wrapping.method(client, "__init__", open_store)
     for name in vars(client):
         if name in _MLFLOW_MAKERS:
@@ -82,7 +80,9 @@ def of_wandb(course: Course) -> Iterator[Replacement]:
             named["id"] = named.get("id") or dealings.once(site, lambda: uuid.uuid4().hex[:8])
             named |= {"resume": named.get("resume") or "allow"} if dealings.is_first() else {"mode": "disabled"}
         with dealings.unseen():
-            return usual(*given, **named)
+            run = usual(*given, **named)
+        vars(wandb)["log"] = run.log = functools.partial(log, run.log)
+        return run
 
     def log(usual: Callable[..., Any], *given: Any, **named: Any) -> Any:
         if not dealings.is_led or dealings.scope.is_own:
@@ -90,9 +90,4 @@ def of_wandb(course: Course) -> Iterator[Replacement]:
         with course.sending("wandb") as is_sent, dealings.unseen():
             return usual(*given, **named) if is_sent else None
 
-    def begin_and_count(usual: Callable[..., Any], *given: Any, **named: Any) -> Any:
-        run = begin(usual, *given, **named)
-        vars(wandb)["log"] = run.log = functools.partial(log, run.log)
-        return run
-
-    yield from wrapping.function(wandb, "init", begin_and_count)
+    yield from wrapping.function(wandb, "init", begin)
