@@ -1,8 +1,6 @@
 """The stages that the script has come through in this process."""
 
 import contextlib
-import sys
-import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -10,6 +8,7 @@ from rerail.aliases import Model
 from rerail.errors import RerailError
 from rerail.rundir.names import CheckpointName
 from rerail.rundir.records import Call, Manifest
+from rerail.session import call_site
 from rerail.session.cursor import Cursor
 
 
@@ -46,7 +45,7 @@ class Stages:
 
         The failure may not come again in the next session, whose first attempt must then find the checkpoint.
         """
-        call = id(model), [(frame.f_code, line) for frame, line in traceback.walk_stack(sys._getframe())]
+        call = id(model), call_site.stack()
         self.is_retry = False
         if self._failed and self._failed.call == call:
             self.is_retry, self._cursor.stage = True, self._failed.stage
