@@ -5,6 +5,7 @@ import datetime
 import enum
 import io
 import pathlib
+import re
 import sys
 import types
 from collections.abc import Mapping, Sequence
@@ -24,6 +25,7 @@ _MOMENTS = {kind.__name__: kind for kind in (datetime.datetime, datetime.date, d
 _FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float, str)}
 
 Arrays = dict[str, np.ndarray]
+"""Those that are too large for JSON, or of a type that it lacks, by name. Some are tensors until they are stored."""
 
 
 class OpenFile(NamedTuple):
@@ -47,6 +49,14 @@ def encode(value: object, arrays: Arrays | None, known: Sequence[object] = ()) -
     `known` are objects that every session has in the same order, such as layers. They are saved as their places.
     """
     return _Encoder(arrays, known).encode(value)
+
+
+def encode_state(state: object, arrays: Arrays, holder: str) -> Json:
+    """For a state that a run cannot do without. `holder` names what has it, in the error."""
+    try:
+        return encode(state, arrays)
+    except TypeError as error:
+        raise RerailError(f"the state of {holder} holds {error}, which cannot be saved") from None
 
 
 def can_encode(value: object, known: Sequence[object] = ()) -> bool:
@@ -84,18 +94,21 @@ class _Encoder:
         return self._rarer(value)
 
     def _array(self, value: Any) -> Json:
-        array = np.asarray(value)
         kind = "tensor" if isinstance(value, tf.Tensor) else "scalar" if isinstance(value, np.generic) else "array"
+        if kind == "tensor" and _stays_a_tensor(value):
+            return self._by_name(kind, value)
+        array = np.asarray(value)
         facts = {"dtype": array.dtype.name, "shape": list(array.shape)}
         if array.dtype.kind in "OUS":
             return {kind: self.encode(array.ravel().tolist()), **facts, "dtype": array.dtype.str}
         if array.dtype.kind not in "biuf":
             raise TypeError(f"an array of {array.dtype}")
-        if array.size <= _INLINE_SIZE:
-            return {kind: array.ravel().tolist(), **facts}
+        return {kind: array.ravel().tolist(), **facts} if array.size <= _INLINE_SIZE else self._by_name(kind, array)
+
+    def _by_name(self, kind: str, array: np.ndarray | tf.Tensor) -> Json:
         if self._arrays is None:
             return None
-        self._arrays[name := f"{ARRAYS}{len(self._arrays)}"] = array.copy()
+        self._arrays[name := f"{ARRAYS}{len(self._arrays)}"] = array.copy() if isinstance(array, np.ndarray) else array
         return {kind: name, "dtype": array.dtype.name}
 
     def _rarer(self, value: Any) -> Json:
@@ -139,6 +152,13 @@ class _Encoder:
         if _class(*name) is not kind or not own or hasattr(kind, "__slots__"):
             raise TypeError(f"a {kind.__name__}")
         return {"instance": [name, self.encode(vars(value))]}
+
+
+def _stays_a_tensor(tensor: tf.Tensor) -> bool:
+    """Whether it is much text, of which NumPy would make an object for each element, or of a type such as bfloat16."""
+    if tensor.dtype == tf.string:
+        return bool(tensor.shape.num_elements() > _INLINE_SIZE)
+    return tensor.dtype.is_numpy_compatible and not re.fullmatch(r"bool|(u?int|float)(8|16|32|64)", tensor.dtype.name)
 
 
 def _class(module: str, name: str) -> Any:
@@ -195,6 +215,8 @@ def decode(value: Json, arrays: Mapping[str, np.ndarray], known: Sequence[Any] =
             return _table(*inner(content))
         case "instance":
             return _instance(content[0], inner(content[1]))
+    if isinstance(content, str) and kind == "tensor":
+        return tf.constant(arrays[content], value["dtype"])
     if isinstance(content, str):
         array = arrays[content]
     elif value["dtype"] == "|O":

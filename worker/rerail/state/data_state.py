@@ -8,7 +8,7 @@ from rerail.aliases import Json
 from rerail.errors import RerailError
 from rerail.feeds.feed import Feed
 from rerail.frameworks.functions import Traced
-from rerail.objects import digests, values
+from rerail.objects import values
 from rerail.objects.attributes import Changes
 from rerail.objects.values import Arrays
 from rerail.state.lookup_tables import LookupTables
@@ -36,19 +36,14 @@ class DataState:
         return self._training.source.draws_in_background
 
     def attributes(self, arrays: Arrays) -> Json:
-        states = {}
-        for feed in self.feeds:
-            if attributes := feed.source.attributes:
-                try:
-                    states[feed.name] = values.encode(tuple(attributes.changes()), arrays)
-                except TypeError as error:
-                    raise RerailError(f"the state of the {feed.name} holds {error}, which cannot be saved") from None
+        changes = {feed.name: feed.source.attributes.changes() for feed in self.feeds if feed.source.attributes}
+        states = {name: values.encode_state(tuple(each), arrays, f"the {name}") for name, each in changes.items()}
         return values.dict_of(states)
 
     def checksums(self) -> dict[str, int]:
         """Of what must be the same on all ranks for one to take another's state."""
         found = {f"the {feed.name}": feed.source.attributes.checksum() for feed in self.feeds if feed.source.attributes}
-        return found | {"a lookup table": digests.of(self.tables.capture()).checksum}
+        return found | {"a lookup table": self.tables.checksum()}
 
     def summaries(self) -> dict[str, Json]:
         return {feed.name: feed.summary for feed in self.feeds if feed.summary is not None}

@@ -4,12 +4,11 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from rerail.frameworks import variables
 from rerail.objects import digests
-from rerail.state import tensors
+from rerail.state import tensors, upgrades
 
 _DEPTH = 3
 
@@ -33,20 +32,20 @@ class HeldVariables:
     def paths(self, attributes: Mapping[str, object]) -> set[str]:
         return set(self._found(attributes))
 
-    def changes(self, attributes: Mapping[str, object]) -> dict[str, np.ndarray]:
+    def changes(self, attributes: Mapping[str, object]) -> dict[str, tf.Tensor]:
         return {
-            path: tensors.as_bytes(*tensors.read([variable]))
+            path: tensors.read([variable])[0]
             for path, variable in self._found(attributes).items()
             if path not in self._initial or self._initial[path] != digests.of(variable)
         }
 
-    def restore(self, attributes: Mapping[str, object], changes: Mapping[str, np.ndarray]) -> list[str]:
+    def restore(self, attributes: Mapping[str, object], changes: Mapping[str, tf.Tensor]) -> list[str]:
         """Returns the paths of those that are absent, or do not fit."""
         found, lost = self._found(attributes), dict.fromkeys(changes)
         for path in changes.keys() & found.keys():
             with contextlib.suppress(tf.errors.InvalidArgumentError):
-                value = tensors.from_bytes(changes[path], found[path].dtype)
-                if found[path].shape.is_compatible_with(value.shape):
+                value = upgrades.tensor(changes[path], found[path].dtype)
+                if found[path].dtype == value.dtype and found[path].shape.is_compatible_with(value.shape):
                     tensors.assign([found[path]], [value])
                     del lost[path]
         return list(lost)

@@ -1,16 +1,16 @@
 """Mutable lookup tables. Each rank keeps its own."""
 
+import zlib
 from collections.abc import Iterable, Sequence
 
-import numpy as np
 import tensorflow as tf
 
 from rerail.frameworks import tables
 from rerail.frameworks.functions import Traced
-from rerail.state import tensors
+from rerail.state import upgrades
 
-Contents = list[tuple[np.ndarray, ...]]
-"""Each table's keys and values, as the bytes of serialized tensors, since they may be text."""
+Contents = list[tuple[tf.Tensor, tf.Tensor]]
+"""Each table's keys and values."""
 
 
 class LookupTables:
@@ -34,7 +34,11 @@ class LookupTables:
         return None
 
     def capture(self) -> Contents:
-        return [tuple(map(tensors.as_bytes, table.export())) for table in self._tables]
+        return [tuple(table.export()) for table in self._tables]
+
+    def checksum(self) -> int:
+        parts = [zlib.crc32(tf.io.serialize_tensor(part).numpy()) for pair in self.capture() for part in pair]
+        return zlib.crc32(repr(parts).encode())
 
     def restore(self, contents: Contents) -> list[str]:
         """Returns the names of the tables for which nothing that fits was saved."""
@@ -45,8 +49,8 @@ class LookupTables:
             try:
                 tf.raw_ops.LookupTableImportV2(
                     table_handle=table.resource_handle,
-                    keys=tensors.from_bytes(keys, table.key_dtype),
-                    values=tensors.from_bytes(values, table.value_dtype),
+                    keys=upgrades.tensor(keys, table.key_dtype),
+                    values=upgrades.tensor(values, table.value_dtype),
                 )
             except tf.errors.InvalidArgumentError:
                 lost.append(tables.name(table))

@@ -1,11 +1,9 @@
 """Taking a snapshot of a rank's state, and restoring one."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
-import numpy as np
 import tensorflow as tf
 
-from rerail.aliases import Json
 from rerail.errors import RerailError
 from rerail.objects import digests, randomness, values
 from rerail.state import tensors
@@ -43,7 +41,7 @@ class State:
 
     def note(self) -> Noted:
         """Before the next batch is read."""
-        arrays: dict[str, np.ndarray] = {}
+        arrays: values.Arrays = {}
         return Noted(self.data.attributes(arrays), self._fit.callbacks.capture(arrays) if self._fit else None, arrays)
 
     def checksums(self) -> dict[str, int]:
@@ -52,9 +50,7 @@ class State:
         for entry in self.variables.entries:
             if entry.role not in ("shared", "total"):
                 found[entry.name] = tensors.checksum(entry.variable)
-        for name, thing in self._tracked.items():
-            if hasattr(thing, "get_state"):
-                found[f"tracked {name!r}"] = digests.of(thing.get_state()).checksum
+        found |= {f"tracked {name!r}": digests.of(state).checksum for name, state in self._states()}
         if not self.data.draws_in_background:
             found["Python's and NumPy's random generators"] = randomness.checksum()
         return found | self.data.checksums()
@@ -74,11 +70,12 @@ class State:
         """
         unshared = [entry for entry in self.variables.entries if entry.role != "shared" or entry.name in diverged]
         arrays = dict(inputs.noted.arrays)
+        tracked = {name: values.encode_state(state, arrays, f"tracked {name!r}") for name, state in self._states()}
         record = RankRecord(
             position=inputs.position,
             variables=self.variables.specs(),
             own=[entry.name for entry in unshared],
-            tracked=self._tracked_states(arrays),
+            tracked=values.dict_of(tracked),
             random=values.encode(randomness.capture(), arrays),
             script_random=self.script_random.at_call,
             data_attributes=inputs.noted.data_attributes,
@@ -108,15 +105,9 @@ class State:
             self._fit.restore(snapshot, is_last=is_last)
         self.data.restore(snapshot)
 
-    def _tracked_states(self, arrays: dict[str, np.ndarray]) -> Json:
-        states = {}
-        for name, thing in self._tracked.items():
-            if hasattr(thing, "get_state"):
-                try:
-                    states[name] = values.encode(thing.get_state(), arrays)
-                except TypeError as error:
-                    raise RerailError(f"the state of tracked {name!r} holds {error}, which cannot be saved") from None
-        return values.dict_of(states)
+    def _states(self) -> Iterator[tuple[str, object]]:
+        """Of the tracked objects that say for themselves what their state is, by name."""
+        return ((name, thing.get_state()) for name, thing in self._tracked.items() if hasattr(thing, "get_state"))
 
 
 def _read(entries: list[Entry]) -> dict[str, tf.Tensor]:

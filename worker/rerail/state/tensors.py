@@ -31,16 +31,6 @@ def checksum(variable: tf.Variable) -> int:
     return zlib.crc32(repr(array.tolist()).encode() if array.dtype.kind == "O" else np.ravel(array).view("uint8").data)
 
 
-def as_bytes(tensor: tf.Tensor) -> np.ndarray:
-    """A tensor of any type, text too, as an array that a snapshot can hold."""
-    return np.frombuffer(tf.io.serialize_tensor(tensor).numpy(), "uint8")
-
-
-def from_bytes(array: np.ndarray, dtype: tf.DType) -> tf.Tensor:
-    """Raises `InvalidArgumentError` if it was of another type."""
-    return tf.io.parse_tensor(array.tobytes(), dtype)
-
-
 def _read(variable: tf.Variable) -> tf.Tensor:
     # After a gather or a sparse update, as of an embedding, TensorFlow would copy the whole variable for each read.
     if (variable.shape.num_elements() or 0) >= LARGE:

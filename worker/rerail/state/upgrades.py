@@ -64,7 +64,7 @@ def variables_of_fit(
 def callback_state(stored: Any) -> dict[str, Any]:
     """The changes to a callback's attributes were a tuple, whose third item the first release lacked."""
     if isinstance(stored, dict):
-        return {"parts": {}} | stored
+        return stored
     changed, made, facts = stored if len(stored) == 3 else (*stored, {})
     saved = {
         path: (value, path in facts.get("in_place", ()) or not isinstance(value, (np.ndarray, tf.Tensor)))
@@ -72,6 +72,11 @@ def callback_state(stored: Any) -> dict[str, Any]:
     }
     unsaved = dict.fromkeys(made, 0) | facts.get("checksums", {})
     return {"saved": saved, "unsaved": unsaved, "variables": facts.get("variables", {}), "parts": {}}
+
+
+def tensor(stored: tf.Tensor | np.ndarray, dtype: tf.DType) -> tf.Tensor:
+    """A table's contents and a callback's variables were serialized. Another type raises `InvalidArgumentError`."""
+    return tf.io.parse_tensor(stored.tobytes(), dtype) if isinstance(stored, np.ndarray) else stored
 
 
 def file_sizes(record: RankRecord, csv_files: Mapping[str, str]) -> dict[str, int]:
