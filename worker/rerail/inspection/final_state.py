@@ -30,9 +30,14 @@ def differences(first: FinalState, second: FinalState) -> list[str]:
     return [
         name
         for name in {**first, **second}
-        if name not in first or name not in second or first[name].tobytes() != second[name].tobytes()
+        if name not in first or name not in second or _bytes(first[name]) != _bytes(second[name])
     ]
 
 
 def digest(state: FinalState) -> str:
-    return hashlib.sha256(b"".join(value.tobytes() for value in state.values())).hexdigest()[:16]
+    return hashlib.sha256(b"".join(map(_bytes, state.values()))).hexdigest()[:16]
+
+
+def _bytes(array: np.ndarray) -> bytes:
+    """The memory of an array of text holds only addresses."""
+    return repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()

@@ -18,7 +18,7 @@ import numpy as np
 import tensorflow as tf
 
 from rerail.errors import RerailError
-from rerail.frameworks import variables
+from rerail.frameworks import variables, views
 from rerail.objects import randomness
 
 CONTAINERS = (list, tuple, set, frozenset, dict, collections.deque)
@@ -44,7 +44,7 @@ def of(value: Any, depth: int = _DEPTH) -> Digest:
     if type(value) in weakref.ProxyTypes:
         return Digest(0, False)
     if isinstance(value, (np.ndarray, np.generic, tf.Tensor)):
-        checksum, plain = _of_array(np.asarray(value))
+        checksum, plain = _of_array(views.of(value))
         return Digest(checksum, plain and (type(value) is np.ndarray or not isinstance(value, np.ndarray)))
     if randomness.is_generator(value):
         return of(randomness.state_of(value))

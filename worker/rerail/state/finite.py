@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 import numpy as np
 import tensorflow as tf
 
+from rerail.frameworks import views
 from rerail.state import tensors
 from rerail.state.discovery import Entry
 
@@ -39,6 +40,6 @@ def _is_sound(extremes: np.ndarray, name: str, unbounded: Collection[str]) -> bo
 
 def _extremes(value: tf.Tensor) -> np.ndarray:
     """Without TensorFlow, whose first op of each kind takes tens of milliseconds, and without a temporary array."""
-    array = np.asarray(value)
+    array = views.of(value)
     with np.errstate(invalid="ignore"):
         return np.array([array.min(), array.max()] if array.size else [], "float64")

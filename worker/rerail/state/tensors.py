@@ -6,6 +6,8 @@ from collections.abc import Iterable
 import numpy as np
 import tensorflow as tf
 
+from rerail.frameworks import views
+
 LARGE = 1 << 18
 """From so many elements on, a copy costs more than another eager op or two."""
 
@@ -22,7 +24,7 @@ def assign(variables: Iterable[tf.Variable], values: Iterable[tf.Tensor | np.nda
 
 def arrays(variables: Iterable[tf.Variable]) -> list[np.ndarray]:
     """Views of those on the CPU, and copies of those on a GPU."""
-    return list(map(np.asarray, read(variables)))
+    return list(map(views.of, read(variables)))
 
 
 def checksum(variable: tf.Variable) -> int:
