@@ -56,7 +56,7 @@ def test_a_collective_that_one_survivor_has_completed_counts_for_all(workers):
 
     def die():
         lost.gather("first")
-        part, others = np.frombuffer(b'"second"', "uint8"), dict.fromkeys(range(lost.rank))
+        part, others = parcels.pack("second"), dict.fromkeys(range(lost.rank))
         lost.channel.links.swap(collectives._Purpose.GATHER, {1: part}, others)
         lost.channel.links.swap(collectives._Purpose.GATHER, {}, {1: None})  # rank 1 has begun the third
         lost.channel.links.close()
@@ -84,9 +84,11 @@ def test_a_parcel_keeps_every_kind_of_array():
         np.arange(6).reshape(2, 3).T,
         np.array([1.5, np.nan], ml_dtypes.bfloat16),
         np.array([[b"\xff\x00", b""]], object),
+        np.array(b"one", object),
+        np.zeros((0, 2), object),
     ]
-    found = parcels.unpack(parcels.pack({"arrays": arrays, "text": "é"}))
-    assert found["text"] == "é"
+    found = parcels.unpack(parcels.pack({"arrays": arrays, "text": "é", "bytes": [b"\xff\x00", b""]}))
+    assert (found["text"], found["bytes"]) == ("é", [b"\xff\x00", b""])
     assert [(it.dtype, it.shape, repr(it.tolist())) for it in found["arrays"]] == [
         (it.dtype, it.shape, repr(it.tolist())) for it in arrays
     ]

@@ -124,6 +124,7 @@ def _items(value: Any) -> Any:
 _SCALARS: dict[object, _Reader] = {
     Any: lambda value: value,
     str: lambda value: str(_require(isinstance(value, str), value)),
+    bytes: lambda value: _require(isinstance(value, bytes), value),
     bool: lambda value: bool(_require(value in (False, True), value)),
     int: lambda value: int(_require(isinstance(value, numbers.Real) and value == int(value), value)),  # type: ignore[call-overload]
     float: lambda value: float(_require(not isinstance(value, str), value)),

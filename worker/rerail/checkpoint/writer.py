@@ -1,6 +1,5 @@
 """Writing a snapshot to the run directory, and committing all ranks' as a checkpoint. This runs beside training."""
 
-import base64
 import json
 import tempfile
 import time
@@ -27,8 +26,8 @@ class Receipt(Typed):
     """What a rank tells rank 0 once its files are synced, or have failed."""
 
     files: dict[str, FileRecord] = field(default_factory=dict)
-    index: str = ""
-    """TensorFlow's index of this rank's shard of the model, in base64."""
+    index: bytes = b""
+    """TensorFlow's index of this rank's shard of the model."""
     finite: bool = True
     cpu_seconds: float = 0
     """What the write took from training. Waiting for storage takes nothing."""
@@ -51,7 +50,7 @@ def write(directory: RunDirectory, session: Session, manifest: Manifest, snapsho
             files = _upload(directory, manifest, sources)
             session.push_files()
             store_seconds = time.monotonic() - uploading
-            index = base64.b64encode((scratch / "part.index").read_bytes()).decode()
+            index = (scratch / "part.index").read_bytes()
     except WRITE_ERRORS as error:
         local = uploading is None or str(session.folders.scratch()) in str(error)
         return Receipt(error=plain(f"rank {session.rank}: {error}"), scratch=tempfile.gettempdir() if local else None)
@@ -88,7 +87,7 @@ def commit(directory: RunDirectory, session: Session, manifest: Manifest, receip
     """On rank 0: writes the model's index and, last of all, the manifest, which it returns with its files."""
     files = {name: record for receipt in receipts for name, record in receipt.files.items()}
     with session.folders.temporary() as scratch:
-        index = bundle.merge_indexes([base64.b64decode(receipt.index) for receipt in receipts], scratch)
+        index = bundle.merge_indexes([receipt.index for receipt in receipts], scratch)
         files |= _upload(directory, manifest, {"model.index": index})
     whole = manifest.but(files=files, finite=all(receipt.finite for receipt in receipts))
     directory.commit(whole)

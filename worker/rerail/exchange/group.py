@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import json
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
@@ -151,18 +150,14 @@ class Group:
 
     def gather(self, value: Json) -> list[Json]:
         """Each member's value, by seat."""
-        if self.size == 1:
-            return [value]
-        text = np.frombuffer(json.dumps(value).encode(), "uint8")
-        texts = self._with_any_members(functools.partial(collectives.gather, own=text))
-        return [json.loads(each.tobytes()) for each in texts]
+        return [value] if self.size == 1 else list(map(parcels.unpack, self.gather_packed(value)))
 
     def gather_packed(self, value: object) -> list[np.ndarray]:
         """Each member's value, which may hold arrays, for `parcels.unpack`."""
         return self._with_any_members(functools.partial(collectives.gather, own=parcels.pack(value)))
 
     def gather_records(self, record: Record) -> list[Record]:
-        return [typed.read(type(record), each) for each in self.gather(record.to_data())]
+        return [typed.read(type(record), each) for each in self.gather(record)]
 
     def from_rank_zero(self, value: Json) -> Json:
         return self.gather(None if self.seat else value)[0]

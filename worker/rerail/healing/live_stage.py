@@ -1,7 +1,6 @@
 """The state that a survivor hands to a newcomer, at the start of a step."""
 
 import dataclasses
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,14 +19,13 @@ from rerail.state.variable_set import VariableSet
 
 def parcel(manifest: Manifest, snapshot: Snapshot, batch: Batch) -> dict[str, object]:
     """`batch` is the step's, which the snapshot's input has already read. Where it is all ranks', it is sent along."""
-    iterator = None if batch.shards or snapshot.iterator is None else iterators.encode(snapshot.iterator)
     return {
         "manifest": manifest.to_data(),
-        "record": json.dumps(dataclasses.replace(snapshot.record, architecture=None), default=vars),
-        "variables": {name: np.asarray(value) for name, value in (snapshot.shared | snapshot.own).items()},
+        "record": dataclasses.replace(snapshot.record, architecture=None),
+        "variables": snapshot.shared | snapshot.own,
         "arrays": snapshot.arrays,
-        "iterator": iterator and np.frombuffer(iterator, "uint8"),
-        "batch": None if batch.shards else np.frombuffer(turns.encode_whole(batch), "uint8"),
+        "iterator": None if batch.shards or snapshot.iterator is None else iterators.encode(snapshot.iterator),
+        "batch": None if batch.shards else turns.encode_whole(batch),
         "shards": batch.shards,
     }
 
@@ -39,7 +37,7 @@ class LiveStage:
 
     def __init__(self, sent: Mapping[str, Any]) -> None:
         self.manifest = typed.read(Manifest, sent["manifest"])
-        self.record = typed.read(RankRecord, json.loads(sent["record"]))
+        self.record = typed.read(RankRecord, sent["record"])
         self.shards = sent["shards"] and Shards(tuple(sent["shards"][0]), sent["shards"][1])
         self.of_first: np.ndarray = sent["of first"]
         """The state of the callbacks that only rank 0 runs, as it has last shared it."""
@@ -50,7 +48,7 @@ class LiveStage:
         return None if self._sent["iterator"] is None else bytes(self._sent["iterator"])
 
     def whole_batch(self, like: object) -> Batch:
-        return turns.decode_whole(bytes(self._sent["batch"]), like)
+        return turns.decode_whole(self._sent["batch"], like)
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Copies, since the script will change them."""
