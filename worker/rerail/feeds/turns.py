@@ -88,7 +88,7 @@ def _describe(leaf: Leaf) -> Json:
     if isinstance(leaf, np.ndarray):
         leaf = leaf.astype(leaf.dtype.newbyteorder("="), copy=False)
     if tf.as_dtype(leaf.dtype) == tf.string:
-        return ["text", np.frombuffer(tf.io.serialize_tensor(leaf).numpy(), "uint8")]
+        return ["text", np.asarray(tf.convert_to_tensor(leaf))]
     return np.asarray(leaf)
 
 
@@ -104,5 +104,5 @@ _COMPOSITES: dict[str, Callable[..., Leaf]] = {
         values, *map(tf.constant, sizes), validate=False
     ),
     "sparse": tf.SparseTensor,
-    "text": lambda data: tf.io.parse_tensor(data.tobytes(), tf.string),
+    "text": lambda text: tf.constant(text, tf.string),
 }
