@@ -50,7 +50,7 @@ class Checkpointer:
         self._writing: tuple[Manifest, Future[Receipt]] | None = None
         self._committing: Future[None] | None = None
         self._copies: dict[str, tf.Tensor] = {}
-        """A large snapshot's shared variables. The writer empties it once they are on the local disk."""
+        """A large snapshot's variables. The writer empties it once they are on the local disk."""
         self._taken_time = self._cost = 0.0
         self._changes, self._warned_of_grace = group.changes, False
         self._unrecorded = False
@@ -140,7 +140,7 @@ class Checkpointer:
             self._policy, self._taken_time = self._policy.after_taking(manifest.step), time.monotonic()
             self._pace.note_start(self._taken_time)
             self._held = manifest, snapshot()
-            self._copies = self._held[1].shared if heap.is_large(self._held[1]) else {}
+            self._copies = self._held[1].variables if heap.is_large(self._held[1]) else {}
         self._trim_while_copied()
 
     def start_write_after_step(self, excess_seconds: float) -> float:

@@ -15,8 +15,8 @@ _SMALLEST = 8 << 20
 
 
 def is_large(snapshot: Snapshot) -> bool:
-    held = (*snapshot.shared.values(), *snapshot.own.values())
-    return bool(sum(tensor.shape.num_elements() * tensor.dtype.size for tensor in held) >= _SMALLEST)
+    sizes = (tensor.shape.num_elements() * tensor.dtype.size for tensor in snapshot.variables.values())
+    return bool(sum(sizes) >= _SMALLEST)
 
 
 def trim() -> None:

@@ -1,5 +1,6 @@
-"""Reading a rank's snapshot from a checkpoint."""
+"""Reading a rank's snapshot."""
 
+import abc
 import functools
 from collections.abc import Sequence
 
@@ -9,17 +10,50 @@ import tensorflow as tf
 from rerail.checkpoint import bundle
 from rerail.checkpoint.stored import StoredCheckpoint
 from rerail.errors import RerailError
+from rerail.rundir.records import Manifest
 from rerail.state import upgrades
 from rerail.state.discovery import Entry, having
-from rerail.state.snapshot import Snapshot, VariableSpec
+from rerail.state.snapshot import RankRecord, Snapshot, VariableSpec
 from rerail.state.variable_set import VariableSet
 
 
-class SavedStage:
+class SavedState(abc.ABC):
+    """The state that a stage goes on from, whether a checkpoint or a survivor gives it."""
+
+    manifest: Manifest
+    record: RankRecord
+    origin: str
+    """Follows the word "checkpoint" in errors."""
+    resized = False
+
+    def names(self, variables: VariableSet) -> list[str]:
+        """What these were called when they were saved."""
+        return match(self.record.variables, variables.specs(), self.origin)
+
+    def snapshot(self, variables: VariableSet) -> Snapshot:
+        """With every variable, under the name that it has now."""
+        values = self._values(dict(zip(self.names(variables), variables.entries, strict=True)), variables.in_fit)
+        return Snapshot(self.record, values, self.arrays(), finished=self.manifest.finished)
+
+    @abc.abstractmethod
+    def _values(self, entries: dict[str, Entry], in_fit: bool) -> dict[str, tf.Tensor]:
+        """`entries` are by their saved names, and the result by their present ones."""
+
+    @abc.abstractmethod
+    def iterator(self) -> bytes | None: ...
+
+    @abc.abstractmethod
+    def arrays(self) -> dict[str, np.ndarray]: ...
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+
+class SavedStage(SavedState):
     """One rank's view of a stage's checkpoint. After a change in the number of workers, each has rank 0's state."""
 
     def __init__(self, stored: StoredCheckpoint, rank: int, workers: int) -> None:
-        self.stored, self.manifest = stored, stored.manifest
+        self.stored, self.manifest, self.origin = stored, stored.manifest, str(stored.name)
         self.resized = stored.manifest.workers != workers
         self._rank, self._stored_rank = rank, 0 if self.resized else rank
         self.record = stored.record(self._stored_rank)
@@ -33,19 +67,17 @@ class SavedStage:
     def close(self) -> None:
         self.stored.close()
 
-    def snapshot(self, variables: VariableSet) -> Snapshot:
-        """With every variable, under the name that it has now."""
-        names = match(self.record.variables, variables.specs(), str(self.stored.name))
-        entries, unshared = dict(zip(names, variables.entries, strict=True)), set(self.record.own)
+    def _values(self, entries: dict[str, Entry], in_fit: bool) -> dict[str, tf.Tensor]:
+        unshared = set(self.record.own)
         own_entries = {name: entry for name, entry in entries.items() if name in unshared}
         shared = self._load("model", {name: entry for name, entry in entries.items() if name not in unshared})
         own = self._load(f"worker-{self._stored_rank}", own_entries)
-        if variables.in_fit:
+        if in_fit:
             first = functools.partial(self._load, "worker-0")
             own |= upgrades.variables_of_fit(self.record, own_entries, self.manifest.workers, first, self._pooled)
         if self.resized:
             own |= self._pooled(having(own_entries, "metric"), self._rank == 0)
-        return Snapshot(self.record, shared, own, self.arrays(), finished=self.manifest.finished)
+        return shared | own
 
     def _load(self, part: str, entries: dict[str, Entry]) -> dict[str, tf.Tensor]:
         """`entries` are by their stored names."""

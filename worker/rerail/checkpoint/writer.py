@@ -66,15 +66,15 @@ def write(directory: RunDirectory, session: Session, manifest: Manifest, snapsho
 
 def _write_locally(snapshot: Snapshot, rank: int, scratch: Path) -> bool:
     """Returns whether this rank's part of the model is finite."""
+    own = {name: snapshot.variables[name] for name in snapshot.record.own}
     # Rank 0's own variables go into the model too, so that it is a whole checkpoint for TensorFlow alone.
-    part = snapshot.shared | ({} if rank else snapshot.own)
+    part = {name: value for name, value in snapshot.variables.items() if rank == 0 or name not in own}
     # No shard may be empty, or the merged index would number the shards differently.
     bundle.save(scratch / "part", part | {f"rerail/rank-{rank}": rank})
-    bundle.save(scratch / f"worker-{rank}", snapshot.own | snapshot.arrays | {"rerail/rank": rank})
-    finite = snapshot.are_sound(part)
-    large = heap.is_large(snapshot)
-    part.clear()
-    snapshot.shared.clear()  # while these are held, each update of a variable has to copy it
+    bundle.save(scratch / f"worker-{rank}", own | snapshot.arrays | {"rerail/rank": rank})
+    finite, large = snapshot.are_sound(part), heap.is_large(snapshot)
+    for held in own, part, snapshot.variables:
+        held.clear()  # while these are held, each update of a variable has to copy it
     if large:
         heap.trim()
     (scratch / f"worker-{rank}.json").write_text(json.dumps(snapshot.record, default=vars))

@@ -8,13 +8,13 @@ import numpy as np
 import tensorflow as tf
 
 from rerail import typed
-from rerail.checkpoint.reader import match
+from rerail.checkpoint.reader import SavedState
 from rerail.feeds import turns
 from rerail.feeds.rows import Batch, Shards
 from rerail.feeds.tfdata import iterators
 from rerail.rundir.records import Manifest
+from rerail.state.discovery import Entry
 from rerail.state.snapshot import RankRecord, Snapshot
-from rerail.state.variable_set import VariableSet
 
 
 def parcel(manifest: Manifest, snapshot: Snapshot, batch: Batch) -> dict[str, object]:
@@ -22,7 +22,7 @@ def parcel(manifest: Manifest, snapshot: Snapshot, batch: Batch) -> dict[str, ob
     return {
         "manifest": manifest.to_data(),
         "record": dataclasses.replace(snapshot.record, architecture=None),
-        "variables": snapshot.shared | snapshot.own,
+        "variables": snapshot.variables,
         "arrays": snapshot.arrays,
         "iterator": None if batch.shards or snapshot.iterator is None else iterators.encode(snapshot.iterator),
         "batch": None if batch.shards else turns.encode_whole(batch),
@@ -30,10 +30,10 @@ def parcel(manifest: Manifest, snapshot: Snapshot, batch: Batch) -> dict[str, ob
     }
 
 
-class LiveStage:
-    """A newcomer's view of that, as `SavedStage` is of a checkpoint."""
+class LiveStage(SavedState):
+    """A newcomer's view of that."""
 
-    resized = False
+    origin = "of the other workers"
 
     def __init__(self, sent: Mapping[str, Any]) -> None:
         self.manifest = typed.read(Manifest, sent["manifest"])
@@ -54,18 +54,10 @@ class LiveStage:
         """Copies, since the script will change them."""
         return {name: array.copy() for name, array in self._sent["arrays"].items()}
 
-    def names(self, variables: VariableSet) -> list[str]:
-        """What the other ranks call these."""
-        return match(self.record.variables, variables.specs(), "of the other workers")
-
-    def snapshot(self, variables: VariableSet) -> Snapshot:
+    def _values(self, entries: dict[str, Entry], in_fit: bool) -> dict[str, tf.Tensor]:
         for name, value in self._variables.items():
             self._variables[name] = tf.convert_to_tensor(value)  # one at a time, so that the memory does not double
-        values = {
-            entry.name: self._variables[name]
-            for entry, name in zip(variables.entries, self.names(variables), strict=True)
-        }
-        return Snapshot(self.record, values, {}, self.arrays())
+        return {entry.name: self._variables[name] for name, entry in entries.items()}
 
     def close(self) -> None:
         self._variables.clear()

@@ -82,10 +82,8 @@ class Snapshot:
     """A rank's state at one moment. Training on does not change it."""
 
     record: RankRecord
-    shared: dict[str, tf.Tensor]
-    """Variables that all ranks hold alike, by name. One that is taken for a checkpoint has only this rank's part."""
-    own: dict[str, tf.Tensor]
-    """The other variables."""
+    variables: dict[str, tf.Tensor]
+    """By name. One that is taken for a checkpoint has only this rank's part of those that all ranks hold alike."""
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
     """The large arrays that the record refers to."""
     iterator: list[tf.Tensor] | None = None

@@ -2,13 +2,10 @@
 
 from collections.abc import Collection, Iterator, Mapping
 
-import tensorflow as tf
-
 from rerail.errors import RerailError
 from rerail.objects import digests, randomness, values
 from rerail.state import tensors
 from rerail.state.data_state import DataState
-from rerail.state.discovery import Entry
 from rerail.state.finite import Soundness
 from rerail.state.fit_state import FitState
 from rerail.state.script_random import ScriptRandom
@@ -87,14 +84,15 @@ class State:
         )
         record = self._fit.added_to(record, arrays) if self._fit else record
         part = self.variables.shared if whole else self.variables.part_of_shared()
-        shared, own = _read([entry for entry in part if entry.name not in diverged]), _read(unshared)
-        return Snapshot(record, shared, own, arrays, inputs.iterator, finished, self.soundness.are_sound)
+        saved = {entry.name: entry.variable for entry in (*part, *unshared)}
+        variables = dict(zip(saved, tensors.read(saved.values()), strict=True))
+        return Snapshot(record, variables, arrays, inputs.iterator, finished, self.soundness.are_sound)
 
     def restore(self, snapshot: Snapshot, *, is_last: bool) -> None:
         """All but the input's place, which its feed resumes. Unless `is_last`, hooks and another restore follow."""
         if snapshot.record.unrestorable and not snapshot.finished:
             raise RerailError(f"the run cannot go on from its checkpoint, because {snapshot.record.unrestorable}")
-        stored, entries = snapshot.shared | snapshot.own, self.variables.entries
+        stored, entries = snapshot.variables, self.variables.entries
         tensors.assign((entry.variable for entry in entries), (stored[entry.name] for entry in entries))
         for name, state in values.decode(snapshot.record.tracked, snapshot.arrays).items():
             if set_state := getattr(self._tracked.get(name), "set_state", None):
@@ -108,7 +106,3 @@ class State:
     def _states(self) -> Iterator[tuple[str, object]]:
         """Of the tracked objects that say for themselves what their state is, by name."""
         return ((name, thing.get_state()) for name, thing in self._tracked.items() if hasattr(thing, "get_state"))
-
-
-def _read(entries: list[Entry]) -> dict[str, tf.Tensor]:
-    return dict(zip((entry.name for entry in entries), tensors.read(entry.variable for entry in entries), strict=True))
