@@ -16,6 +16,7 @@ def plan(stages, *, stage=0, step=0, workers=2, sharded=False, position=MID_EPOC
     common = {
         "session": "0001-aaaaaa",
         "step": 8,
+        "first_step": 0,
         "epoch": 1,
         "batch": 2,
         "workers": 2,
@@ -23,7 +24,7 @@ def plan(stages, *, stage=0, step=0, workers=2, sharded=False, position=MID_EPOC
         "plan": ARGUMENTS,
         "calls": (None,),
     }
-    manifests = {number: Manifest(stage=number, **common, **fields) for number, fields in stages.items()}
+    manifests = {number: Manifest(stage=number, **common | fields) for number, fields in stages.items()}
     return plan_resume(StageCall(stage, step, ARGUMENTS | edits, workers, sharded), manifests, position)
 
 

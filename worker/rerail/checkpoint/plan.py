@@ -72,7 +72,7 @@ def plan_resume(call: StageCall, manifests: Mapping[int, Manifest], position: Po
         edits = ", ".join(filter(None, [edits, "other settings of the model's layers"]))
     if not edited & _INPUT_ARGUMENTS:
         edits = ", ".join(filter(None, [edits, *(f"other {name}" for name in call.other_data)]))
-    if saved.first_step not in (None, call.step):
+    if saved.first_step != call.step:
         raise RerailError(
             f"a stage with no checkpoint ran again and ended at step {call.step}, not {saved.first_step}, so stage "
             f"{call.stage + 1} cannot go on from its checkpoint: start again with `rerail run --fresh`"

@@ -10,6 +10,7 @@ import tensorflow as tf
 from rerail.aliases import Json
 from rerail.errors import DamagedError
 from rerail.objects import values
+from rerail.rundir.names import CheckpointName
 from rerail.rundir.records import Manifest
 from rerail.state.discovery import Entry, having
 from rerail.state.snapshot import RankRecord
@@ -18,7 +19,10 @@ _NO_DESIGN: Json = {"settings": {}, "traced": {}, "compiled": None}
 
 
 def manifest(stored: Manifest) -> Manifest:
-    """The first release recorded no calls."""
+    """The first release recorded no calls. Nor a stage's first step, since each earlier stage had a checkpoint."""
+    if stored.first_step is None:
+        before = CheckpointName.parse(stored.earlier[-1] if stored.earlier else None)
+        stored = stored.but(first_step=before.step if before else 0)
     return stored if stored.calls else stored.but(calls=(None,) * (stored.stage + 1))
 
 
