@@ -1,5 +1,6 @@
 """The ranks take turns to read a PyDataset, and get the batches of reading it one by one."""
 
+import functools
 import os
 import queue
 import random
@@ -106,7 +107,13 @@ def level():
     return LEVEL
 
 
-SETTINGS = ["a global", "a closure", "a class", "a module"]
+class Levels:
+    @property
+    def now(self):
+        return LEVEL
+
+
+SETTINGS = ["a global", "a closure", "a class", "a module", "a property", "a partial"]
 
 
 @pytest.mark.parametrize("where", ["a callback", "a bound method", "a variable in a list", *SETTINGS])
@@ -129,6 +136,8 @@ def test_what_changes_outside_it_between_two_steps_acts_at_once(monkeypatch, whe
             "a closure": lambda: settings.level,
             "a class": lambda: config.level,
             "a module": lambda: module.level,
+            "a property": lambda: Levels().now,
+            "a partial": functools.partial(level),
         }[where]
 
         def change(feed, step):

@@ -120,10 +120,9 @@ class Attributes:
 
     def _named(self) -> list[object]:
         """What its methods, and the functions that it holds, use from outside the object."""
-        found = self.owners().values()
-        classes = filter(reach.is_the_scripts, type(self.root).__mro__ if owners.has_own_way(self.root) else ())
-        held = (pair for owner in (*found, *classes) for pair in getattr(owner, "__dict__", {}).items())
-        return reach.named_by(value for name, value in held if name != "__init__")
+        held = (pair for owner in self.owners().values() for pair in getattr(owner, "__dict__", {}).items())
+        used = Names([type(self.root), *(value for name, value in held if name != "__init__")]).used
+        return list({id(value): value for value in used}.values())
 
     def stamp_of_named_generators(self) -> list[int]:
         """Like `stamp`, for the random generators that it uses and does not hold."""

@@ -1,7 +1,9 @@
 """The variables outside an object that its code names: globals, and those of enclosing functions."""
 
 import contextlib
+import dis
 import functools
+import inspect
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -23,11 +25,13 @@ class Names:
         self._cells: dict[str, types.CellType] = {}
         self._fixed: dict[str, object] = {}
         """Objects that a function is tied to: its default arguments, or a bound method's instance."""
+        self.used: list[object] = []
+        """The values that these had, and those of the attributes that the code names on the script's classes."""
         seen, left = dict[int, object](), list(holders)
         for thing in left:
             if id(thing) not in seen:
                 seen[id(thing)] = thing
-                left += self._enter(thing) if isinstance(thing, types.FunctionType) else self._code_in(thing)
+                left += self._enter(thing) if type(thing) is types.FunctionType else self._code_in(thing)
 
     def values(self) -> dict[str, object]:
         found = {path: space[name] for path, (space, name) in self._globals.items() if name in space}
@@ -49,7 +53,7 @@ class Names:
         if not reach.is_the_scripts(function):
             return
         code, used = function.__code__, []
-        for name in reach.names_in(code, *_GLOBAL_OPS):
+        for name in _names_in(code, *_GLOBAL_OPS):
             used.append(self._note_global(function.__globals__, name))
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if not any(cell is known for known in self._cells.values()):
@@ -58,9 +62,13 @@ class Names:
                 used.append(cell.cell_contents)
         for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
             used.append(self._note_fixed(code.co_qualname, default))
-        for module in [value for value in used if isinstance(value, types.ModuleType) and reach.is_the_scripts(value)]:
-            names = (name for name in reach.names_in(code, *_ATTRIBUTE_OPS) if name in vars(module))
-            used += [self._note_global(vars(module), name) for name in names]
+        for holder in [value for value in used if _is_the_scripts_namespace(value)]:
+            names = _names_in(code, *_ATTRIBUTE_OPS)
+            if isinstance(holder, type):
+                used += [inspect.getattr_static(holder, name, None) for name in names]
+            else:
+                used += [self._note_global(vars(holder), name) for name in names if name in vars(holder)]
+        self.used += used
         yield from used
 
     def _code_in(self, thing: Any) -> Iterator[object]:
@@ -94,6 +102,17 @@ class Names:
         while path in self._cells or path in self._fixed:
             path += "'"
         return path
+
+
+def _is_the_scripts_namespace(value: Any) -> bool:
+    return issubclass(type(value), (type, types.ModuleType)) and reach.is_the_scripts(value)
+
+
+@functools.cache
+def _names_in(code: types.CodeType, *ops: str) -> tuple[str, ...]:
+    used = (line.argval for line in dis.get_instructions(code) if line.opname in ops)
+    nested = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return *used, *(name for inner in nested for name in _names_in(inner, *ops))
 
 
 def _path(scope: str, name: str) -> str:

@@ -1,10 +1,7 @@
-"""What a callback or an input can get at beyond its own attributes, found without running any of its code."""
+"""What a callback or an input holds at any depth, and of what kind each thing is. None of its code is run."""
 
 import collections
-import contextlib
-import dis
 import functools
-import inspect
 import itertools
 import sys
 import types
@@ -38,39 +35,6 @@ def _held(thing: object) -> Iterable[object]:
     if isinstance(thing, (types.ModuleType, type)) or digests.is_part_of_training(thing):
         return ()
     return getattr(thing, "__dict__", {}).values()
-
-
-def named_by(functions: Iterable[object]) -> list[object]:
-    """The present values of the globals and enclosing variables that the script's functions among these use.
-
-    That includes what is used by the functions that they name, and the attributes of the script's classes and modules.
-    """
-    found: dict[int, object] = {}
-    left = list(functions)
-    while left:
-        if type(function := left.pop()) is types.FunctionType and is_the_scripts(function):
-            new = {id(value): value for value in _used_by(function) if id(value) not in found}
-            found |= new
-            left += new.values()
-    return list(found.values())
-
-
-def _used_by(function: types.FunctionType) -> Iterator[object]:
-    values = list(map(function.__globals__.get, names_in(function.__code__, "LOAD_GLOBAL")))
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # it has no value yet
-            values.append(cell.cell_contents)
-    yield from values
-    for holder in (value for value in values if isinstance(value, (type, types.ModuleType)) and is_the_scripts(value)):
-        for name in names_in(function.__code__, "LOAD_ATTR", "LOAD_METHOD"):
-            yield inspect.getattr_static(holder, name, None)
-
-
-@functools.cache
-def names_in(code: types.CodeType, *ops: str) -> tuple[str, ...]:
-    used = (line.argval for line in dis.get_instructions(code) if line.opname in ops)
-    nested = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return *used, *(name for inner in nested for name in names_in(inner, *ops))
 
 
 def is_changed_by_training(thing: object) -> bool:
