@@ -26,3 +26,10 @@ def test_auto_slows_the_training_by_a_fiftieth():
     pace = Pace("auto", 0)
     pace.note_cost(1.1)
     assert [pace.due_by_clock(it * 50) for it in (0.99, 1.01)] == [False, True]
+
+
+def test_a_grace_period_that_is_too_short_is_named_once():
+    pace = Pace("auto", 0)
+    quick, slow, again = (pace.advise_on_grace(seconds, 30) for seconds in (15, 16, 20))
+    assert (quick, again) == (None, None)
+    assert "to 53 or more" in slow

@@ -77,3 +77,8 @@ def test_a_survivor_and_a_newcomer_decide_alike():
     survivor = survivor.after_tally(Tally(checkpoint=True, leave=True))
     assert survivor.after_regrouping() == Policy(4, 9).after_regrouping()
     assert decide(survivor.after_regrouping(), 8).checkpoint  # again, since the one in flight was dropped
+
+
+def test_only_the_first_checkpoint_of_new_members_waits_for_their_sessions_record():
+    regrouped = (first := Policy(4, 0)).after_regrouping()
+    assert [policy.unrecorded for policy in (first, regrouped, regrouped.after_taking(4))] == [False, True, False]

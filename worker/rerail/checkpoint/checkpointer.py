@@ -4,7 +4,6 @@ take ─► a step follows ─► each rank writes its files ─► all vote "wr
 """
 
 import contextlib
-import math
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -52,9 +51,7 @@ class Checkpointer:
         self._copies: dict[str, tf.Tensor] = {}
         """A large snapshot's variables. The writer empties it once they are on the local disk."""
         self._taken_time = self._cost = 0.0
-        self._changes, self._warned_of_grace = group.changes, False
-        self._unrecorded = False
-        """Whether the ranks have yet to learn that the session has its record, which must come before its files."""
+        self._changes = group.changes
         self.blocked_seconds = 0.0
         # Rank 0's background thread sets these two, and tells `_pace` the cost, when it commits.
         self.failures = 0
@@ -89,7 +86,7 @@ class Checkpointer:
         if self._changes == self._group.changes:
             return False
         self._changes, self._held, self._writing = self._group.changes, None, None
-        self._policy, self._copies, self._unrecorded = self._policy.after_regrouping(), {}, True
+        self._policy, self._copies = self._policy.after_regrouping(), {}
         if self._group.leads and self._recorded != self._session.id:
             self._recorded, self._recording = self._session.id, self._thread.submit(self._try_to_record)
         return True
@@ -105,7 +102,6 @@ class Checkpointer:
             self._recording = None
             self._record_session()
         self._group.barrier()
-        self._unrecorded = False
 
     def has_one_in_flight(self, before: int) -> bool:
         """On rank 0: whether a checkpoint of a step before this one is yet to be committed, or to fail."""
@@ -132,7 +128,7 @@ class Checkpointer:
         if not self._idle():
             self._session.line.report(activity="saving")
         self.wait_for_commit()
-        if self._unrecorded and self._group.changes == changes:
+        if self._policy.unrecorded and self._group.changes == changes:
             self._wait_for_record()
         if self._group.changes != changes:
             return
@@ -254,19 +250,9 @@ class Checkpointer:
         seconds, size = time.monotonic() - taken_time, sum(file.size for file in manifest.files.values())
         commit = Commit(name=str(manifest.name), step=manifest.step, time=time.time(), seconds=seconds, size=size)
         self._session.line.send(Committed(commit=commit))
-        if not (outages.waited_since(taken_time) or any(receipt.met_outage for receipt in receipts)):
-            self._check_grace(seconds)
+        met_outage = outages.waited_since(taken_time) or any(receipt.met_outage for receipt in receipts)
+        if not met_outage and (advice := self._pace.advise_on_grace(seconds, self._session.settings.grace_seconds)):
+            self._session.announce("GraceTooShort", advice)
         if not self._session.assignment:  # under plain `python` there is no agent to prune
             with contextlib.suppress(OSError):
                 self._directory.prune(manifest.name, self._session.settings.retention)
-
-    def _check_grace(self, seconds: float) -> None:
-        """A pod that is deleted keeps half of its grace period for its last checkpoint."""
-        grace = self._session.settings.grace_seconds
-        if seconds > grace / 2 and not self._warned_of_grace:
-            self._warned_of_grace = True
-            self._session.announce(
-                "GraceTooShort",
-                f"a checkpoint took {seconds:.1f} s and a deleted pod has {grace:g} s, so an eviction may lose steps: "
-                f"set the template's terminationGracePeriodSeconds to {math.ceil(3 * seconds) + 5} or more",
-            )

@@ -1,5 +1,6 @@
-"""When rank 0's clock calls for a checkpoint. No I/O."""
+"""When rank 0's clock calls for a checkpoint, and what follows from how long they take. No I/O."""
 
+import math
 import re
 
 from rerail.protocol import EVERY_PATTERN
@@ -22,6 +23,7 @@ class Pace:
         self._last = now
         self._cost: float | None = None
         self._store_seconds = (0.0, 0.0)
+        self._has_advised = False
 
     def due_by_clock(self, now: float) -> bool:
         """Rank 0 decides this, and tells the others."""
@@ -42,4 +44,14 @@ class Pace:
         """
         self._cost = (
             min(seconds, (self._cost + seconds) / 2) if self._cost else max(seconds - _SET_UP_SECONDS, seconds / 4)
+        )
+
+    def advise_on_grace(self, seconds: float, grace: float) -> str | None:
+        """Once, if a checkpoint took longer than the half of its grace period that a deleted pod keeps for its last."""
+        if seconds <= grace / 2 or self._has_advised:
+            return None
+        self._has_advised = True
+        return (
+            f"a checkpoint took {seconds:.1f} s and a deleted pod has {grace:g} s, so an eviction may lose steps: "
+            f"set the template's terminationGracePeriodSeconds to {math.ceil(3 * seconds) + 5} or more"
         )

@@ -35,6 +35,8 @@ class Policy:
     """The checkpoint cannot be left out, so training waits for it, and it for the end of an outage."""
     failing: bool = False
     """Some rank could not write its part of the last checkpoint."""
+    unrecorded: bool = False
+    """The members have changed, and have yet to learn that their session has its record, which precedes its files."""
 
     def is_counted(self, step: int) -> bool:
         """Whether `every=Nsteps` wants one at this step, which needs no vote."""
@@ -60,7 +62,7 @@ class Policy:
         return replace(self, urgent=urgent)
 
     def after_taking(self, step: int) -> Self:
-        return replace(self, taken_step=step, requested=False)
+        return replace(self, taken_step=step, requested=False, unrecorded=False)
 
     def after_writing(self, *, failed: bool) -> Self:
         return replace(self, failing=failed)
@@ -70,4 +72,4 @@ class Policy:
 
     def after_regrouping(self) -> "Policy":
         """Survivors forget what a newcomer cannot know, so that all decide alike."""
-        return Policy(self.every_steps, taken_step=0)
+        return Policy(self.every_steps, taken_step=0, unrecorded=True)

@@ -1,4 +1,8 @@
-"""What a script's own `tf.train.Checkpoint` and `CheckpointManager` remember of their saves."""
+"""What a script's own `tf.train.Checkpoint` and `CheckpointManager` remember of their saves.
+
+They cannot be saved by their attributes, as other objects are: the counter is made only by the first save, and a
+manager keeps each save's time, which differs between the ranks.
+"""
 
 import collections
 import time
