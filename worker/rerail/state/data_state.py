@@ -1,8 +1,6 @@
 """The state of a stage's data beside its position: its objects' attributes, and lookup tables."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-
-import numpy as np
+from collections.abc import Callable, Iterable, Sequence
 
 from rerail.aliases import Json
 from rerail.errors import RerailError
@@ -71,7 +69,7 @@ class DataState:
         for feed in self.feeds:
             feed.require_restored()
 
-    def _restore_tables(self, record: RankRecord, arrays: Mapping[str, np.ndarray]) -> None:
+    def _restore_tables(self, record: RankRecord, arrays: Arrays) -> None:
         if lost := self.tables.restore(values.decode(record.tables, arrays) or []):
             raise RerailError(
                 f"the checkpoint does not hold the lookup table {lost[0]}, so the run cannot go on: "

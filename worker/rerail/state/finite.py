@@ -1,6 +1,6 @@
 """Telling numbers that training has spoilt, by turning them NaN or infinite."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import tensorflow as tf
@@ -31,11 +31,7 @@ class Soundness:
     def are_sound(self, values: Mapping[str, tf.Tensor]) -> bool:
         """Those of weights and optimizers, by name. A metric may be NaN, as after an overflow in half precision."""
         judged = ((name, _extremes(value)) for name, value in values.items() if name in self._judged)
-        return all(_is_sound(extremes, name, self._unbounded) for name, extremes in judged)
-
-
-def _is_sound(extremes: np.ndarray, name: str, unbounded: Collection[str]) -> bool:
-    return not np.isnan(extremes).any() if name in unbounded else bool(np.isfinite(extremes).all())
+        return all(np.all(~np.isnan(ends) if name in self._unbounded else np.isfinite(ends)) for name, ends in judged)
 
 
 def _extremes(value: tf.Tensor) -> np.ndarray:

@@ -7,8 +7,6 @@ import json
 import warnings
 from collections.abc import Callable
 
-import numpy as np
-
 from rerail.aliases import Json, Logs, Model
 from rerail.feeds.feed import Feed
 from rerail.frameworks import adapters
@@ -28,7 +26,7 @@ class FitState:
         self.logs: Logs = {}
         """The last step's."""
 
-    def added_to(self, record: RankRecord, arrays: dict[str, np.ndarray]) -> RankRecord:
+    def added_to(self, record: RankRecord, arrays: values.Arrays) -> RankRecord:
         return dataclasses.replace(
             record,
             stop_training=bool(self._model.stop_training),

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from rerail.frameworks import views
 
-LARGE = 1 << 18
+_LARGE = 1 << 18
 """From so many elements on, a copy costs more than another eager op or two."""
 
 
@@ -35,6 +35,6 @@ def checksum(variable: tf.Variable) -> int:
 
 def _read(variable: tf.Variable) -> tf.Tensor:
     # After a gather or a sparse update, as of an embedding, TensorFlow would copy the whole variable for each read.
-    if (variable.shape.num_elements() or 0) >= LARGE:
+    if (variable.shape.num_elements() or 0) >= _LARGE:
         tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
     return tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
