@@ -1,16 +1,11 @@
 """Taking a snapshot of a rank's state, and restoring one."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
-import numpy as np
-import tensorflow as tf
-
-from rerail.aliases import Json
 from rerail.errors import RerailError
 from rerail.objects import digests, randomness, values
 from rerail.state import tensors
 from rerail.state.data_state import DataState
-from rerail.state.discovery import Entry
 from rerail.state.finite import Soundness
 from rerail.state.fit_state import FitState
 from rerail.state.script_random import ScriptRandom
@@ -43,7 +38,7 @@ class State:
 
     def note(self) -> Noted:
         """Before the next batch is read."""
-        arrays: dict[str, np.ndarray] = {}
+        arrays: values.Arrays = {}
         return Noted(self.data.attributes(arrays), self._fit.callbacks.capture(arrays) if self._fit else None, arrays)
 
     def checksums(self) -> dict[str, int]:
@@ -52,9 +47,7 @@ class State:
         for entry in self.variables.entries:
             if entry.role not in ("shared", "total"):
                 found[entry.name] = tensors.checksum(entry.variable)
-        for name, thing in self._tracked.items():
-            if hasattr(thing, "get_state"):
-                found[f"tracked {name!r}"] = digests.of(thing.get_state()).checksum
+        found |= {f"tracked {name!r}": digests.of(state).checksum for name, state in self._states()}
         if not self.data.draws_in_background:
             found["Python's and NumPy's random generators"] = randomness.checksum()
         return found | self.data.checksums()
@@ -74,11 +67,12 @@ class State:
         """
         unshared = [entry for entry in self.variables.entries if entry.role != "shared" or entry.name in diverged]
         arrays = dict(inputs.noted.arrays)
+        tracked = {name: values.encode_state(state, arrays, f"tracked {name!r}") for name, state in self._states()}
         record = RankRecord(
             position=inputs.position,
             variables=self.variables.specs(),
             own=[entry.name for entry in unshared],
-            tracked=self._tracked_states(arrays),
+            tracked=values.dict_of(tracked),
             random=values.encode(randomness.capture(), arrays),
             script_random=self.script_random.at_call,
             data_attributes=inputs.noted.data_attributes,
@@ -90,14 +84,15 @@ class State:
         )
         record = self._fit.added_to(record, arrays) if self._fit else record
         part = self.variables.shared if whole else self.variables.part_of_shared()
-        shared, own = _read([entry for entry in part if entry.name not in diverged]), _read(unshared)
-        return Snapshot(record, shared, own, arrays, inputs.iterator, finished, self.soundness.are_sound)
+        saved = {entry.name: entry.variable for entry in (*part, *unshared)}
+        variables = dict(zip(saved, tensors.read(saved.values()), strict=True))
+        return Snapshot(record, variables, arrays, inputs.iterator, finished, self.soundness.are_sound)
 
     def restore(self, snapshot: Snapshot, *, is_last: bool) -> None:
         """All but the input's place, which its feed resumes. Unless `is_last`, hooks and another restore follow."""
         if snapshot.record.unrestorable and not snapshot.finished:
             raise RerailError(f"the run cannot go on from its checkpoint, because {snapshot.record.unrestorable}")
-        stored, entries = snapshot.shared | snapshot.own, self.variables.entries
+        stored, entries = snapshot.variables, self.variables.entries
         tensors.assign((entry.variable for entry in entries), (stored[entry.name] for entry in entries))
         for name, state in values.decode(snapshot.record.tracked, snapshot.arrays).items():
             if set_state := getattr(self._tracked.get(name), "set_state", None):
@@ -108,16 +103,6 @@ class State:
             self._fit.restore(snapshot, is_last=is_last)
         self.data.restore(snapshot)
 
-    def _tracked_states(self, arrays: dict[str, np.ndarray]) -> Json:
-        states = {}
-        for name, thing in self._tracked.items():
-            if hasattr(thing, "get_state"):
-                try:
-                    states[name] = values.encode(thing.get_state(), arrays)
-                except TypeError as error:
-                    raise RerailError(f"the state of tracked {name!r} holds {error}, which cannot be saved") from None
-        return values.dict_of(states)
-
-
-def _read(entries: list[Entry]) -> dict[str, tf.Tensor]:
-    return dict(zip((entry.name for entry in entries), tensors.read(entry.variable for entry in entries), strict=True))
+    def _states(self) -> Iterator[tuple[str, object]]:
+        """Of the tracked objects that say for themselves what their state is, by name."""
+        return ((name, thing.get_state()) for name, thing in self._tracked.items() if hasattr(thing, "get_state"))

@@ -6,7 +6,9 @@ from collections.abc import Iterable
 import numpy as np
 import tensorflow as tf
 
-LARGE = 1 << 18
+from rerail.frameworks import views
+
+_LARGE = 1 << 18
 """From so many elements on, a copy costs more than another eager op or two."""
 
 
@@ -22,7 +24,7 @@ def assign(variables: Iterable[tf.Variable], values: Iterable[tf.Tensor | np.nda
 
 def arrays(variables: Iterable[tf.Variable]) -> list[np.ndarray]:
     """Views of those on the CPU, and copies of those on a GPU."""
-    return list(map(np.asarray, read(variables)))
+    return list(map(views.of, read(variables)))
 
 
 def checksum(variable: tf.Variable) -> int:
@@ -31,18 +33,8 @@ def checksum(variable: tf.Variable) -> int:
     return zlib.crc32(repr(array.tolist()).encode() if array.dtype.kind == "O" else np.ravel(array).view("uint8").data)
 
 
-def as_bytes(tensor: tf.Tensor) -> np.ndarray:
-    """A tensor of any type, text too, as an array that a snapshot can hold."""
-    return np.frombuffer(tf.io.serialize_tensor(tensor).numpy(), "uint8")
-
-
-def from_bytes(array: np.ndarray, dtype: tf.DType) -> tf.Tensor:
-    """Raises `InvalidArgumentError` if it was of another type."""
-    return tf.io.parse_tensor(array.tobytes(), dtype)
-
-
 def _read(variable: tf.Variable) -> tf.Tensor:
     # After a gather or a sparse update, as of an embedding, TensorFlow would copy the whole variable for each read.
-    if (variable.shape.num_elements() or 0) >= LARGE:
+    if (variable.shape.num_elements() or 0) >= _LARGE:
         tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
     return tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)

@@ -10,6 +10,7 @@ import tensorflow as tf
 from rerail.aliases import Json
 from rerail.errors import DamagedError
 from rerail.objects import values
+from rerail.rundir.names import CheckpointName
 from rerail.rundir.records import Manifest
 from rerail.state.discovery import Entry, having
 from rerail.state.snapshot import RankRecord
@@ -18,7 +19,10 @@ _NO_DESIGN: Json = {"settings": {}, "traced": {}, "compiled": None}
 
 
 def manifest(stored: Manifest) -> Manifest:
-    """The first release recorded no calls."""
+    """The first release recorded no calls. Nor a stage's first step, since each earlier stage had a checkpoint."""
+    if stored.first_step is None:
+        before = CheckpointName.parse(stored.earlier[-1] if stored.earlier else None)
+        stored = stored.but(first_step=before.step if before else 0)
     return stored if stored.calls else stored.but(calls=(None,) * (stored.stage + 1))
 
 
@@ -64,7 +68,7 @@ def variables_of_fit(
 def callback_state(stored: Any) -> dict[str, Any]:
     """The changes to a callback's attributes were a tuple, whose third item the first release lacked."""
     if isinstance(stored, dict):
-        return {"parts": {}} | stored
+        return stored
     changed, made, facts = stored if len(stored) == 3 else (*stored, {})
     saved = {
         path: (value, path in facts.get("in_place", ()) or not isinstance(value, (np.ndarray, tf.Tensor)))
@@ -72,6 +76,11 @@ def callback_state(stored: Any) -> dict[str, Any]:
     }
     unsaved = dict.fromkeys(made, 0) | facts.get("checksums", {})
     return {"saved": saved, "unsaved": unsaved, "variables": facts.get("variables", {}), "parts": {}}
+
+
+def tensor(stored: tf.Tensor | np.ndarray, dtype: tf.DType) -> tf.Tensor:
+    """A table's contents and a callback's variables were serialized. Another type raises `InvalidArgumentError`."""
+    return tf.io.parse_tensor(stored.tobytes(), dtype) if isinstance(stored, np.ndarray) else stored
 
 
 def file_sizes(record: RankRecord, csv_files: Mapping[str, str]) -> dict[str, int]:
