@@ -5,7 +5,7 @@ import pytest
 
 from rerail.feeds import inputs
 from rerail.feeds.indexed import Indexed
-from rerail.feeds.streamed import Streamed
+from rerail.feeds.streamed import STATE_LIMIT, Streamed
 from rerail.feeds.tfdata import iterators
 from tests.feeds.ranks import joined, on_ranks, reading
 
@@ -72,3 +72,14 @@ def test_three_workers_go_on_from_where_two_have_stopped(monkeypatch, kind, repl
         return reading(8)(feed, rank)
 
     assert joined(on_ranks(3, lambda _: None, resuming)) == whole[7:]
+
+
+def test_a_state_that_is_too_large_is_given_up_for_a_replay(monkeypatch):
+    monkeypatch.setattr(inputs, "source_for", lambda _, reader, **options: WithState(reader))
+
+    def limiting(feed, rank):
+        feed.next()
+        sizes = STATE_LIMIT, STATE_LIMIT + 1, STATE_LIMIT + 1
+        return [(feed.limit_state(size), feed.capture() is not None) for size in sizes]
+
+    assert on_ranks(1, lambda _: None, limiting) == [[(False, True), (True, False), (False, False)]]

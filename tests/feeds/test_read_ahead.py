@@ -132,7 +132,7 @@ def test_what_changes_outside_it_between_two_steps_acts_at_once(monkeypatch, whe
         }[where]
 
         def change(feed, step):
-            feed._gather(None)  # the ranks share these objects, so all must have read the batch
+            feed.source.reader.gather(None)  # the ranks share these objects, so all must have read the batch
             schedule.level = settings.level = config.level = module.level = 100 * (step >= 3)
             variables[0].assign(schedule.level)
             said.extend(filter(None, [feed.source.reads_all]))

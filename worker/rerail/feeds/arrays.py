@@ -51,7 +51,7 @@ class Arrays(Indexed):
 
     def __init__(self, data: Nest, reader: Reader, *, batch_size: int, shuffle: bool | str) -> None:
         super().__init__(reader)
-        self._data, self._batch_size, self._shuffle = data, batch_size, shuffle
+        self.held, self._batch_size, self._shuffle = data, batch_size, shuffle
         self._rows = self.size = rows.count(data)
         self.length = math.ceil(self._rows / batch_size)
         self.regular = not any(isinstance(leaf, tf.RaggedTensor) for leaf in rows.leaves(data))
@@ -64,9 +64,6 @@ class Arrays(Indexed):
             return None
         spec = rows.spec_of(self._gather(np.arange(1)))
         return spec if self._rows % self._batch_size else rows.with_rows(spec, self._batch_size)
-
-    def held(self) -> Nest:
-        return self._data
 
     def open(self, number: int) -> None:
         super().open(number)
@@ -97,7 +94,7 @@ class Arrays(Indexed):
                 return rows.as_array(_sparse_rows(leaf, indices))
             return rows.as_array(tf.gather(leaf, indices) if isinstance(leaf, tf.RaggedTensor) else leaf[indices])
 
-        return rows.each(pick, self._data)
+        return rows.each(pick, self.held)
 
 
 def _sparse_rows(tensor: tf.SparseTensor, indices: np.ndarray) -> tf.SparseTensor:

@@ -1,28 +1,21 @@
 """Epochs, cut from a source's passes as Keras cuts them."""
 
 import dataclasses
-import time
-from typing import Protocol
 
 import numpy as np
 import tensorflow as tf
 
-from rerail.aliases import Json, Nest, NestSpec
+from rerail.aliases import Json, NestSpec
 from rerail.errors import RerailError
 from rerail.feeds import rows, summaries
-from rerail.feeds.journaled import Journaled
+from rerail.feeds.guard import Announce, Guard
+from rerail.feeds.passes import Passes
 from rerail.feeds.position import Position
 from rerail.feeds.sequences import Sequence
 from rerail.feeds.source import Source
+from rerail.feeds.streamed import Streamed
 from rerail.feeds.tfdata.datasets import WorkerDataset
-from rerail.feeds.tfdata.postponed_dataset import PostponedDataset
 from rerail.split.slices import Portion
-
-
-class Announce(Protocol):
-    """Tells the user, once."""
-
-    def __call__(self, reason: str, message: str, *, warning: bool = True) -> None: ...
 
 
 class Feed:
@@ -39,27 +32,19 @@ class Feed:
     ) -> None:
         """`name` is what messages call the data. `steps` limits the batches in an epoch."""
         self.source, self.name, self.announce = source, name, announce
-        self._limit, self._gather, self._class_weight = steps, source.reader.gather, class_weight
-        # Some kinds of source have a further part in an epoch: hooks to call, turns to take, or shards to count.
+        self._limit, self._class_weight = steps, class_weight
+        self._passes, self._guard = Passes(source), Guard(source, name, announce)
+        # Some kinds of source have a further part in an epoch: hooks to call, or shards to count.
         self._hooks = source if isinstance(source, Sequence) else None
-        self._turns = source if isinstance(source, (Sequence, PostponedDataset)) else None
         self._shards = source if isinstance(source, WorkerDataset) else None
-        self._known_changes = source.reader.group.changes
         self.steps = steps or source.length
         """Batches in an epoch, once that is known."""
         self.batch = 0
-        self._number = self._index = 0
-        self._opened = self._in_epoch = self._end_due = self._followed_journal = self._was_lopsided = False
-        self._reading = False
-        self.replay_seconds = 0.0
-        """How long a replay up to here would take, at least."""
+        """Batches read in this epoch."""
         self.summary: Json = None
         """What tells its data from other data, once that is known."""
-        self._summary_due = False
-        self._last: Nest = None
+        self._summary_due = self._followed_journal = False
         self._example: rows.Batch | None = None
-        self._lost: list[str] = []
-        self._expected: str | None = None
         self._spec = source.spec()
         if self._spec is None:
             raise self._empty()
@@ -77,6 +62,10 @@ class Feed:
     def resizable(self) -> bool:
         """Whether another number of workers could go on from here with the same rows."""
         return self.source.same_on_all_ranks or not self.batch
+
+    @property
+    def replay_seconds(self) -> float:
+        return self._passes.replay_seconds
 
     def _empty(self) -> RerailError:
         return RerailError(f"the {self.name} is empty: check its files, its filters, and any `drop_remainder=True`")
@@ -103,7 +92,7 @@ class Feed:
 
     def example(self) -> rows.Batch:
         """A first batch, for a trial before any is read. Every rank must ask."""
-        if self._example is None and self._opened:
+        if self._example is None and self._passes.is_open:
             raise RerailError("a callback has made the step eager, which cannot be restored: make two calls of fit")
         self._example = self._example or self.source.example()
         if self._example is None:
@@ -123,7 +112,7 @@ class Feed:
 
     def _summarize(self, first: rows.Batch | None) -> None:
         class_weights = np.array(sorted((self._class_weight or {}).items()), "float32")
-        self.summary = summaries.of([self.source.held(), first and first.whole, class_weights])
+        self.summary = summaries.of([self.source.held, first and first.whole, class_weights])
         self._summary_due = False
 
     def _weighted(self, batch: rows.Batch) -> rows.Batch:
@@ -131,22 +120,11 @@ class Feed:
             return batch
         return dataclasses.replace(batch, data=rows.with_class_weights(batch.data, self._class_weight))
 
-    def _open(self) -> None:
-        if not self._opened:
-            self.source.open(self._number)
-            self._opened = True
-
     def rewind(self) -> None:
         """Makes the next batch the first of an epoch, and of a pass."""
-        self.batch, self._in_epoch, self._reading = 0, False, False
-        if self._index:
-            self._end_pass()
-
-    def _end_pass(self) -> None:
-        if self.source.rewinds:
-            self._number, self._index, self._opened, self._last = self._number + 1, 0, False, None
-            if not self.source.replays_earlier_passes:
-                self.replay_seconds = 0.0
+        self.batch = 0
+        if self._passes.index:
+            self._passes.end_pass()
 
     def begin_call(self) -> None:
         """A `fit`, an `evaluate` or a validation begins."""
@@ -155,16 +133,13 @@ class Feed:
 
     def next(self) -> rows.Batch | None:
         """The next batch, or None at the end of the epoch. The call after that begins the next epoch."""
-        if self._hooks and not self._in_epoch:
+        if self._hooks and not self.batch:
             self._hooks.begin_epoch()
-        batch = self._next()
-        self._in_epoch = self._reading = batch is not None
-        return batch
+        return self._next()
 
     def next_alone(self, shards: rows.Shards) -> rows.Batch:
         """This rank's own part of the batch that the others have read already."""
         self.expect(shards)
-        self._in_epoch = self._reading = True
         batch = self._next()
         assert batch
         return batch
@@ -175,7 +150,7 @@ class Feed:
 
     def expect(self, shards: rows.Shards) -> None:
         if self._shards:
-            self._shards.expected = shards
+            self._shards.expect(shards)
 
     def cut_for(self, batch: rows.Batch, portion: Portion) -> rows.Batch:
         """The batch that was read last, for the slices that this worker has now."""
@@ -185,116 +160,45 @@ class Feed:
 
     def end_epoch(self, *, stopped: bool = False, callbacks_follow: bool = False) -> None:
         """After an epoch's last batch. Keras calls no hook for an epoch that a callback has stopped."""
-        if self._hooks and not any(self._gather(stopped)):
-            self._end_due = True
-            if not (callbacks_follow and self._hooks.of_keras_2):  # which calls the hook after the callbacks
-                self.after_callbacks()
+        if self._hooks and not any(self.source.reader.gather(stopped)):
+            self._hooks.end_epoch(callbacks_follow=callbacks_follow)
 
     def after_callbacks(self) -> None:
         """After the callbacks' `on_epoch_end`, unless they have stopped the training."""
-        if self._hooks and self._end_due:
-            self._end_due = False
-            self._hooks.end_epoch()
+        if self._hooks:
+            self._hooks.after_callbacks()
 
     def _next(self) -> rows.Batch | None:
+        passes = self._passes
         if self.batch == self._limit:
-            if self._index == self.source.length or (self._hooks and self._hooks.of_keras_2):
-                self._end_pass()
+            if passes.index == self.source.length or (self._hooks and self._hooks.of_keras_2):
+                passes.end_pass()
             self.batch = 0
             return None
-        self._open()
-        batch = self._read()
+        batch = passes.read(is_first=not self.batch, most=self._limit and self._limit - self.batch)
+        while self._hooks and self._hooks.remarks:
+            self.announce("SlowInput", f"the {self.name} {self._hooks.remarks.pop(0)}", warning=False)
         if batch is None:
-            if self._index == 0:
+            if passes.index == 0:
                 raise self._empty()
-            self._end_pass()
+            passes.end_pass()
             if self.batch == 0 and self.source.rewinds:
                 return self._next()  # the last epoch took exactly what there was
             self.steps, self.batch = self._limit or self.batch, 0
             return None
-        if self.source.same_on_all_ranks and batch.whole is not None and self.batch == 0:
-            self._compare(batch)
-        if self._summary_due and not (self._number or self._index):
+        if self._summary_due and not (passes.number or passes.index):
             self._summarize(batch)
-        self._check_resume(batch)
-        self._note_balance(batch)
-        self._index, self.batch, self._last = self._index + 1, self.batch + 1, _identity(batch)
+        self._guard.check(batch, is_first=not self.batch)
+        passes.count(batch)
+        self.batch += 1
         return self._weighted(batch)
 
-    def _read(self) -> rows.Batch | None:
-        if self._turns:
-            self._follow_changes(self._turns)
-            if not self._reading:
-                self._turns.begin_reads(self._limit and self._limit - self.batch)
-                self._follow_changes(self._turns)
-        started = time.monotonic()
-        batch = self.source.read()
-        self.replay_seconds += self._replay_seconds_since(started)
-        while self._hooks and self._hooks.remarks:
-            self.announce("SlowInput", f"the {self.name} {self._hooks.remarks.pop(0)}", warning=False)
-        return batch
-
-    def _follow_changes(self, turns: Sequence | PostponedDataset) -> None:
-        if (changes := self.source.reader.group.changes) != self._known_changes:
-            self._known_changes = changes
-            turns.regroup()
-
-    def _replay_seconds_since(self, started: float) -> float:
-        seconds = time.monotonic() - started
-        return self.source.replay_seconds(seconds) if isinstance(self.source, PostponedDataset) else seconds
-
-    def _compare(self, batch: rows.Batch) -> None:
-        seen = self._gather([rows.fingerprint(batch.whole), self.source.size])
-        if odd := [rank for rank, other in enumerate(seen) if other != seen[0]]:
-            raise RerailError(
-                f"ranks 0 and {odd[0]} see different batches of the {self.name}, so rows would be missed or doubled: "
-                "give every random generator in it the same seed on all ranks, "
-                "or pass a function from an InputContext to each worker's own Dataset, "
-                "or set auto_shard_policy to OFF in the options of one that is sharded by hand"
-            )
-
-    def _note_balance(self, batch: rows.Batch) -> None:
-        """A short last batch alone is not worth a word."""
-        if batch.lopsided and (self._was_lopsided or not self.batch):
-            message = (
-                f"the parts of a batch of the {self.name} differ in length, so some workers get no rows, which is "
-                "right but slow: if all parts are rows, zip Datasets whose batch sizes are multiples of the workers"
-            )
-            self.announce("UnevenParts", message, warning=False)
-        self._was_lopsided = batch.lopsided
-
-    def note_restored(self, lost: list[str], next_batch: str | None) -> None:
-        """`lost` names attributes that are not as they were. A later restore replaces this, so nothing is said yet."""
-        self._lost, self._expected = lost, next_batch if self._followed_journal else None
-
-    def require_restored(self) -> None:
-        if self._lost:
-            message = (
-                f"`{'`, `'.join(self._lost[:5])}` of the {self.name} had changed and cannot be saved, so the run "
-                "cannot go on: keep such state in numbers, text, lists and arrays, or give the object get_state and "
-                "set_state"
-            )
-            raise RerailError(message)
-
-    def _check_resume(self, batch: rows.Batch) -> None:
-        if self._expected and not self._lost and not _is_of(self._expected, batch):
-            message = (
-                f"the {self.name} did not give the same batch again, so the run cannot go on: seed all that it "
-                "draws, and keep what changes in its attributes"
-            )
-            raise RerailError(message)
-        self._expected = None
-        self.require_restored()
-
     def position(self) -> Position:
-        return self.source.mark(Position(self._number, self._index, self.batch, self._fingerprint()))
-
-    def _fingerprint(self) -> str | None:
-        return None if self._last is None else rows.fingerprint(self._last)
+        return self._passes.position(self.batch)
 
     def journaled_batch(self) -> str | None:
         """The fingerprint of the batch that was read last, where an object of the script's has made it."""
-        return self._fingerprint() if isinstance(self.source, Journaled) else None
+        return self._passes.fingerprint() if self.source.journal else None
 
     def script_objects(self) -> list[object]:
         """The objects whose code makes the batches."""
@@ -302,40 +206,34 @@ class Feed:
 
     def capture(self) -> list[tf.Tensor] | None:
         """The iterator's state, if it has one that can be saved."""
-        self._open()
-        return self.source.capture()
+        return self._passes.capture()
+
+    def limit_state(self, size: int) -> bool:
+        """Is told the bytes of the last captured state. Returns True if that has now made resumes replay."""
+        return isinstance(self.source, Streamed) and self.source.limit_state(size)
 
     def resume(self, position: Position, state: bytes | None) -> bool:
         """Returns False if a replay came to another batch than the one that was trained on."""
-        started, self._reading = time.monotonic(), False
-        self._in_epoch, self._followed_journal = position.batch > 0, position.has_journal
-        last = self.source.resume(position, state)
-        self.replay_seconds = self._replay_seconds_since(started)
-        self._number, self._index, self.batch, self._opened = position.number, position.index, position.batch, True
-        if self.source.draws_in_background and not position.index:
-            self._opened = False  # opening seeds the global generators, so it must come when it would have
-        self._last = None if last is None or position.has_journal else _identity(last)
-        return self._last is None or position.fingerprint in (None, self._fingerprint())
+        self.batch, self._followed_journal = position.batch, position.has_journal
+        return self._passes.resume(position, state)
 
     def read_on(self, position: Position, state: bytes | None) -> bool:
         """`resume`, for a feed that may have been brought to an earlier position already."""
-        ahead = position.index - self._index
-        if state is not None or not (self._index and self._number == position.number and ahead >= 0):
+        if state is not None or not self._passes.can_read_on(position):
             return self.resume(position, state)
-        last = self.source.read_on(position, ahead)
-        self._last = self._last if last is None else _identity(last)
-        self._index, self.batch, self._in_epoch = position.index, position.batch, position.batch > 0
-        return self._last is None or position.fingerprint in (None, self._fingerprint())
+        self.batch = position.batch
+        return self._passes.read_on(position)
 
     def pass_by(self, position: Position) -> None:
         """For a stage that is skipped: leaves the script's object as reading up to there would."""
-        self.source.pass_by(position)
+        if self._hooks:
+            self._hooks.pass_by(position)
+        elif (self.source.journal and position.has_journal) or not self.source.rewinds:
+            self.source.resume(position, None)
 
+    def note_restored(self, lost: list[str], next_batch: str | None) -> None:
+        """`lost` names attributes that are not as they were. A later restore replaces this, so nothing is said yet."""
+        self._guard.expect(lost, next_batch if self._followed_journal else None)
 
-def _identity(batch: rows.Batch) -> Nest:
-    return batch.whole if batch.identity is None else batch.identity
-
-
-def _is_of(fingerprint: str, batch: rows.Batch) -> bool:
-    """A stored fingerprint was taken of all of the batch, or of the sample that came with this rank's share."""
-    return fingerprint in (rows.fingerprint(batch.whole), rows.fingerprint(rows.sample(batch.whole)))
+    def require_restored(self) -> None:
+        self._guard.require_restored()

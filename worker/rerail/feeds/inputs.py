@@ -1,7 +1,8 @@
 """Which source reads which kind of `x`."""
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import keras
 import tensorflow as tf
@@ -29,11 +30,31 @@ class _Context(tf.distribute.InputContext):  # type: ignore[misc]
         return self._reader.group.rank
 
 
+def _of_function(function: Callable[[_Context], object], reader: Reader) -> Source:
+    dataset = function(_Context(reader))
+    if not isinstance(dataset, tf.data.Dataset):
+        raise RerailError(f"the input function returned a {type(dataset).__name__}, not a tf.data.Dataset")
+    return WorkerDataset(dataset, reader)
+
+
+def _kind_of(x: Input, *, shuffle: bool = False) -> Callable[..., Source] | None:
+    """What makes a source of `x` and a reader, or None if `x` can only be arrays."""
+    if isinstance(x, tf.data.Dataset):
+        return sharding.source_for
+    if sequences.is_sequence(x):
+        return functools.partial(sequences.Sequence, shuffle=shuffle)
+    if loaders.is_torch(x):
+        return loaders.TorchLoader
+    if loaders.is_grain(x):
+        return loaders.Grain
+    if isinstance(x, Iterator):
+        return loaders.Generator
+    return _of_function if callable(x) else None
+
+
 def makes_batches(x: Input) -> bool:
     """Whether `x` makes its own batches, labels included."""
-    streams = (tf.data.Dataset, tf.distribute.DistributedDataset, Iterator)
-    known = sequences.is_sequence, loaders.is_torch, loaders.is_grain, callable
-    return isinstance(x, streams) or any(is_one(x) for is_one in known)
+    return isinstance(x, tf.distribute.DistributedDataset) or _kind_of(x) is not None
 
 
 def pack(x: Input, y: Nest, sample_weight: Nest) -> Input:
@@ -65,20 +86,7 @@ def source_for(
     data: Input, reader: Reader, *, batch_size: int | None, steps: int | None, shuffle: bool | str
 ) -> Source:
     data = sharding.undistributed(data)
-    if isinstance(data, tf.data.Dataset):
-        return sharding.source_for(data, reader)
-    if sequences.is_sequence(data):
-        return sequences.Sequence(data, reader, shuffle=bool(shuffle))
-    if loaders.is_torch(data):
-        return loaders.TorchLoader(data, reader)
-    if loaders.is_grain(data):
-        return loaders.Grain(data, reader)
-    if isinstance(data, Iterator):
-        return loaders.Generator(data, reader)
-    if callable(data):
-        dataset = data(_Context(reader))
-        if not isinstance(dataset, tf.data.Dataset):
-            raise RerailError(f"the input function returned a {type(dataset).__name__}, not a tf.data.Dataset")
-        return WorkerDataset(dataset, reader)
+    if kind := _kind_of(data, shuffle=bool(shuffle)):
+        return kind(data, reader)
     default = max(1, math.ceil(rows.count(data) / steps)) if steps else 32
     return arrays.Arrays(data, reader, batch_size=batch_size or default, shuffle=shuffle)

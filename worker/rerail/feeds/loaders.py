@@ -8,11 +8,9 @@ import copy
 import sys
 from collections.abc import Callable, Iterable, Iterator
 
-import tensorflow as tf
-
 from rerail.aliases import Input, Nest
 from rerail.feeds import rows
-from rerail.feeds.journaled import READ, Journaled
+from rerail.feeds.journal import READ, Journal
 from rerail.feeds.position import Position
 from rerail.feeds.reader import Reader, Result, seeded
 from rerail.feeds.streamed import Streamed
@@ -49,9 +47,6 @@ class Generator(Streamed):
     def open(self, number: int) -> None:
         """The generator goes on from where it is."""
 
-    def pass_by(self, position: Position) -> None:
-        self.resume(position, None)
-
     def next_whole(self) -> Nest:
         return super().next_whole() if self._index else self._first
 
@@ -59,12 +54,15 @@ class Generator(Streamed):
         return seeded(self.reader.seed_of(index + 1), function)
 
 
-class _Loader(Journaled, Streamed):
+class _Loader(Streamed):
     """An object that gives a new iterator for each pass."""
+
+    journal: Journal
 
     def __init__(self, loader: Input, reader: Reader) -> None:
         super().__init__(reader)
         self._loader: Iterable[Nest] = loader
+        self.journal = Journal()
 
     def batches(self) -> Iterator[Nest]:
         return iter(self._loader)
@@ -86,25 +84,22 @@ class _Loader(Journaled, Streamed):
 
     def read(self) -> rows.Batch | None:
         batch = super().read()
-        self._note_read(None)
+        self.journal.note_read(self._number, None, self._index - 1)
         return batch
 
-    def resume(self, position: Position, state: bytes | None) -> rows.Batch | None:
+    def resume(self, position: Position, state: bytes | None) -> Nest:
         if not position.has_journal:
             return super().resume(position, None)
-        reads = [entry for entry in position.journal or () if entry[0] == READ and self.replays_earlier_passes]
+        reads = [entry for entry in position.journal or () if entry[0] == READ and self.journal.repeats_reads]
         for _, number, _, start, stop in reads:
             if not start:
                 self.open(number)
             self.read_on(position, stop - start)
         if self._number != position.number:
-            self.close()
-        self._go_to(position)
-        if state is not None and self.replay_reason is None:
-            try:
-                self._restore(state)
-            except (ValueError, KeyError, TypeError, tf.errors.OpError):  # the pipeline was edited
-                self.close()
+            self.open(position.number)
+        self._try_to_restore(state)
+        self._index = position.index
+        self.journal.restore(position)
         return None
 
     def close(self) -> None:
@@ -123,7 +118,7 @@ class TorchLoader(_Loader):
         with contextlib.suppress(TypeError):  # an IterableDataset need not have a length
             self.size = self.length = len(loader)
         self.attributes = Attributes(loader)
-        self.replays_earlier_passes = not self._first_batch_repeats() or any(self.attributes.changes())
+        self.journal.repeats_reads = not self._first_batch_repeats() or any(self.attributes.changes())
 
     def batches(self) -> Iterator[Nest]:
         return iter(copy.copy(self._loader))  # or persistent workers would carry their generators into the next pass
@@ -162,5 +157,5 @@ class Grain(_Loader):
                 self._loader = loader
                 return
         if not self._first_batch_repeats():
-            self.replays_earlier_passes = True
+            self.journal.repeats_reads = True
             self.replay_reason = "its Grain pipeline gives other batches each time that it is read"

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-Journal = list[list[Any]]
-"""What has been asked of an object of the script's, in order: each entry is a kind and its facts."""
+Entry = list[Any]
+"""One thing that has been asked of an object of the script's: its kind, and then its facts."""
 _RAW = "raw batches"
 
 
@@ -20,7 +20,7 @@ class Position:
     """Batches read in the epoch. With `steps_per_epoch`, an epoch and a pass need not begin together."""
     fingerprint: str | None = None
     """The fingerprint of the last batch, by which a replay is checked."""
-    journal: Journal | None = None
+    journal: list[Entry] | None = None
 
     @property
     def has_journal(self) -> bool:

@@ -83,8 +83,7 @@ class ReadAhead:
         for index, batch in zip(wanted, batches, strict=True):
             with contextlib.suppress(Exception):
                 made[index] = rows.standard(batch)
-        shares = turns.hand_round(made, cut, self._like, reader)
-        self._ready = {index: shares.get(index) for index in now}
+        self._ready = turns.hand_round(now, made, cut, self._like, reader)
 
     def _give_up(self, why: str) -> None:
         self.close()

@@ -50,6 +50,11 @@ class Batch:
     all_rows: Callable[[], Nest] | None = None
     """Gives the global batch, to be cut again if this worker's slices change."""
 
+    @property
+    def signature(self) -> Nest:
+        """What a position's fingerprint is taken of."""
+        return self.whole if self.identity is None else self.identity
+
 
 def each(function: Callable[[Leaf], object], data: Nest) -> Nest:
     return tf.nest.map_structure(lambda leaf: None if leaf is None else function(leaf), data)

@@ -16,7 +16,7 @@ import numpy as np
 from rerail.aliases import Input, Nest
 from rerail.feeds import epoch_hooks, pools, rows
 from rerail.feeds.indexed import Indexed
-from rerail.feeds.journaled import READ, Journaled
+from rerail.feeds.journal import READ, Journal
 from rerail.feeds.position import Position
 from rerail.feeds.read_ahead import ReadAhead
 from rerail.feeds.reader import Reader, seeded
@@ -35,8 +35,10 @@ def _is_of_keras_2(x: Input) -> bool:
     return "tf_keras" in sys.modules and isinstance(x, sys.modules["tf_keras"].utils.Sequence)
 
 
-class Sequence(Journaled, Indexed):
+class Sequence(Indexed):
     """Batches by index, and hooks that are called when the Keras that it belongs to would call them."""
+
+    journal: Journal
 
     def __init__(self, dataset: keras.utils.PyDataset, reader: Reader, *, shuffle: bool) -> None:
         super().__init__(reader)
@@ -46,12 +48,12 @@ class Sequence(Journaled, Indexed):
         self._most: int | None = None
         self._order: np.ndarray | None = None
         self._pass_length: int | None = None
-        self._reads_change_it = False
+        self._reads_change_it = self._end_due = False
         self._read_seconds = 0.0
         self.attributes = Attributes(dataset)
         if self.length != 0:
             self._probe(self.attributes)
-        self.replays_earlier_passes = bool(self.replay_reason)
+        self.journal = Journal(repeats_reads=bool(self.replay_reason))
         self.remarks: list[str] = []
         """What the feed has yet to tell the user. Each continues a sentence that begins with the data's name."""
         self._stop: int | None = None
@@ -136,15 +138,15 @@ class Sequence(Journaled, Indexed):
         return pools.Request(item, randomness.derive(self.seed, index))
 
     def _call(self, hook: str, seed: int | None = None) -> None:
-        seed = randomness.derive(self.reader.seed, hook, len(self._journal)) if seed is None else seed
-        self._journal.append([hook, seed])
+        seed = randomness.derive(self.reader.seed, hook, len(self.journal.entries)) if seed is None else seed
+        self.journal.entries.append([hook, seed])
         seeded(seed, getattr(self._dataset, hook, lambda: None))
 
     def begin_call(self) -> None:
         """A `fit`, an `evaluate` or a validation begins."""
         if not self.of_keras_2:
             self._most = self._count()  # Keras 3 counts here, and takes no more in an epoch if the data grows
-            self._journal.append([_CALL, self._most])
+            self.journal.entries.append([_CALL, self._most])
             if epoch_hooks.ends_an_epoch_first():
                 self._call(_END)
 
@@ -152,9 +154,16 @@ class Sequence(Journaled, Indexed):
         if not self.of_keras_2 and hasattr(keras.utils.PyDataset, _BEGIN):
             self._call(_BEGIN)
 
-    def end_epoch(self) -> None:
-        self.close()
-        self._call(_END)
+    def end_epoch(self, *, callbacks_follow: bool) -> None:
+        self._end_due = True
+        if not (callbacks_follow and self.of_keras_2):  # which calls the hook after the callbacks
+            self.after_callbacks()
+
+    def after_callbacks(self) -> None:
+        if self._end_due:
+            self._end_due = False
+            self.close()
+            self._call(_END)
 
     def _plan_pass(self, length: int | None) -> None:
         """This waits for the first read, because the hooks and callbacks that follow `open` may change the length."""
@@ -163,11 +172,11 @@ class Sequence(Journaled, Indexed):
         generator = np.random.default_rng(self.seed)
         self._order = generator.permutation(length) if self._shuffle and length else None
 
-    def advance(self) -> bool:
+    def _advance(self) -> bool:
         if not self._index:
             self._plan_pass(self._count())
-        if advanced := super().advance():
-            self._note_read(self._pass_length)
+        if advanced := super()._advance():
+            self.journal.note_read(self._number, self._pass_length, self._index - 1)
         return advanced
 
     def begin_reads(self, count: int | None) -> None:
@@ -191,7 +200,7 @@ class Sequence(Journaled, Indexed):
         if self._ahead:
             self._ahead.close()
 
-    def resume(self, position: Position, state: bytes | None) -> rows.Batch | None:
+    def resume(self, position: Position, state: bytes | None) -> Nest:
         if not position.has_journal:
             return self._resume_without_journal(position.number, position.index)
         for kind, *facts in position.journal or ():
@@ -209,10 +218,10 @@ class Sequence(Journaled, Indexed):
                 # It may need what a callback had set by then. The checks after the restore tell whether that matters.
                 with contextlib.suppress(Exception):
                     call()
-        self._go_to(position)
-        return None
+        self.journal.restore(position)
+        return super().resume(position, None)
 
-    def _resume_without_journal(self, number: int, index: int) -> rows.Batch | None:
+    def _resume_without_journal(self, number: int, index: int) -> Nest:
         """The hooks are taken to have been called around each pass, as they are in format 1."""
         for earlier in range(number):
             self._redo_pass(earlier, None)
@@ -220,17 +229,18 @@ class Sequence(Journaled, Indexed):
         self.open(number)
         return self._redo_pass(number, index) if index else None
 
-    def _redo_pass(self, number: int, count: int | None) -> rows.Batch | None:
+    def _redo_pass(self, number: int, count: int | None) -> Nest:
         """Returns the last batch, if only a part of the pass is wanted."""
         self.open(number)
         self._call(_BEGIN, self.seed)
         last = None
-        while self._index != count and (count or not self.endless) and self.advance():
+        while self._index != count and (count or not self.endless) and self._advance():
             if self._reads_change_it or self._index == count:
                 last = self._whole(self._index - 1)
-        return None if last is None else self._cut(last)
+        return last
 
     def pass_by(self, position: Position) -> None:
+        """Resumes, and ends the last epoch where no journal has done so."""
         self.resume(position, None)
         if position.index and not position.has_journal:
             self._call(_END, self.seed + 1)

@@ -1,6 +1,5 @@
 """The contract for input that gives its batches only in order."""
 
-import contextlib
 import json
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
@@ -15,6 +14,9 @@ from rerail.feeds.reader import Result, seeded
 from rerail.feeds.source import Source
 from rerail.feeds.tfdata import iterators
 from rerail.objects import randomness
+
+STATE_LIMIT = 256 << 20
+"""An iterator with more bytes of state than this resumes by replay."""
 
 
 class Streamed(Source):
@@ -39,17 +41,22 @@ class Streamed(Source):
         self._index += 1
         return None if whole is None else self._cut(whole)
 
-    def resume(self, position: Position, state: bytes | None) -> rows.Batch | None:
+    def resume(self, position: Position, state: bytes | None) -> Nest:
         self.open(position.number)
-        if state is not None and self.replay_reason is None and position.raw_batches is None:
-            with contextlib.suppress(tf.errors.OpError, ValueError):  # the pipeline was edited
-                self._restore(state)
-                self._index = position.index
-                return None
-            self.open(position.number)
+        if position.raw_batches is None and self._try_to_restore(state):
+            self._index = position.index
+            return None
         return self.read_on(position, position.index)
 
+    def limit_state(self, size: int) -> bool:
+        """Turns to replays if a captured state of so many bytes is too large. Returns whether it has done so now."""
+        if size <= STATE_LIMIT or self.replay_reason:
+            return False
+        self.replay_reason = f"its state takes {size >> 20} MB"
+        return True
+
     def capture(self) -> list[tf.Tensor] | None:
+        """The state of the pass's iterator, if it can be saved."""
         if self._iterator is None or self.replay_reason:
             return None
         try:
@@ -59,6 +66,17 @@ class Streamed(Source):
             self.replay_reason = "the state of its iterator is no plain data"
             return None
         return [tf.constant(text)]
+
+    def _try_to_restore(self, state: bytes | None) -> bool:
+        """If the state does not fit, the source is left at the start of its pass."""
+        if state is None or self.replay_reason:
+            return False
+        try:
+            self._restore(state)
+        except (tf.errors.OpError, ValueError, KeyError, TypeError):  # the pipeline was edited
+            self.open(self._number)
+            return False
+        return True
 
     def _restore(self, state: bytes) -> None:
         saved = json.loads(iterators.first_text(state))

@@ -21,10 +21,12 @@ def is_own(number: int, reader: Reader) -> bool:
     return number % reader.group.workers == reader.group.seat
 
 
-def hand_round(made: Mapping[int, Nest], cut: Cut, like: Nest, reader: Reader) -> dict[int, rows.Batch]:
-    """This rank's share of each batch that any rank has made, by its number. Every rank must call this.
+def hand_round(
+    numbers: range, made: Mapping[int, Nest], cut: Cut, like: Nest, reader: Reader
+) -> dict[int, rows.Batch | None]:
+    """This rank's share of each of those batches, of which it has `made` its own. Every rank must call this.
 
-    A batch that is nested otherwise than `like` cannot be sent, and is missing from the result on every rank.
+    A batch that no rank has made, or that is nested otherwise than `like` and so cannot be sent, is None on every rank.
     """
     made = {number: whole for number, whole in made.items() if _is_nested_like(whole, like)}
     group, portion, seats = reader.group, reader.portion(), range(reader.group.workers)
@@ -33,10 +35,10 @@ def hand_round(made: Mapping[int, Nest], cut: Cut, like: Nest, reader: Reader) -
     own = {number: replace(share, whole=None, identity=samples[number]) for number, share in shares[group.seat].items()}
     messages = reader.deal([b"" if seat == group.seat else _encode(shares[seat], samples) for seat in seats])
     if not messages:  # the members have changed
-        return {}
+        return dict.fromkeys(numbers)
     for message in filter(None, messages):
         own |= _decode(message, like)
-    return {number: replace(share, portion=portion) for number, share in own.items()}
+    return {number: replace(own[number], portion=portion) if number in own else None for number in numbers}
 
 
 def encode_whole(batch: rows.Batch) -> bytes:

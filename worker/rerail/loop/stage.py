@@ -14,7 +14,6 @@ from rerail.errors import RerailError
 from rerail.feeds.feed import Feed
 from rerail.feeds.position import Position
 from rerail.feeds.rows import Batch
-from rerail.feeds.source import STATE_LIMIT
 from rerail.healing.live_stage import LiveStage
 from rerail.loop import data_edits
 from rerail.loop.comparison import Comparison
@@ -221,9 +220,7 @@ class Stage:
 
     def input_state(self) -> InputState:
         assert self.checkpointer
-        source, size = self.feed.source, self.checkpointer.iterator_bytes
-        if size > STATE_LIMIT and not source.replay_reason:
-            source.replay_reason = f"its state takes {size >> 20} MB"
+        if self.feed.limit_state(self.checkpointer.iterator_bytes):
             self._announce_replay()
         self._warn_of_slow_replay()
         with self.checkpointer.timing_stall():

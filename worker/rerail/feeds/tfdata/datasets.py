@@ -12,8 +12,7 @@ from rerail.errors import RerailError
 from rerail.feeds import rows
 from rerail.feeds.position import Position
 from rerail.feeds.reader import Reader
-from rerail.feeds.source import STATE_LIMIT
-from rerail.feeds.streamed import Streamed
+from rerail.feeds.streamed import STATE_LIMIT, Streamed
 from rerail.feeds.tfdata import iterators, pipelines
 from rerail.feeds.tfdata.reseeded import Reseeded
 from rerail.frameworks import variables
@@ -25,10 +24,19 @@ _END_SECONDS = 0.02
 class GlobalDataset(Streamed):
     """Every worker reads each batch and takes its share."""
 
-    def __init__(self, dataset: tf.data.Dataset, reader: Reader, *, iterated: tf.data.Dataset | None = None) -> None:
+    def __init__(
+        self,
+        dataset: tf.data.Dataset,
+        reader: Reader,
+        *,
+        iterated: tf.data.Dataset | None = None,
+        reads_all: str | None = None,
+    ) -> None:
         """`iterated` is what the iterator goes over, for a subclass that makes the batches from that."""
         super().__init__(reader)
-        self._dataset = dataset
+        self._dataset, self.reads_all = dataset, reads_all
+        # Not the pipeline's counts, nor the names of its files, which may have moved.
+        self.held = [part for part in pipelines.constants(dataset) if part.shape.rank and part.dtype != tf.string]
         cardinality = int(dataset.cardinality())
         self.size = self.length = cardinality if cardinality >= 0 else None
         self.endless = cardinality == tf.data.INFINITE_CARDINALITY
@@ -102,12 +110,6 @@ class GlobalDataset(Streamed):
         """Comes before a batch is read outside training, since that begins a cache's file, which is named by rank."""
         if self._writes_files:
             self.reader.before_writing()
-
-    def held(self) -> Nest:
-        """The pipeline's arrays, but not its counts, nor the names of its files, which may have moved."""
-        return [
-            tensor for tensor in pipelines.constants(self._dataset) if tensor.shape.rank and tensor.dtype != tf.string
-        ]
 
     def _own_rows(self, size: int) -> int | None:
         return None if size % self.reader.group.size else size // self.reader.group.size
@@ -183,7 +185,7 @@ class WorkerDataset(GlobalDataset):
         super().__init__(dataset, reader)
         self.remark = remark
         self._stand_in: Nest = None
-        self.expected: rows.Shards | None = None
+        self._expected: rows.Shards | None = None
         """The next batch's counts, if the last step's votes have brought them."""
         lengths, endless = zip(*reader.gather([self.length, self.endless]), strict=True)
         self.size = self.length = None if None in lengths else max(lengths)
@@ -198,7 +200,7 @@ class WorkerDataset(GlobalDataset):
 
     def open(self, number: int) -> None:
         super().open(number)
-        self.expected = None
+        self._expected = None
 
     def _advance(self) -> Nest:
         data = self._ahead.pop() if self._ahead else self.next_whole()
@@ -207,7 +209,7 @@ class WorkerDataset(GlobalDataset):
 
     def read(self) -> rows.Batch | None:
         data = self._advance()
-        shards, self.expected = self.expected, None
+        shards, self._expected = self._expected, None
         if shards is None:
             counts, uneven = zip(*self.reader.gather(_shard(data)), strict=True)
             shards = rows.Shards(counts, any(uneven))
@@ -219,18 +221,21 @@ class WorkerDataset(GlobalDataset):
             self._stand_in = self._zeros()
         return rows.Batch(self._stand_in, _shard(data)[0], sum(shards.rows), data, shards=shards)
 
+    def expect(self, shards: rows.Shards) -> None:
+        self._expected = shards
+
     def rows_ahead(self) -> tuple[int, bool]:
         return _shard(self._ahead[0] if self._ahead else None)
 
     def _restore(self, state: bytes) -> None:
         self._ahead.extend(iterators.restore(self._iterator, state)[:1] or [None])
 
-    def read_on(self, position: Position, count: int) -> rows.Batch | None:
+    def read_on(self, position: Position, count: int) -> Nest:
         """Unlike `read`, this makes no collective, because one rank may replay while another restores."""
         data = None
         for _ in range(count):
             data = self._advance()
-        return None if data is None else rows.Batch(data, 0, 0, data)
+        return data
 
     def _zeros(self) -> Nest:
         def zeros(leaf: Leaf) -> Leaf:

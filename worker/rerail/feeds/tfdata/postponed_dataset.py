@@ -1,6 +1,5 @@
 """A Dataset of global batches whose maps the workers share between them."""
 
-import contextlib
 import dataclasses
 import functools
 import time
@@ -29,7 +28,7 @@ class PostponedDataset(GlobalDataset):
 
     def __init__(self, dataset: tf.data.Dataset, parts: Parts, reader: Reader) -> None:
         assert parts.maps
-        super().__init__(dataset, reader, iterated=parts.raw)
+        super().__init__(dataset, reader, iterated=parts.raw, reads_all=parts.obstacle)
         self._mapper = Mapper(parts.maps, parts.raw.element_spec, dataset.options())
         self._keeps_rows_apart = parts.maps.keep_rows_apart
         self._thread = ThreadPoolExecutor(1, "rerail-maps")
@@ -169,8 +168,7 @@ class PostponedDataset(GlobalDataset):
             numbers = range(self._used, self._used + min(len(self._ahead), self.reader.group.workers))
             own = {number: self._mapping[number] for number in numbers if number in self._mapping}
             made = {number: future.result() for number, future in own.items() if future.exception() is None}
-            shares = turns.hand_round(made, self._cut, self._dataset.element_spec, self.reader)
-            self._dealt = {number: shares.get(number) for number in numbers}
+            self._dealt = turns.hand_round(numbers, made, self._cut, self._dataset.element_spec, self.reader)
         return self._dealt.pop(self._used)
 
     def replay_seconds(self, read_seconds: float) -> float:
@@ -179,13 +177,14 @@ class PostponedDataset(GlobalDataset):
         return seconds if self._postpones else read_seconds
 
     def mark(self, position: Position) -> Position:
+        """Adds the count of raw batches."""
         return position.with_raw_batches(self._used if position.index else 0) if self._postpones else position
 
     def capture(self) -> list[tf.Tensor] | None:
         """An iterator that has raised would go on after its error, so a resume then replays."""
         return None if self._error else super().capture()
 
-    def resume(self, position: Position, state: bytes | None) -> rows.Batch | None:
+    def resume(self, position: Position, state: bytes | None) -> Nest:
         """A replay reads only the raw batches, and maps none."""
         if position.journal is None:
             self._postpones, self.reads_all = False, _EARLIER_VERSION
@@ -194,24 +193,21 @@ class PostponedDataset(GlobalDataset):
         if position.raw_batches is None:
             return super().resume(position, state)
         self.open(position.number)
-        moved = False
-        if state is not None and self.replay_reason is None:
-            with contextlib.suppress(tf.errors.OpError, ValueError):  # the pipeline was edited
-                self._restore(state)
-                self._used = position.raw_batches
-                if not (moved := self._files_have_moved()):
-                    return None
+        if not self._try_to_restore(state):
+            return self.read_on(position, position.index)
+        self._used = position.raw_batches
+        if self._files_have_moved():
             self.open(position.number)
-        last = self.read_on(position, position.index)
-        return None if moved else last
+            self.read_on(position, position.index)
+        return None
 
-    def read_on(self, position: Position, count: int) -> rows.Batch | None:
+    def read_on(self, position: Position, count: int) -> Nest:
         if position.raw_batches is None:
             return super().read_on(position, count)
         last = None
         while self._used < position.raw_batches and self._read_ahead(1):
             last = self._drop_first()
-        return None if last is None else rows.Batch(None, 0, 0, identity=last)
+        return last
 
     def _files_have_moved(self) -> bool:
         """Restored raw rows may name files in a temporary folder of the session that saved them."""

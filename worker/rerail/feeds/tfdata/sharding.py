@@ -40,9 +40,9 @@ def is_by_hand(dataset: tf.data.Dataset, reader: Reader) -> bool:
 def source_for(dataset: tf.data.Dataset, reader: Reader) -> GlobalDataset:
     if not is_by_hand(dataset, reader):
         parts = postponed.split(dataset)
-        shared = PostponedDataset(dataset, parts, reader) if parts.maps else GlobalDataset(dataset, reader)
-        shared.reads_all = parts.obstacle
-        return shared
+        if parts.maps:
+            return PostponedDataset(dataset, parts, reader)
+        return GlobalDataset(dataset, reader, reads_all=parts.obstacle)
     size = reader.group.size
     remark = f"differs between the workers, so each reads all of its own, and takes 1/{size} of a batch in a step"
     return WorkerDataset(_rebatched(dataset, reader.group.rank, size), reader, remark)
