@@ -34,9 +34,10 @@ def row_keys(data: Nest) -> list[str]:
         column + 0 if isinstance(column, np.ndarray) and column.dtype.kind == "f" else column for column in columns
     ]
 
-    def encode(cell: Leaf) -> bytes:
-        numeric = isinstance(cell, (np.ndarray, np.generic)) and cell.dtype.kind not in "OSU"
-        return bytes(cell.tobytes()) if numeric else repr(np.asarray(cell, object).tolist()).encode()
+    def encode(cell: object) -> bytes:
+        if isinstance(cell, (np.ndarray, np.generic)) and cell.dtype.kind not in "OSU":
+            return cell.tobytes()
+        return repr(np.asarray(cell, object).tolist()).encode()
 
     return [
         hashlib.blake2b(b"".join(map(encode, row)), digest_size=8).hexdigest() for row in zip(*columns, strict=True)

@@ -16,7 +16,7 @@ from rerail.feeds.reader import Reader
 def indexable(data: Nest) -> Nest:
     """Converts each leaf without copying it, so that a memory-mapped file stays on disk."""
 
-    def convert(leaf: Leaf) -> Leaf:
+    def convert(leaf: Leaf) -> rows.Array:
         if isinstance(leaf, tf.SparseTensor):
             return tf.sparse.reorder(leaf)
         if isinstance(leaf, tf.RaggedTensor):
@@ -89,7 +89,7 @@ class Arrays(Indexed):
         return np.random.default_rng([self.seed, start]).permutation(indices) if self._shuffle == "batch" else indices
 
     def _gather(self, indices: np.ndarray) -> Nest:
-        def pick(leaf: Leaf) -> Nest:
+        def pick(leaf: rows.Array) -> rows.Array:
             if isinstance(leaf, tf.SparseTensor):
                 return rows.as_array(_sparse_rows(leaf, indices))
             return rows.as_array(tf.gather(leaf, indices) if isinstance(leaf, tf.RaggedTensor) else leaf[indices])

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -72,19 +73,20 @@ class Feed:
 
     def _weighted_spec(self) -> NestSpec:
         zeros = rows.each(lambda leaf: tf.zeros([size or 1 for size in leaf.shape]), self._spec)
-        weights = rows.spec_of(rows.with_class_weights(zeros, {})[2])
-        return (*self._spec[:2], weights)
+        x, y, _ = keras.utils.unpack_x_y_sample_weight(self._spec)
+        return x, y, rows.spec_of(rows.with_class_weights(zeros, {})[2])
 
     def spec(self, batch: rows.Batch | None = None) -> NestSpec:
         """The type to trace a step for. It depends on the batch alone, or a resumed run could use another trace."""
         if batch is None or self.source.regular:
             return self._spec
-        return tf.nest.map_structure(
+        widened: NestSpec = tf.nest.map_structure(
             lambda usual, own: usual and (usual.most_specific_common_supertype([own]) or own),
             self._spec,
             rows.spec_of(batch.data),
             check_types=False,
         )
+        return widened
 
     def share_spec(self, batch: rows.Batch | None = None) -> NestSpec:
         """Like `spec`, for a step that sees this rank's rows alone."""
@@ -112,7 +114,7 @@ class Feed:
 
     def _summarize(self, first: rows.Batch | None) -> None:
         class_weights = np.array(sorted((self._class_weight or {}).items()), "float32")
-        self.summary = summaries.of([self.source.held, first and first.whole, class_weights])
+        self.summary = summaries.of([self.source.held, first.whole if first else None, class_weights])
         self._summary_due = False
 
     def _weighted(self, batch: rows.Batch) -> rows.Batch:

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import keras
 
-from rerail.aliases import Nest
 from rerail.feeds.reader import seeded
 from rerail.objects import randomness
 
@@ -58,7 +57,7 @@ def options_of(dataset: keras.utils.PyDataset) -> Options:
     return Options(**(own if hasattr(type(dataset), "workers") else _given.get({})))
 
 
-def read(dataset: keras.utils.PyDataset, request: Request) -> Nest:
+def read(dataset: keras.utils.PyDataset, request: Request) -> object:
     return seeded(request.seed, lambda: dataset[request.item])
 
 
@@ -84,7 +83,7 @@ class Pool:
         self._threaded = options.parallel and not self._forks
         self._processes: ProcessPoolExecutor | None = None
         self._children: set[BaseProcess] = set()
-        self._reading: dict[Request, Future[tuple[Nest, bool]]] = {}
+        self._reading: dict[Request, Future[tuple[object, bool]]] = {}
         self.changed_a_copy = False
         """Whether a read has changed the attributes in its process, where no later read can be trusted."""
 
@@ -97,7 +96,7 @@ class Pool:
     def ahead(self) -> int:
         return max(1, self._options.max_queue_size) if self._options.parallel else 1
 
-    def read(self, wanted: list[Request], later: list[Request]) -> list[Nest]:
+    def read(self, wanted: list[Request], later: list[Request]) -> list[object]:
         """None for a batch whose read has failed. `later` will be wanted next."""
         if self._forks:
             return self._from_processes(wanted, later)
@@ -114,7 +113,7 @@ class Pool:
             )
         return [_or_none(read, self._dataset, request) for request in wanted]
 
-    def _from_processes(self, wanted: list[Request], later: list[Request]) -> list[Nest]:
+    def _from_processes(self, wanted: list[Request], later: list[Request]) -> list[object]:
         if wanted and not self._processes:
             context = multiprocessing.get_context("fork")
             self._processes = ProcessPoolExecutor(self._options.workers, context, _begin, (self._dataset, self._stamp))
@@ -147,7 +146,7 @@ class Pool:
             processes.shutdown(cancel_futures=True)
 
 
-def _or_none(function: Callable[..., Nest], *arguments: object) -> Nest:
+def _or_none(function: Callable[..., object], *arguments: object) -> object:
     try:
         return function(*arguments)
     except Exception:
@@ -168,6 +167,6 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
-def _read_forked(request: Request) -> tuple[Nest, bool]:
+def _read_forked(request: Request) -> tuple[object, bool]:
     dataset, stamp, first = _forked
     return read(dataset, request), stamp() != first

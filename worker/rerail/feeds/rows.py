@@ -4,17 +4,19 @@ import hashlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from rerail.aliases import Leaf, Nest, NestSpec
+from rerail.aliases import Input, Item, Leaf, Nest, NestOf, NestSpec
 from rerail.errors import RerailError
 from rerail.frameworks import adapters
 from rerail.split.slices import Portion
 
+Array: TypeAlias = np.ndarray | tf.Tensor | tf.RaggedTensor | tf.SparseTensor
+"""A leaf as TensorFlow takes it."""
 _SAMPLED = 4096
 
 
@@ -56,8 +58,8 @@ class Batch:
         return self.whole if self.identity is None else self.identity
 
 
-def each(function: Callable[[Leaf], object], data: Nest) -> Nest:
-    return tf.nest.map_structure(lambda leaf: None if leaf is None else function(leaf), data)
+def each(function: Callable[[Any], NestOf[Item]], data: Nest) -> NestOf[Item]:
+    return cast("NestOf[Item]", tf.nest.map_structure(lambda leaf: None if leaf is None else function(leaf), data))
 
 
 def leaves(data: Nest) -> list[Leaf]:
@@ -103,7 +105,7 @@ def require_batch(data: Nest) -> None:
             raise _no_batch(data)
 
 
-def _cut(leaf: Leaf, start: int, stop: int) -> Leaf:
+def _cut(leaf: Array, start: int, stop: int) -> Array:
     if isinstance(leaf, tf.SparseTensor):
         rest = leaf.dense_shape.numpy()[1:]
         return tf.sparse.slice(leaf, [start, *(0 * rest)], [stop - start, *rest])
@@ -153,7 +155,7 @@ def in_units(whole: Nest, portion: Portion, units: int) -> Batch:
     return Batch(data, count, total, whole, lopsided, units=units, portion=portion, all_rows=lambda: whole)
 
 
-def lists_as_arrays(data: Nest) -> Nest:
+def lists_as_arrays(data: Input) -> Input:
     """Puts an array in place of each list of numbers or of text, and of each list of such lists."""
 
     def is_values(item: object, depth: int = 0) -> bool:
@@ -171,7 +173,7 @@ def lists_as_arrays(data: Nest) -> Nest:
     return {key: lists_as_arrays(value) for key, value in data.items()} if type(data) is dict else data
 
 
-def as_array(leaf: Leaf) -> Leaf:
+def as_array(leaf: Leaf) -> Array:
     """Converts a leaf as Keras would: floats to its float type, and text to bytes."""
     if isinstance(leaf, (tf.RaggedTensor, tf.SparseTensor, tf.Tensor)):
         return tf.cast(leaf, adapters.floatx()) if leaf.dtype.is_floating else leaf
@@ -185,15 +187,15 @@ def as_array(leaf: Leaf) -> Leaf:
     return array.astype(adapters.floatx(), copy=False) if array.dtype.kind in "fO" else array
 
 
-def standard(batch: Nest) -> Nest:
+def standard(made: object) -> Nest:
     """Converts a batch that the script's code has made to arrays, and refuses a single row."""
-    batch = lists_as_arrays(batch)
+    batch = lists_as_arrays(made)
     batch = each(as_array, tuple(batch) if isinstance(batch, list) else batch)
     require_batch(batch)
     return batch
 
 
-def with_class_weights(data: Nest, class_weight: dict[int, float]) -> Nest:
+def with_class_weights(data: Nest, class_weight: dict[int, float]) -> tuple[Nest, Nest, np.ndarray]:
     x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
     if sample_weight is not None:
         raise RerailError("class_weight and sample weights cannot be combined: multiply them into one sample weight")
@@ -211,7 +213,7 @@ def with_class_weights(data: Nest, class_weight: dict[int, float]) -> Nest:
 def spec_of(data: Nest) -> NestSpec:
     """The batch's type, with any number of rows."""
 
-    def describe(leaf: Leaf) -> NestSpec:
+    def describe(leaf: Leaf) -> tf.TypeSpec:
         if isinstance(leaf, np.ndarray):
             return tf.TensorSpec(leaf.shape, leaf.dtype)
         return tf.type_spec_from_value(leaf)
@@ -220,7 +222,7 @@ def spec_of(data: Nest) -> NestSpec:
 
 
 def with_rows(spec: NestSpec, rows: int | None) -> NestSpec:
-    def resize(leaf: Leaf) -> NestSpec:
+    def resize(leaf: tf.TypeSpec) -> tf.TypeSpec:
         if leaf.shape.rank == 0:
             return leaf
         shape = [rows, *leaf.shape[1:]]

@@ -9,6 +9,8 @@ import dataclasses
 import functools
 import sys
 import time
+from collections.abc import Callable
+from typing import cast
 
 import keras
 import numpy as np
@@ -131,7 +133,7 @@ class Sequence(Indexed):
         self._reads_change_it = bool(self.replay_reason or changes.saved)
 
     def batch(self, index: int) -> Nest:
-        return self._dataset[self._request(index).item]
+        return cast(Nest, self._dataset[self._request(index).item])
 
     def _request(self, index: int) -> pools.Request:
         item = index if self._order is None else int(self._order[index])
@@ -204,7 +206,7 @@ class Sequence(Indexed):
         if not position.has_journal:
             return self._resume_without_journal(position.number, position.index)
         for kind, *facts in position.journal or ():
-            calls = []
+            calls: list[Callable[[], object]] = []
             if kind == _CALL:
                 self._most = facts[0]
             elif kind == READ:

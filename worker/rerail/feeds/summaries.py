@@ -5,7 +5,7 @@ import math
 import numpy as np
 import tensorflow as tf
 
-from rerail.aliases import Json, Leaf, Nest
+from rerail.aliases import Json, Nest
 from rerail.feeds import rows
 from rerail.objects import digests
 
@@ -32,7 +32,7 @@ def _arrays_are_alike(one: Json, other: Json) -> bool:
     )
 
 
-def _sample(leaf: Leaf) -> np.ndarray:
+def _sample(leaf: rows.Array) -> np.ndarray:
     if hasattr(leaf, "tocsr"):
         leaf = leaf.data
     array = np.asarray(leaf)

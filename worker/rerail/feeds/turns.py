@@ -94,7 +94,7 @@ def _describe(leaf: Leaf) -> Json:
     return np.asarray(leaf)
 
 
-def _build(description: Json) -> Leaf:
+def _build(description: Json) -> rows.Array:
     if not isinstance(description, list):
         return description
     return _COMPOSITES[description[0]](*map(_build, description[1:]))

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from rerail import typed
+from rerail.aliases import NestSpec
 from rerail.checkpoint.reader import match
 from rerail.feeds import turns
 from rerail.feeds.rows import Batch, Shards
@@ -49,7 +50,7 @@ class LiveStage:
     def iterator(self) -> bytes | None:
         return None if self._sent["iterator"] is None else bytes(self._sent["iterator"])
 
-    def whole_batch(self, like: object) -> Batch:
+    def whole_batch(self, like: NestSpec) -> Batch:
         return turns.decode_whole(bytes(self._sent["batch"]), like)
 
     def arrays(self) -> dict[str, np.ndarray]:

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
-from rerail.aliases import Leaf
 from rerail.errors import RerailError
 from rerail.split import inference, sizes
 from rerail.split.building import Builder
@@ -24,7 +23,7 @@ class BatchPart:
     multiple: int
     """The part's rows for each row that the slices count, or 0 if every worker is given all of it."""
 
-    def pieces(self, leaf: Leaf, first_row: int, own_rows: int, rows: int) -> list[tf.Tensor]:
+    def pieces(self, leaf: tf.Tensor, first_row: int, own_rows: int, rows: int) -> list[tf.Tensor]:
         """One slice's arguments for this part."""
         if not tf.is_tensor(leaf):
             leaf = tf.constant(leaf, self.spec.dtype)

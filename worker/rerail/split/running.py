@@ -133,7 +133,8 @@ class SplitStep:
     def _packed(self, results: list[tf.Tensor]) -> Nest:
         structure, found = self.plan.function.structured_outputs, iter(results)
         leaves = [None if leaf is None else next(found) for leaf in tf.nest.flatten(structure, expand_composites=True)]
-        return tf.nest.pack_sequence_as(structure, leaves, expand_composites=True)
+        packed: Nest = tf.nest.pack_sequence_as(structure, leaves, expand_composites=True)
+        return packed
 
 
 @functools.lru_cache(1024)

@@ -74,7 +74,7 @@ def _leaves_like(leaves: list[Leaf], pieces: list[np.ndarray]) -> list[Leaf]:
     return list(tf.nest.pack_sequence_as(rows.spec_of(leaves), tensors, expand_composites=True))
 
 
-def _joined(parts: tuple[Leaf, ...]) -> Leaf:
+def _joined(parts: tuple[Leaf, ...]) -> rows.Array:
     if isinstance(parts[0], tf.SparseTensor):
         return tf.sparse.concat(0, list(parts))
     return tf.concat(parts, 0) if parts[0].shape.rank else parts[0]

@@ -125,7 +125,8 @@ class _Replica(tf.distribute.ReplicaContext):  # type: ignore[misc]
 
         summed = tf.nest.flatten(tf.custom_gradient(total)(*map(tf.convert_to_tensor, tf.nest.flatten(value))))
         is_mean = str(getattr(reduce_op, "value", reduce_op)).upper() == "MEAN"
-        return tf.nest.pack_sequence_as(value, [part / self._workers if is_mean else part for part in summed])
+        reduced: Nest = tf.nest.pack_sequence_as(value, [part / self._workers if is_mean else part for part in summed])
+        return reduced
 
 
 def _times(value: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:

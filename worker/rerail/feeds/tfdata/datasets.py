@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import threading
+from typing import cast
 
 import numpy as np
 import tensorflow as tf
@@ -98,13 +99,12 @@ class GlobalDataset(Streamed):
             ) from None
 
     def spec(self) -> NestSpec:
-        spec = self._dataset.element_spec
-        if not self.regular:
-            self.prepare_trial()
-            self.open(0)
-            first = self.next_whole()
-            return None if first is None else rows.spec_of(first)
-        return spec
+        if self.regular:
+            return cast(NestSpec, self._dataset.element_spec)
+        self.prepare_trial()
+        self.open(0)
+        first = self.next_whole()
+        return None if first is None else rows.spec_of(first)
 
     def prepare_trial(self) -> None:
         """Comes before a batch is read outside training, since that begins a cache's file, which is named by rank."""
@@ -238,7 +238,7 @@ class WorkerDataset(GlobalDataset):
         return data
 
     def _zeros(self) -> Nest:
-        def zeros(leaf: Leaf) -> Leaf:
+        def zeros(leaf: Leaf) -> rows.Array:
             dense = tf.zeros([1 if size is None else size for size in leaf.shape], leaf.dtype)
             if isinstance(leaf, tf.RaggedTensorSpec):
                 return tf.RaggedTensor.from_tensor(dense, ragged_rank=leaf.ragged_rank)
@@ -251,6 +251,6 @@ def _shard(data: Nest) -> tuple[int, bool]:
     return (0, False) if data is None else (rows.leading(data), len(set(rows.sizes(data))) > 1)
 
 
-def _fixed_row_shape(spec: NestSpec) -> bool:
+def _fixed_row_shape(spec: tf.TypeSpec) -> bool:
     shape = getattr(spec, "shape", None)
     return bool(shape is not None and shape.rank and shape[1:].is_fully_defined())

@@ -43,7 +43,8 @@ class Mapper:
         with tf.device("CPU:0"):
             components = [tf.constant(seed + first_row * _ROW_STRIDE, tf.int64), *tf.nest.flatten(raw)]
             tf.raw_ops.QueueEnqueueV2(handle=self._queue.queue_ref, components=components)
-        result, self._iterator = next(iterator), iterator
+        result: Nest = next(iterator)
+        self._iterator = iterator
         return result
 
     def close(self) -> None:

@@ -6,7 +6,7 @@ Keras 3 reads the whole table first, which TensorFlow does by copying it once it
 import tensorflow as tf
 from keras.src import backend, ops
 
-from rerail.aliases import Nest
+from rerail.aliases import Leaf
 from rerail.frameworks.replacement import Replacement
 
 _LARGE = 1 << 20
@@ -15,7 +15,7 @@ _LARGE = 1 << 20
 def replacement() -> Replacement:
     take = ops.take
 
-    def take_rows(x: Nest, indices: Nest, axis: int | None = None) -> tf.Tensor:
+    def take_rows(x: Leaf, indices: Leaf, axis: int | None = None) -> tf.Tensor:
         table = x.value if isinstance(x, backend.Variable) else None  # a tensor, where it casts itself
         large = isinstance(table, tf.Variable) and table.shape.num_elements() >= _LARGE
         if not (large and axis == 0 and isinstance(indices, tf.Tensor)):
