@@ -11,6 +11,8 @@ from rerail.checks.samples import Column, Sample
 from rerail.frameworks import adapters
 
 _UNSCALED = 100
+_KNOWN_LOSSES = "sparse", "binary", "categorical", "mean", "huber", "logcosh"
+"""How the names of the losses begin whose needs are known."""
 
 
 def _uses_labels(model: Model) -> bool:
@@ -97,11 +99,7 @@ def _against_loss(
     what: str, labels: Column, output: tuple[int | None, ...], kind: str, loss: object
 ) -> Iterator[Finding]:
     sparse = kind.startswith("sparse")
-    if not (
-        sparse
-        or kind.startswith(("binary", "categorical", "mean", "huber", "logcosh"))
-        or kind in ("mse", "mae", "bce")
-    ):
+    if not (kind.startswith(_KNOWN_LOSSES) or kind in ("mse", "mae", "bce")):
         return
     if labels.dtype.kind == "O" or (sparse and not labels.whole):
         given = "text" if labels.dtype.kind == "O" else "fractions"

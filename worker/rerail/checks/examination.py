@@ -14,7 +14,7 @@ from rerail.checks import contents, overlaps, row_order, samples
 from rerail.checks.findings import FATAL, Finding
 from rerail.checks.samples import Sample
 from rerail.errors import RerailError
-from rerail.feeds import inputs, rows
+from rerail.feeds import guard, inputs, rows
 from rerail.feeds.reader import FixedSeating, Reader
 from rerail.feeds.tfdata import sharding
 from rerail.loop.run import Run
@@ -46,24 +46,22 @@ class Examination:
         reader = dataclasses.replace(reader, gather=self._group.gather)
         return isinstance(data, tf.data.Dataset) and sharding.is_by_hand(data, reader)
 
-    def _sample(
-        self, name: str, data: Input, steps: str, *, shuffle: bool | str = False, label: str | None = None
-    ) -> Sample:
+    def _read(self, name: str, data: Input, steps: int | None, *, shuffle: bool | str = False) -> Sample:
         """A sample of the data, as one worker alone would read it."""
-        count, size = self._arguments.get(steps), self._arguments.get("batch_size")
-        reader = self._reader(name, 0, 1)
-        source = inputs.source_for(data, reader, batch_size=size, steps=count, shuffle=shuffle)
+        size = self._arguments.get("batch_size")
+        source = inputs.source_for(data, self._reader(name, 0, 1), batch_size=size, steps=steps, shuffle=shuffle)
         with contextlib.closing(source):
-            sample = samples.take(label or name, source, count)
-        if not label:
-            if source.endless and not count:
-                self.findings.append(
-                    Finding("endless", f"the {name} never ends", f"pass {steps}, or remove the repeat()")
-                )
-            if sample.first is None:
-                raise RerailError(f"the {name} is empty: check its files, its filters, and any `drop_remainder=True`")
-            if not (sample.complete or source.endless):
-                self.notes.append(f"only the first {len(sample.keys)} rows of the {name} were read")
+            return samples.take(name, source, steps)
+
+    def _sample(self, name: str, data: Input, steps: str, *, shuffle: bool | str = False) -> Sample:
+        """Also reports what the reading itself shows. `steps` names the argument that limits an epoch."""
+        sample = self._read(name, data, count := self._arguments.get(steps), shuffle=shuffle)
+        if sample.endless and not count:
+            self.findings.append(Finding("endless", f"the {name} never ends", f"pass {steps}, or remove the repeat()"))
+        if sample.first is None:
+            raise guard.empty(name)
+        if not (sample.complete or sample.endless):
+            self.notes.append(f"only the first {len(sample.keys)} rows of the {name} were read")
         return sample
 
     def run(self, model: Model, data: Input, held_out: Input) -> None:
@@ -112,7 +110,7 @@ class Examination:
 
     def _shards(self, function: Input, whole: Sample) -> Iterator[Finding]:
         context = tf.distribute.InputContext(self._group.workers, self._group.rank, self._group.workers)
-        own = self._sample("training data", dataset := function(context), "steps_per_epoch", label="shard")
+        own = self._read(whole.name, dataset := function(context), self._arguments.get("steps_per_epoch"))
         keys, complete = zip(*self._group.gather([own.keys, own.complete]), strict=True)
         yield from row_order.zips(whole.name, dataset)
         yield from overlaps.overlap(own, list(keys))

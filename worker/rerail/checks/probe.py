@@ -66,12 +66,8 @@ class _Probe:
         arguments = _bound(batches, positional, named)
         if self._mode == "examine":
             data = arguments["data"]
-            self._examine(
-                arguments,
-                None,
-                inputs.pack(data, None, None) if inputs.makes_batches(data) else arrays.indexable(data),
-                None,
-            )
+            packed = inputs.pack(data, None, None) if inputs.makes_batches(data) else arrays.indexable(data)
+            self._examine(arguments, None, packed, None)
         for batch in batches(**(arguments | _SHORT)):
             yield batch
             self._step()

@@ -3,7 +3,6 @@
 import hashlib
 import time
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +16,7 @@ from rerail.feeds.source import Source
 
 _SECONDS = 8.0
 _ROWS = 500_000
+_ENDLESS_BATCHES = 20
 
 
 def dense(leaf: Leaf) -> np.ndarray:
@@ -74,6 +74,7 @@ class Sample:
     """What was read of one input."""
 
     name: str
+    endless: bool
     first: Nest = None
     """The first batch."""
     complete: bool = False
@@ -114,23 +115,14 @@ def by_path(name: str, data: Nest) -> dict[str, Leaf]:
     return {name + "".join(f"[{key!r}]" for key in path): leaf for path, leaf in pairs if leaf is not None}
 
 
-def _batches(source: Source) -> Iterator[Nest]:
-    source.open(0)
-    while batch := source.read():
-        yield batch.data
-
-
 def take(name: str, source: Source, steps: int | None) -> Sample:
     """Samples one epoch, or as much of it as some seconds allow."""
-    sample, deadline = Sample(name), time.monotonic() + _SECONDS
-    limit = steps if source.length is None else None
-    for count, batch in enumerate(_batches(source), 1):
-        sample.add(batch)
-        if (
-            count == (limit or (20 if source.endless else None))
-            or len(sample.keys) > _ROWS
-            or time.monotonic() > deadline
-        ):
+    sample, deadline = Sample(name, source.endless), time.monotonic() + _SECONDS
+    limit = (steps if source.length is None else None) or (_ENDLESS_BATCHES if source.endless else None)
+    source.open(0)
+    for count, batch in enumerate(iter(source.read, None), 1):
+        sample.add(batch.data)
+        if count == limit or len(sample.keys) > _ROWS or time.monotonic() > deadline:
             return sample
     sample.complete = True
     return sample

@@ -9,7 +9,7 @@ import tensorflow as tf
 from rerail.aliases import Json, NestSpec
 from rerail.errors import RerailError
 from rerail.feeds import rows, summaries
-from rerail.feeds.guard import Announce, Guard
+from rerail.feeds.guard import Announce, Guard, empty
 from rerail.feeds.passes import Passes
 from rerail.feeds.position import Position
 from rerail.feeds.sequences import Sequence
@@ -48,7 +48,7 @@ class Feed:
         self._example: rows.Batch | None = None
         self._spec = source.spec()
         if self._spec is None:
-            raise self._empty()
+            raise empty(self.name)
         if class_weight is not None:
             self._spec = self._weighted_spec()
         if self._shards and self._shards.remark:
@@ -67,9 +67,6 @@ class Feed:
     @property
     def replay_seconds(self) -> float:
         return self._passes.replay_seconds
-
-    def _empty(self) -> RerailError:
-        return RerailError(f"the {self.name} is empty: check its files, its filters, and any `drop_remainder=True`")
 
     def _weighted_spec(self) -> NestSpec:
         zeros = rows.each(lambda leaf: tf.zeros([size or 1 for size in leaf.shape]), self._spec)
@@ -98,7 +95,7 @@ class Feed:
             raise RerailError("a callback has made the step eager, which cannot be restored: make two calls of fit")
         self._example = self._example or self.source.example()
         if self._example is None:
-            raise self._empty()
+            raise empty(self.name)
         return self._weighted(self._example)
 
     def summarize(self) -> None:
@@ -182,7 +179,7 @@ class Feed:
             self.announce("SlowInput", f"the {self.name} {self._hooks.remarks.pop(0)}", warning=False)
         if batch is None:
             if passes.index == 0:
-                raise self._empty()
+                raise empty(self.name)
             passes.end_pass()
             if self.batch == 0 and self.source.rewinds:
                 return self._next()  # the last epoch took exactly what there was

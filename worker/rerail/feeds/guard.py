@@ -63,6 +63,10 @@ class Guard:
             )
 
 
+def empty(name: str) -> RerailError:
+    return RerailError(f"the {name} is empty: check its files, its filters, and any `drop_remainder=True`")
+
+
 def _is_of(fingerprint: str, batch: rows.Batch) -> bool:
     """A stored fingerprint was taken of all of the batch, or of the sample that came with this rank's share."""
     return fingerprint in (rows.fingerprint(batch.whole), rows.fingerprint(rows.sample(batch.whole)))
