@@ -104,7 +104,7 @@ def test_parts_larger_than_any_buffer_are_dealt_and_rank_zeros_bits_are_broadcas
     with groups_of(3) as groups:
         dealt = on_each(groups, lambda it: it.deal([part(it.rank, rank) for rank in range(3)]))
         assert dealt == [[part(sender, rank) for sender in range(3)] for rank in range(3)]
-        assert on_each(groups, lambda it: it.broadcast(np.array(it.rank + 7)).tolist()) == [7] * 3
+        assert on_each(groups, lambda it: it.from_rank_zero(np.array(it.rank + 7)).tolist()) == [7] * 3
 
 
 def test_every_rank_learns_of_a_loss_even_if_it_waits_for_a_survivor():

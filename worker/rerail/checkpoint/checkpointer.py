@@ -13,13 +13,13 @@ import tensorflow as tf
 from rerail.checkpoint import heap, writer
 from rerail.checkpoint.pace import Pace
 from rerail.checkpoint.policy import Decision, Policy
+from rerail.checkpoint.recorder import Recorder
 from rerail.checkpoint.writer import WRITE_ERRORS, Receipt
 from rerail.exchange.ballot import Ballot, Tally
 from rerail.exchange.group import Group
 from rerail.messages import Committed
 from rerail.protocol import Commit
 from rerail.rundir import outages
-from rerail.rundir.directory import RunDirectory
 from rerail.rundir.records import Manifest
 from rerail.session.identity import Session
 from rerail.state.snapshot import Snapshot
@@ -32,15 +32,13 @@ class SaveFailedError(OSError):
 class Checkpointer:
     """Sees each of a stage's checkpoints through, one at a time, and tells its `Policy` what has happened."""
 
-    def __init__(
-        self, directory: RunDirectory, session: Session, group: Group, step: int, record_session: Callable[[], None]
-    ) -> None:
-        """`step` is where the stage stands, which needs no checkpoint. Rank 0 calls `record_session` if healed."""
-        self._record_session, self._recorded = record_session, session.id if not group.alone else ""
+    def __init__(self, recorder: Recorder, session: Session, group: Group) -> None:
+        """The step at which the stage stands needs no checkpoint."""
+        self._recorder, self._recorded = recorder, session.id if not group.alone else ""
         self._recording: Future[None] | None = None
-        self._directory, self._session, self._group = directory, session, group
+        self._directory, self._session, self._group = recorder.directory, session, group
         self._pace = Pace(session.settings.every, time.monotonic())
-        self._policy = Policy(self._pace.steps, step)
+        self._policy = Policy(self._pace.steps, session.cursor.step)
         self._thread = ThreadPoolExecutor(
             1, "rerail-checkpoint", outages.wait_only_while, (lambda: self._policy.urgent,)
         )
@@ -94,13 +92,13 @@ class Checkpointer:
     def _try_to_record(self) -> None:
         """`_wait_for_record` tries again, and waits for the end of an outage."""
         with contextlib.suppress(OSError):
-            self._record_session()
+            self._recorder.record_healing()
 
     def _wait_for_record(self) -> None:
         if self._recording:
             self._recording.result()
             self._recording = None
-            self._record_session()
+            self._recorder.record_healing()
         self._group.barrier()
 
     def has_one_in_flight(self, before: int) -> bool:

@@ -4,21 +4,13 @@ Rank 0 proposes the newest, each rank verifies a part, and all fall back to an o
 """
 
 import contextlib
-import sys
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
 
-import tensorflow as tf
-
-from rerail.checkpoint import plan
+from rerail.checkpoint.recorder import Recorder
 from rerail.checkpoint.stored import StoredCheckpoint
 from rerail.errors import DamagedError, MissingError, RerailError
 from rerail.exchange.group import Group
-from rerail.frameworks import adapters
-from rerail.protocol import session_number
-from rerail.rundir import origins
-from rerail.rundir.directory import POINTER, RunDirectory
+from rerail.rundir.directory import RunDirectory
 from rerail.rundir.names import CheckpointName
 from rerail.rundir.records import SessionRecord
 from rerail.session.identity import Session
@@ -44,11 +36,12 @@ class _Verdict(Typed):
     """The manifest that rank 0 has just read is not there."""
 
 
-def join(session: Session, directory: RunDirectory, group: Group, code: str) -> Joined:
-    """Rank 0 also writes the session's record, with `code` as the script's hash."""
+def join(session: Session, recorder: Recorder, group: Group) -> Joined:
+    """Rank 0 also writes the session's record."""
+    directory = recorder.directory
     verifier = _Verifier(session, directory, group)
     if group.rank == 0:
-        record = _lead(session, directory, verifier.propose, code)
+        record = recorder.record(verifier.propose)
         word = group.from_rank_zero({"joined": session.id, "recovers": _recovers(directory, record)})
     else:
         while "verify" in (word := group.from_rank_zero(None)):
@@ -69,52 +62,6 @@ def _recovers(directory: RunDirectory, now: SessionRecord) -> bool:
         before = directory.session(now.ancestors[0].session)
         return bool(now.job) and (before.job, before.code, before.args) == (now.job, now.code, now.args)
     return False
-
-
-def record_healing(session: Session, directory: RunDirectory, code: str) -> None:
-    """On rank 0. The session descends from the newest checkpoint, which only a later restart will read and verify."""
-    _lead(session, directory, directory.manifest, code)
-
-
-def _lead(
-    session: Session, directory: RunDirectory, verify: Callable[[CheckpointName], object], code: str
-) -> SessionRecord:
-    number = session_number(session.id)
-    acknowledged = CheckpointName.parse(session.assignment.acknowledged if session.assignment else None)
-    origin = origins.choose(directory, number=number, acknowledged=acknowledged, verify=verify)
-    head = origin.head
-    record = SessionRecord(
-        session=session.id,
-        run_id=head.run_id if head else session.run_id,
-        created=time.time(),
-        root=head.root if head else number,
-        ancestors=origin.ancestors,
-        workers=session.workers,
-        slices=session.slices,
-        job=session.assignment.run_id if session.assignment else None,
-        seed=session.seeding.seed,
-        own_seed=session.seeding.own_seed,
-        threads=tf.config.threading.get_intra_op_parallelism_threads() or None,
-        args=tuple(sys.argv[1:]),
-        code=code,
-        versions={"tensorflow": tf.__version__, **{adapter.name: adapter.version for adapter in adapters.loaded()}},
-        take_over=session.takes_over,
-    )
-    directory.write_session(record)
-
-    if session.assignment and session.seeding.drawn and not session.assignment.survivors:
-        option = "spec.seed" if session.settings.job else "--seed"
-        message = f"this run has drawn the seed {record.seed}: give that as {option} to repeat it"
-        session.announce("SeedDrawn", message, warning=False)
-    step = origin.checkpoint.step if origin.checkpoint else 0
-    for damage in origin.damage:
-        session.announce("CheckpointDamaged", f"{damage}: falling back to step {step}")
-    for edit in plan.session_edits(head, record) if head and origin.checkpoint else []:
-        session.announce_or_give_up("Edited", edit)
-    if not head and not directory.owns_pointer():
-        message = f"{directory}/{POINTER} is not rerail's and stays, so tf.train.latest_checkpoint will miss this run"
-        session.announce("NameTaken", message)
-    return record
 
 
 class _Verifier:

@@ -261,11 +261,6 @@ class Group:
         parts = np.split(flat, np.cumsum([1, *(array.size for array in arrays)]))[1:-1]
         return [part.reshape(array.shape) for part, array in zip(parts, arrays, strict=True)]
 
-    def broadcast(self, array: np.ndarray) -> np.ndarray:
-        """The first member's array, bit for bit."""
-        first: np.ndarray = parcels.unpack(self.gather_packed(None if self.seat else array)[0])
-        return first
-
     def tally(self, ballot: Ballot) -> Tally:
         """Counts ballots after a step that has no exchange for them to travel in."""
         return Tally.of(self.total([ballot.vector(self.seat, self.workers)])[0])

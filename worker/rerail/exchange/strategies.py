@@ -47,7 +47,7 @@ class Launcher(Sums):
 
     def from_rank_zero(self, own: tf.Tensor) -> tf.Tensor:
         """A healing's newcomer keeps its own value for now, and later takes the stage's variables from a survivor."""
-        (shared,) = self._call(lambda array: [self._group.broadcast(array)], [own])
+        (shared,) = self._call(lambda array: [self._group.from_rank_zero(array)], [own])
         shared.set_shape(own.shape)
         return shared
 

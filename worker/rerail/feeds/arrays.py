@@ -16,7 +16,7 @@ from rerail.feeds.reader import Reader
 def indexable(data: Nest) -> Nest:
     """Converts each leaf without copying it, so that a memory-mapped file stays on disk."""
 
-    def convert(leaf: Leaf) -> Leaf:
+    def convert(leaf: Leaf) -> rows.Array:
         if isinstance(leaf, tf.SparseTensor):
             return tf.sparse.reorder(leaf)
         if isinstance(leaf, tf.RaggedTensor):
@@ -51,7 +51,7 @@ class Arrays(Indexed):
 
     def __init__(self, data: Nest, reader: Reader, *, batch_size: int, shuffle: bool | str) -> None:
         super().__init__(reader)
-        self._data, self._batch_size, self._shuffle = data, batch_size, shuffle
+        self.held, self._batch_size, self._shuffle = data, batch_size, shuffle
         self._rows = self.size = rows.count(data)
         self.length = math.ceil(self._rows / batch_size)
         self.regular = not any(isinstance(leaf, tf.RaggedTensor) for leaf in rows.leaves(data))
@@ -64,9 +64,6 @@ class Arrays(Indexed):
             return None
         spec = rows.spec_of(self._gather(np.arange(1)))
         return spec if self._rows % self._batch_size else rows.with_rows(spec, self._batch_size)
-
-    def held(self) -> Nest:
-        return self._data
 
     def open(self, number: int) -> None:
         super().open(number)
@@ -92,12 +89,12 @@ class Arrays(Indexed):
         return np.random.default_rng([self.seed, start]).permutation(indices) if self._shuffle == "batch" else indices
 
     def _gather(self, indices: np.ndarray) -> Nest:
-        def pick(leaf: Leaf) -> Nest:
+        def pick(leaf: rows.Array) -> rows.Array:
             if isinstance(leaf, tf.SparseTensor):
                 return rows.as_array(_sparse_rows(leaf, indices))
             return rows.as_array(tf.gather(leaf, indices) if isinstance(leaf, tf.RaggedTensor) else leaf[indices])
 
-        return rows.each(pick, self._data)
+        return rows.each(pick, self.held)
 
 
 def _sparse_rows(tensor: tf.SparseTensor, indices: np.ndarray) -> tf.SparseTensor:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from rerail.checkpoint.plan import ResumePlan, StageCall, plan_resume
-from rerail.checkpoint.reader import SavedStage
+from rerail.checkpoint.reader import SavedStage, SavedState
 from rerail.errors import DamagedError, RerailError
 from rerail.feeds.feed import Feed
 from rerail.feeds.position import Position
@@ -25,7 +25,7 @@ class Resume:
     run: Run
     state: State
     feed: Feed
-    saved: SavedStage | LiveStage | None
+    saved: SavedState | None
     plan: ResumePlan
     epochs: range
     arguments: Arguments

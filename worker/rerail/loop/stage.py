@@ -11,7 +11,6 @@ from rerail.checkpoint.reader import SavedStage
 from rerail.errors import RerailError
 from rerail.feeds.position import Position
 from rerail.feeds.rows import Batch
-from rerail.feeds.source import STATE_LIMIT
 from rerail.loop.comparison import Comparison
 from rerail.loop.progress import ProgressReporter, StepTime
 from rerail.loop.resume import Resume
@@ -40,10 +39,8 @@ class Stage:
         """The last whole epoch's."""
         self._said_slow_replay = False
         self.checkpointer = self.handover = None
-        if (directory := run.past.directory) and resume.plan.action in ("start", "resume"):
-            self.checkpointer = Checkpointer(
-                directory, self._session, run.group, self.cursor.step, run.past.record_session
-            )
+        if run.past.recorder and resume.plan.action in ("start", "resume"):
+            self.checkpointer = Checkpointer(run.past.recorder, self._session, run.group)
         if run.group.healer and self.state.callbacks and self.checkpointer and run.open_calls == 1:
             self.handover = Handover(run.session, run.group, run.course, self.state, self.feed)
         self._joined_batch: Batch | None = None
@@ -141,9 +138,7 @@ class Stage:
 
     def input_state(self) -> InputState:
         assert self.checkpointer
-        source, size = self.feed.source, self.checkpointer.iterator_bytes
-        if size > STATE_LIMIT and not source.replay_reason:
-            source.replay_reason = f"its state takes {size >> 20} MB"
+        if self.feed.limit_state(self.checkpointer.iterator_bytes):
             self._announce_replay()
         self._warn_of_slow_replay()
         with self.checkpointer.timing_stall():

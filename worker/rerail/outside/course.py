@@ -50,7 +50,7 @@ class Course:
         record.load(self._horizon)
         files = Files(record, disks, folders.scratch() / "sinks", self._is_first)
         files.is_guest = session.is_understudy or (session.is_newcomer and session.rank > 0)
-        self.dealings = dealings = Dealings(files, self._relay, self._scope, self._give_up)
+        self.dealings = dealings = Dealings(files, self._relay, self._scope, session.give_up)
         folders.pushing = functools.partial(self._pushing, files)
         folders.is_copy = lambda: dealings.is_led and not self._is_first()
         if not (latest or session.is_newcomer or session.is_understudy):
@@ -76,9 +76,6 @@ class Course:
 
     def end_for_loss(self, lost: PeerLost) -> NoReturn:
         self._session.line.end(Exit(kind="peer", message=str(lost)))
-
-    def _give_up(self, reason: str) -> NoReturn:
-        self._session.line.end(Exit(kind="unhealed", message=reason))
 
     @contextlib.contextmanager
     def _pushing(self, files: Files) -> Iterator[None]:

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from rerail.checkpoint.reader import SavedStage
+from rerail.checkpoint.reader import SavedStage, SavedState
 from rerail.checkpoint.stored import StoredCheckpoint
 from rerail.errors import DamagedError
 from rerail.exchange.healer import Healer
@@ -62,7 +62,7 @@ class Arrival:
             orders.wait_for_assignment_up_to(_LOOK_SECONDS)
             self.look()
 
-    def stage(self, stage: int) -> SavedStage | LiveStage | None:
+    def stage(self, stage: int) -> SavedState | None:
         """A survivor's state if the others are in this stage, or else its checkpoint."""
         session = self._session
         if not (self.live or self.is_behind(stage)):

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 from rerail.checkpoint import join
-from rerail.checkpoint.reader import SavedStage
+from rerail.checkpoint.reader import SavedStage, SavedState
+from rerail.checkpoint.recorder import Recorder
 from rerail.checkpoint.stored import StoredCheckpoint
 from rerail.exchange.group import Group
 from rerail.outside.course import Course
 from rerail.protocol import session_number
 from rerail.recovery.arrival import Arrival
-from rerail.recovery.live_stage import LiveStage
 from rerail.rundir.directory import RunDirectory
 from rerail.rundir.records import Call, Manifest
 from rerail.session.code_hash import code_hash
@@ -23,7 +23,7 @@ class Past:
 
     def __init__(self, session: Session, group: Group, course: Course) -> None:
         self._session, self._group, self._course = session, group, course
-        self.directory: RunDirectory | None = None
+        self.recorder: Recorder | None = None
         """Set once the ranks have joined."""
         self.recovers = False
         """Whether only a fault lies between the checkpoint and this session, and no edit or new start."""
@@ -31,7 +31,10 @@ class Past:
         """A newcomer's, until it has taken its place."""
         self._agreed: dict[int, StoredCheckpoint] = {}
         self._code: str | None = None
-        self._recorded = ""
+
+    @property
+    def directory(self) -> RunDirectory | None:
+        return self.recorder.directory if self.recorder else None
 
     def note_code(self) -> None:
         """At the script's first call, so that the same modules count in every session."""
@@ -45,28 +48,22 @@ class Past:
             session.wait_until_begun()
         if self.directory or not session.settings.directory:
             return
-        self.directory = RunDirectory.at(session.settings.directory)
+        directory = RunDirectory.at(session.settings.directory)
+        self.recorder = Recorder(session, directory, self._code or "")
         if group.healer and group.alone:
-            head, _ = self.directory.head(before=session_number(session.id))
+            head, _ = directory.head(before=session_number(session.id))
             if head and head.code != self._code:
                 session.give_up("the script has been edited, or imports other files on this rank than on rank 0")
-            self.arrival, self.recovers = Arrival(session, self.directory, group.healer, self._course), True
+            self.arrival, self.recovers = Arrival(session, directory, group.healer, self._course), True
             return
         self._course.reload()
-        joined = join.join(session, self.directory, group, self._code or "")
+        joined = join.join(session, self.recorder, group)
         self._agreed = {stored.manifest.stage: stored for stored in joined.stages}
-        session.run_id, self.recovers, self._recorded = joined.run_id, joined.recovers, session.id
+        session.run_id, self.recovers = joined.run_id, joined.recovers
         step = joined.stages[-1].name.step if joined.stages else 0
         if joined.stages and not session.assignment:
-            session.announce("Resumed", f"resuming {self.directory} from step {step}", warning=False)
+            session.announce("Resumed", f"resuming {directory} from step {step}", warning=False)
         session.line.report(resumed_step=step, step=step)
-
-    def record_session(self) -> None:
-        """On rank 0, before the first checkpoint of a session that a healing has begun."""
-        assert self.directory
-        if (session := self._session.id) != self._recorded:
-            join.record_healing(self._session, self.directory, self._code or "")
-            self._recorded = session
 
     def note_arrived(self) -> None:
         self.arrival = None
@@ -103,7 +100,7 @@ class Past:
         """Holds a newcomer until it is to be taken in, and meanwhile gives each new checkpoint of the stage."""
         return self.arrival.wait(stage) if self.arrival else iter(())
 
-    def saved(self, stage: int) -> SavedStage | LiveStage | None:
+    def saved(self, stage: int) -> SavedState | None:
         """What the stage goes on from, if it is not new."""
         if self.arrival:
             return self.arrival.stage(stage)

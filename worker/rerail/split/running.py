@@ -112,7 +112,8 @@ class Computation:
         plan, own = self._step.plan, self._values[min(self._values)]
         structure, found = plan.function.structured_outputs, (own[tensor] for tensor in plan.results)
         leaves = [None if leaf is None else next(found) for leaf in tf.nest.flatten(structure, expand_composites=True)]
-        return tf.nest.pack_sequence_as(structure, leaves, expand_composites=True)
+        packed: Nest = tf.nest.pack_sequence_as(structure, leaves, expand_composites=True)
+        return packed
 
 
 class _Function:

@@ -56,7 +56,7 @@ class VariableSet:
 
     def of_rank_zero(self, entry: Entry) -> np.ndarray:
         """Every rank must ask."""
-        return self._group.broadcast(*tensors.arrays([entry.variable]))
+        return np.asarray(self._group.from_rank_zero(*tensors.arrays([entry.variable])))
 
     def differing(self, *roles: Role) -> list[tuple[Entry, list[int]]]:
         """Those that are not the same on all ranks, each with the ranks' checksums. Every rank must ask."""

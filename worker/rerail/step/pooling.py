@@ -6,7 +6,6 @@ import numpy as np
 import tensorflow as tf
 
 from rerail.aliases import AnyVariable
-from rerail.exchange import parcels
 from rerail.exchange.ballot import Ballot, Tally
 from rerail.exchange.group import Group
 from rerail.feeds.rows import Batch
@@ -61,8 +60,7 @@ class Pooling:
             pooled, (value.astype(own.dtype.as_numpy_dtype) for value, own in zip(values, pooled, strict=True))
         )
         if self._firsts:
-            first, *_ = group.gather_packed(None if group.rank else tensors.arrays(self._firsts))
-            tensors.assign(self._firsts, parcels.unpack(first))
+            tensors.assign(self._firsts, group.from_rank_zero(tensors.arrays(self._firsts)))
         named = self._own.logs(logs.astype("float32"))
         results = {
             name: result.numpy() if result.shape.rank else float(result) for name, result in self._results().items()

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import threading
+from typing import cast
 
 import numpy as np
 import tensorflow as tf
@@ -12,8 +13,7 @@ from rerail.errors import RerailError
 from rerail.feeds import rows
 from rerail.feeds.position import Position
 from rerail.feeds.reader import Reader
-from rerail.feeds.source import STATE_LIMIT
-from rerail.feeds.streamed import Streamed
+from rerail.feeds.streamed import STATE_LIMIT, Streamed
 from rerail.feeds.tfdata import iterators, pipelines
 from rerail.feeds.tfdata.reseeded import Reseeded
 from rerail.frameworks import variables
@@ -25,10 +25,19 @@ _END_SECONDS = 0.02
 class GlobalDataset(Streamed):
     """Every worker reads each batch and takes its share."""
 
-    def __init__(self, dataset: tf.data.Dataset, reader: Reader, *, iterated: tf.data.Dataset | None = None) -> None:
+    def __init__(
+        self,
+        dataset: tf.data.Dataset,
+        reader: Reader,
+        *,
+        iterated: tf.data.Dataset | None = None,
+        reads_all: str | None = None,
+    ) -> None:
         """`iterated` is what the iterator goes over, for a subclass that makes the batches from that."""
         super().__init__(reader)
-        self._dataset = dataset
+        self._dataset, self.reads_all = dataset, reads_all
+        # Not the pipeline's counts, nor the names of its files, which may have moved.
+        self.held = [part for part in pipelines.constants(dataset) if part.shape.rank and part.dtype != tf.string]
         cardinality = int(dataset.cardinality())
         self.size = self.length = cardinality if cardinality >= 0 else None
         self.endless = cardinality == tf.data.INFINITE_CARDINALITY
@@ -90,24 +99,17 @@ class GlobalDataset(Streamed):
             ) from None
 
     def spec(self) -> NestSpec:
-        spec = self._dataset.element_spec
-        if not self.regular:
-            self.prepare_trial()
-            self.open(0)
-            first = self.next_whole()
-            return None if first is None else rows.spec_of(first)
-        return spec
+        if self.regular:
+            return cast(NestSpec, self._dataset.element_spec)
+        self.prepare_trial()
+        self.open(0)
+        first = self.next_whole()
+        return None if first is None else rows.spec_of(first)
 
     def prepare_trial(self) -> None:
         """Comes before a batch is read outside training, since that begins a cache's file, which is named by rank."""
         if self._writes_files:
             self.reader.before_writing()
-
-    def held(self) -> Nest:
-        """The pipeline's arrays, but not its counts, nor the names of its files, which may have moved."""
-        return [
-            tensor for tensor in pipelines.constants(self._dataset) if tensor.shape.rank and tensor.dtype != tf.string
-        ]
 
     def _own_rows(self, size: int) -> int | None:
         return None if size % self.reader.group.size else size // self.reader.group.size
@@ -183,7 +185,7 @@ class WorkerDataset(GlobalDataset):
         super().__init__(dataset, reader)
         self.remark = remark
         self._stand_in: Nest = None
-        self.expected: rows.Shards | None = None
+        self._expected: rows.Shards | None = None
         """The next batch's counts, if the last step's votes have brought them."""
         lengths, endless = zip(*reader.gather([self.length, self.endless]), strict=True)
         self.size = self.length = None if None in lengths else max(lengths)
@@ -198,7 +200,7 @@ class WorkerDataset(GlobalDataset):
 
     def open(self, number: int) -> None:
         super().open(number)
-        self.expected = None
+        self._expected = None
 
     def _advance(self) -> Nest:
         data = self._ahead.pop() if self._ahead else self.next_whole()
@@ -207,7 +209,7 @@ class WorkerDataset(GlobalDataset):
 
     def read(self) -> rows.Batch | None:
         data = self._advance()
-        shards, self.expected = self.expected, None
+        shards, self._expected = self._expected, None
         if shards is None:
             counts, uneven = zip(*self.reader.gather(_shard(data)), strict=True)
             shards = rows.Shards(counts, any(uneven))
@@ -219,21 +221,24 @@ class WorkerDataset(GlobalDataset):
             self._stand_in = self._zeros()
         return rows.Batch(self._stand_in, _shard(data)[0], sum(shards.rows), data, shards=shards)
 
+    def expect(self, shards: rows.Shards) -> None:
+        self._expected = shards
+
     def rows_ahead(self) -> tuple[int, bool]:
         return _shard(self._ahead[0] if self._ahead else None)
 
     def _restore(self, state: bytes) -> None:
         self._ahead.extend(iterators.restore(self._iterator, state)[:1] or [None])
 
-    def read_on(self, position: Position, count: int) -> rows.Batch | None:
+    def read_on(self, position: Position, count: int) -> Nest:
         """Unlike `read`, this makes no collective, because one rank may replay while another restores."""
         data = None
         for _ in range(count):
             data = self._advance()
-        return None if data is None else rows.Batch(data, 0, 0, data)
+        return data
 
     def _zeros(self) -> Nest:
-        def zeros(leaf: Leaf) -> Leaf:
+        def zeros(leaf: Leaf) -> rows.Array:
             dense = tf.zeros([1 if size is None else size for size in leaf.shape], leaf.dtype)
             if isinstance(leaf, tf.RaggedTensorSpec):
                 return tf.RaggedTensor.from_tensor(dense, ragged_rank=leaf.ragged_rank)
@@ -246,6 +251,6 @@ def _shard(data: Nest) -> tuple[int, bool]:
     return (0, False) if data is None else (rows.leading(data), len(set(rows.sizes(data))) > 1)
 
 
-def _fixed_row_shape(spec: NestSpec) -> bool:
+def _fixed_row_shape(spec: tf.TypeSpec) -> bool:
     shape = getattr(spec, "shape", None)
     return bool(shape is not None and shape.rank and shape[1:].is_fully_defined())

@@ -28,7 +28,8 @@ def watch(wanted: Callable[[], bool], on_gradients: Watcher) -> None:
             else:
                 traced[_outermost(tf.compat.v1.get_default_graph())] = found
                 ConcreteFunction._call_flat = watched_call
-        return gradient(tape, target, sources, *positional, **named)
+        gradients: Nest = gradient(tape, target, sources, *positional, **named)
+        return gradients
 
     @functools.wraps(call)
     def watched_call(function: ConcreteFunction, *positional: object, **named: object) -> object:
