@@ -129,17 +129,16 @@ class Healer:
     def hand_over(self, parcel: Mapping[str, object] | None) -> bool:
         """Waits for the newcomers, and sends them `parcel` if this rank has one. Returns False after another loss."""
         line, channel, assignment = self._session.line, self._channel, self._assignment()
-        with line.busy_with("restoring"):
-            try:
-                with line.waiting_for_peers():
-                    self._relink(assignment.present, _OF_ALL)
-                    collectives.gather(channel.links, parcels.pack(None))
-                    for rank in assignment.newcomers if parcel else ():
-                        sent = [parcel, channel.count, line.progress.calls]
-                        parcels.send(channel.links, assignment.present.index(rank), sent)
-            except PeerLost as lost:
-                self.mend(lost)
-                return False
+        try:
+            with line.waiting_for_peers():
+                self._relink(assignment.present, _OF_ALL)
+                collectives.gather(channel.links, parcels.pack(None))
+                for rank in assignment.newcomers if parcel else ():
+                    sent = [parcel, channel.count, line.progress.calls]
+                    parcels.send(channel.links, assignment.present.index(rank), sent)
+        except PeerLost as lost:
+            self.mend(lost)
+            return False
         self._complete()
         return True
 

@@ -90,7 +90,7 @@ def _describe(leaf: Leaf) -> Json:
     if isinstance(leaf, np.ndarray):
         leaf = leaf.astype(leaf.dtype.newbyteorder("="), copy=False)
     if tf.as_dtype(leaf.dtype) == tf.string:
-        return ["text", np.asarray(tf.convert_to_tensor(leaf))]
+        return ["text", tf.io.serialize_tensor(leaf).numpy()]  # as an array, each token would be a Python object
     return np.asarray(leaf)
 
 
@@ -106,5 +106,5 @@ _COMPOSITES: dict[str, Callable[..., Leaf]] = {
         values, *map(tf.constant, sizes), validate=False
     ),
     "sparse": tf.SparseTensor,
-    "text": lambda text: tf.constant(text, tf.string),
+    "text": lambda data: tf.io.parse_tensor(data, tf.string),
 }

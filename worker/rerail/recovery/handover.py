@@ -102,7 +102,8 @@ class Handover:
     def give(self, manifest: Manifest, batch: Batch) -> None:
         """Every survivor calls this, with the batch of the step that the newcomers will join."""
         self._require_rank_zeros_work()
-        self._group.take_in(None if self._group.seat else self._parcel(manifest, batch))
+        with self._session.line.busy_with("restoring"):  # or the controller would take a long upload for a hang
+            self._group.take_in(None if self._group.seat else self._parcel(manifest, batch))
 
     def end_steps(self) -> None:
         """An epoch's validation and callbacks follow."""
