@@ -1,7 +1,11 @@
-"""Running the real `rerail` command, and reading what it leaves."""
+"""Running the real `rerail` command, and reading what it leaves.
+
+Each run in a folder is checked for a session that has lost saved steps, unless the test says that it `goes_back`.
+"""
 
 import contextlib
 import functools
+import itertools
 import json
 import os
 import re
@@ -27,6 +31,7 @@ from rerail.protocol import Settings
 from rerail_cli.main import app
 from rerail_cli.watcher import Watcher
 from rerail_controller.spec import Controls
+from tests.recoveries import assert_progress_kept
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = ROOT / "tests" / "scripts"
@@ -80,16 +85,27 @@ def _words(arguments, seed):
     return [first, *[f"--seed={seed}"] * (first == "run" and seed is not None), *rest]
 
 
-def rerail(*arguments, cwd=None, env=None, expect=0, program=RERAIL, cold=False, seed=0):
+def _check_runs(arguments, cwd):
+    """The one that `--dir` names, or else those in the default place."""
+    if arguments[0] == "run":
+        words = [part for word in map(str, arguments) for part in (word.split("=", 1) if word[:2] == "--" else [word])]
+        named = [Path(cwd or "", value) for option, value in itertools.pairwise(words) if option == "--dir"]
+        for directory in named or (Path(cwd).glob("runs/*") if cwd else ()):
+            assert_progress_kept(directory)
+
+
+def rerail(*arguments, cwd=None, env=None, expect=0, program=RERAIL, cold=False, seed=0, goes_back=False):
     env = environment(env, cold=cold or program != RERAIL or arguments[0] not in ("run", "drill", "check", "check-gpu"))
     command = [program, *_words(arguments, seed)]
     done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=400)
     assert done.returncode == expect, f"{done.stdout[-4000:]}\n{done.stderr[-6000:]}"
+    if not goes_back:
+        _check_runs(arguments, cwd)
     return Result(done.returncode, done.stdout, done.stderr)
 
 
 @contextlib.contextmanager
-def started(*arguments, cwd, env=None, cold=False, seed=0):
+def started(*arguments, cwd, env=None, cold=False, seed=0, goes_back=False):
     """`rerail` in the background, with its output in `cwd`/output."""
     with (cwd / "output").open("w") as output:
         process = psutil.Popen(
@@ -102,6 +118,8 @@ def started(*arguments, cwd, env=None, cold=False, seed=0):
             process.kill()
             process.wait()
         print((cwd / "output").read_text()[-4000:])
+    if not goes_back:
+        _check_runs(arguments, cwd)
 
 
 def in_process(*arguments, expect=0):
@@ -123,7 +141,9 @@ def local_job(folder, monkeypatch, source, **settings):
         for name, value in environment().items():
             patch.setenv(name, value)
         watcher = Watcher("job", quiet=True)
-        return watcher.run("job", Controls(workers=1), settings, folder), watcher.events
+        status = watcher.run("job", Controls(workers=1), settings, folder)
+    assert_progress_kept(folder / "run")
+    return status, watcher.events
 
 
 def free_port():

@@ -191,15 +191,23 @@ class Job:
         """(session, step) of each step that rank 0 has made."""
         return [(it["session"], it["step"]) for it in self.notes("steps")]
 
-    def training(self, after=None):
-        """Waits until a session later than `after` has trained past a checkpoint of its own, and returns its number."""
+    def training(self, after=None, *, saved=True):
+        """Waits until a session later than `after` has trained past a checkpoint of its own, and returns its number.
+
+        The first session's is committed by then, if `saved`, and no later session may have begun again from zero.
+        """
 
         def check():
             steps = self.steps()
             latest = [step for session, step in steps if session == steps[-1][0]]
             return len(latest) > 30 and steps[-1][0] > (after or 0) and steps[-1][0]
 
-        return wait_for(check, "training", 150)
+        session = wait_for(check, "training", 150)
+        if after:
+            assert [step for _, step in self.steps()].count(1) == 1, "the job has begun again from zero"
+        elif saved:
+            self.until(lambda status: status.get("checkpoint"), "a checkpoint")
+        return session
 
     def early_in_an_epoch(self):
         """Waits for a step of scripts/paced.py at which the others could wait for a lost rank."""

@@ -21,6 +21,7 @@ def test_submit_lose_a_pod_wait_download_and_delete(namespace, undisturbed, user
     namespace.shell(f"touch {job.directory}/files/hurry; echo mine > {job.directory}/notes.txt")
     status = client.wait(name, timeout=200)
     assert (status.export, status.restarts) == (f"pvc://training/{namespace.name}/piped/export", 1)
+    assert max(job.redone()) < 2 * 20
 
     job.patch(backoffLimit=9)
     generation = get("-n", namespace.name, "trainingjob", name)["metadata"]["generation"]

@@ -192,6 +192,8 @@ def test_a_tfjob_is_converted_and_ends_with_the_same_bits_after_a_killed_pod(nam
             namespace.kubectl("delete", "pod", job.pod(1), "--force")
         status = job.reach("Succeeded", seconds=240)
         assert (status["step"], status.get("restarts", 0)) == (1800, name == "killed")
+        resumed = [session["resumedStep"] for session in status["sessions"][1:] if "resumedStep" in session]
+        assert {0 < step < 1800 for step in resumed} == ({True} if name == "killed" else set())
         assert "Training accuracy: 1.000; the model is in /train/model" in namespace.rerail("logs", name).stdout
         namespace.rerail("download", name, cwd=tmp_path)
         weights.append(exported_weights(tmp_path / f"runs/{name}/export/model.keras"))

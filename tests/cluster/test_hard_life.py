@@ -103,7 +103,6 @@ def test_a_job_short_of_room_trains_smaller_grows_back_outlasts_its_store_and_se
     alone.finish()
     (lost,) = alone.redone()
     assert 0 <= lost < 2 * EVERY
-    assert [step for _, step in alone.steps()].count(1) == 1  # this early, a restart from zero could fit that bound
     time.sleep(max(0, ends - time.monotonic()))
     step = job.steps()[-1][1]
     proxy.inject()

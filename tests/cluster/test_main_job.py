@@ -108,7 +108,7 @@ def test_a_script_that_keeps_raising_fails_with_its_first_traceback_and_an_edit_
     job.patch(args=["--hurry"])
     wait_for(lambda: job.status()["phase"] != "Failed", "the job to go on")
     assert job.finish() == undisturbed
-    assert all(0 <= count < 2 * EVERY for count in job.redone())
+    assert {0 <= count < 2 * EVERY for count in job.redone()} == {True}
 
 
 @pytest.mark.parametrize(

@@ -118,7 +118,7 @@ def test_training_outlives_the_controller_and_its_loss_of_the_agents_and_of_the_
 @pytest.mark.long
 def test_a_suspension_while_a_pod_is_being_replaced_saves_the_survivors_steps(namespace):
     job = namespace.start("interrupted", checkpoint={"every": "1h"})
-    job.training()
+    job.training(saved=False)
     job.signal_trainer(1, "STOP")  # or it would leave at a checkpoint
     namespace.kubectl("delete", "pod", job.pod(1), "--force", "--grace-period=0")
     status = job.until(lambda it: it["restarts"], "the loss")

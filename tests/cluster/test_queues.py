@@ -67,6 +67,7 @@ def test_a_queued_job_starts_when_admitted_leaves_when_evicted_and_reports_its_e
         job.finish()
         assert "nodeSelector" not in job.pods()[0]["spec"]
         assert (job.redone()[1:], job.status()["restarts"]) == ([0], 1)
+        assert job.redone()[0] < 2 * 20
         wait_for(lambda: kueue.conditions().get("Finished") == ("True", "Succeeded"), "the report of its end", 30)
         assert {"Queued", "Admitted"} <= dict(job.events()).keys()
         namespace.kubectl("delete", "trainingjob", "queued")

@@ -38,3 +38,4 @@ def test_a_job_trains_on_while_kustomize_and_helm_uninstall_and_recovers_afterwa
     job.training(after=session)
     job.finish()
     assert (job.status()["step"], job.status()["restarts"]) == (1000, 1)
+    assert max(job.redone()) < 2 * 20

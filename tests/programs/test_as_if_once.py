@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tests.launching import SCRIPTS, long, rerail
+from tests.recoveries import recoveries
 
 SCRIPT = SCRIPTS / "bookkeeping.py"
 DATED = ".h5", ".keras", ".db", ""
@@ -43,6 +44,7 @@ def test_three_workers_leave_them_through_each_kind_of_recovery(tmp_path, kills,
         said = rerail("run", *options, SCRIPT, *arguments, cwd=prepared(tmp_path / "home")).stderr
     assert (plain.returncode, left_in(tmp_path / "home")) == (0, left_in(tmp_path / "plain"))
     assert [it in said for it in ways] == [True] * len(ways)
+    assert len(recoveries(tmp_path / "run")) >= len(ways)
     if "starts again" in ways:
         assert 48 <= last_resumed_step(said) <= 72
     assert [it for it in said.splitlines() if "warning" in it and "SIGKILL" not in it] == []

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.launching import SCRIPTS, read_lines, rerail
+from tests.recoveries import recoveries
 
 SCRIPT = SCRIPTS / "distributed.py"
 
@@ -14,6 +15,7 @@ def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("distributed")
     options = ("--workers=3", "--dir", folder, "--backoff-limit=2", "--checkpoint-every=2steps")
     said = rerail("run", *options, SCRIPT).stderr
+    assert len(recoveries(folder)) == 1
     return {it["program"]: it["difference"] for it in read_lines(folder / "files/plain.jsonl")}, said
 
 

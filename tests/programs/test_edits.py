@@ -59,11 +59,12 @@ def test_a_changed_learning_rate_wins_over_the_saved_one(interrupted, capsys):
     ("edit", "words"), [({"batch_size": 6}, "batch_size 4 -> 6"), ({"rows": 20}, "data_size 24 -> 20")]
 )
 def test_a_changed_input_is_reported_and_its_epoch_starts_again(interrupted, capsys, edit, words):
-    history, _ = train(make(), **edit)
+    history, steps = train(make(), **edit)
     said = capsys.readouterr().err
     assert words in said
     assert "epoch 2 starts again" in said
     assert len(history["loss"]) == 2
+    assert steps[0] in (9, 11)
 
 
 def test_changed_code_and_arguments_are_reported(restart, tmp_path, monkeypatch, capsys):

@@ -1,15 +1,23 @@
 """Scripts that make other calls after a restart than before it. `scripts/loops.py` has them."""
 
+import functools
+
 import pytest
 
 from tests.launching import SCRIPTS, long, rerail
 
 
-def run(folder, *arguments, every="2steps", heal="--no-heal"):
-    folder.mkdir()
-    said = rerail("run", heal, f"--checkpoint-every={every}", SCRIPTS / "loops.py", *arguments, cwd=folder).stderr
+def run(folder, *arguments, every="2steps", heal="--no-heal", goes_back=False):
+    command = "run", heal, f"--checkpoint-every={every}", SCRIPTS / "loops.py", *arguments
+    said = rerail(*command, cwd=folder, goes_back=goes_back).stderr
     results = {it.name: it.read_text() for it in folder.glob("result-*")}
     return results, len((folder / "steps").read_text().splitlines()), said
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory):
+    """Gives a kind's results, and the number of its steps."""
+    return functools.cache(lambda kind: run(tmp_path_factory.mktemp("calm"), kind)[:2])
 
 
 @pytest.mark.parametrize(
@@ -23,11 +31,11 @@ def run(folder, *arguments, every="2steps", heal="--no-heal"):
         long("a_search_that_starts_anew", (23,), "has not called stage 1 again"),
     ],
 )
-def test_it_ends_bit_identical_and_trains_nothing_twice(tmp_path, kind, kills, words):
-    calm, steps, _ = run(tmp_path / "calm", kind)
-    killed, more_steps, said = run(tmp_path / "killed", kind, *kills)
+def test_it_ends_bit_identical_and_trains_nothing_twice(undisturbed, tmp_path, kind, kills, words):
+    calm, steps = undisturbed(kind)
+    killed, more_steps, said = run(tmp_path, kind, *kills)
     assert killed == calm
-    assert all(value == calm[f"{name[:-1]}0"] for name, value in calm.items())
+    assert {value == calm[f"{name[:-1]}0"] for name, value in calm.items()} == {True}
     assert steps < more_steps <= steps + 5 * len(kills)
     assert words in said
     assert ["SIGKILL" in it for it in said.splitlines() if "warning" in it] == [True] * len(kills)
@@ -36,13 +44,14 @@ def test_it_ends_bit_identical_and_trains_nothing_twice(tmp_path, kind, kills, w
 @pytest.mark.parametrize(
     ("kind", "kill", "again"), [("a_cached_first_stage", 18, 2), long("a_resume_of_its_own", 9, 8)]
 )
-def test_a_new_model_is_safe_before_a_checkpoint_is_due(tmp_path, kind, kill, again):
-    calm, steps, _ = run(tmp_path / "calm", kind, every="1000steps")
-    killed, more_steps, _ = run(tmp_path / "killed", kind, kill, every="1000steps")
+def test_a_new_model_is_safe_before_a_checkpoint_is_due(undisturbed, tmp_path, kind, kill, again):
+    calm, steps = undisturbed(kind)
+    killed, more_steps, _ = run(tmp_path, kind, kill, every="1000steps", goes_back=kill < 15)  # in the first fit
     assert (killed, more_steps) == (calm, steps + again)
 
 
 @pytest.mark.parametrize("kind", ["folds_that_skip_finished_work", long("a_resume_of_its_own"), long("a_search")])
-def test_a_newcomer_finds_its_stage_and_makes_no_step_again(tmp_path, kind):
-    calm, steps, _ = run(tmp_path / "calm", kind)
-    assert run(tmp_path / "killed", kind, 9, 23, heal="--heal")[:2] == (calm, steps)
+def test_a_newcomer_finds_its_stage_and_makes_no_step_again(undisturbed, tmp_path, kind):
+    results, steps, said = run(tmp_path, kind, 9, 23, heal="--heal")
+    assert (results, steps) == undisturbed(kind)
+    assert said.count("killed by SIGKILL") == sum(kill < steps for kill in (9, 23)) > 0

@@ -104,7 +104,7 @@ def test_a_stop_just_as_a_checkpoint_is_due_leaves_a_stage_that_stays(restart, t
         return first.history, rerail.fit(model, X, Y, 4, verbose=0, epochs=2).history
 
     assert script() == script()
-    assert committed_steps(tmp_path) == [4, 12, 14, 16]
+    assert (committed_steps(tmp_path), resumed_steps(tmp_path)) == ([4, 12, 14, 16], [0, 16])
 
 
 def test_what_would_surprise_after_a_restart_is_said_before_step_1(restart, tmp_path, capsys):

@@ -14,6 +14,7 @@ from rerail.protocol import Settings
 from rerail_cli.watcher import Watcher
 from rerail_controller.spec import Controls
 from tests.launching import SCRIPTS, read_lines
+from tests.recoveries import assert_progress_kept
 
 KINDS = ["kill"] * 6 + ["rank 0", "several", "during a healing"] * 3 + ["freeze"]
 
@@ -78,18 +79,22 @@ class Striker:
             self.survivor.append((agent.pid, agent.progress.stage, process.memory_info().rss, process.num_threads()))
 
 
-def train(folder, workers, *arguments, on_turn=lambda _: None, **settings):
+def train(folder, workers, *arguments, on_turn=lambda _: None, goes_back=False, **settings):
     """Returns the last status, and the events."""
     folder.mkdir(exist_ok=True)
     script, words = str(SCRIPTS / "healed.py"), tuple(map(str, arguments))
     settings = Settings(**{"directory": str(folder), "script": script, "args": words, "seed": 0, **settings})
     watcher = Watcher("healed", quiet=True, on_turn=on_turn)
-    return watcher.run("healed", Controls(workers=workers, backoff_limit=20), settings), watcher.events
+    status = watcher.run("healed", Controls(workers=workers, backoff_limit=20), settings)
+    if not goes_back:
+        assert_progress_kept(folder)
+    return status, watcher.events
 
 
 def strike(folder, workers, stages, epochs, *, steps, faults, seed):
     """A run of so many `steps`, with checkpoints so close that many faults fall into one."""
     draws = random.Random(seed)
     striker = Striker(sorted(draws.sample(range(2, steps * 9 // 10), faults)), draws)
-    status, _ = train(folder, workers, stages, epochs, on_turn=striker, every="7steps")
+    early = striker.marks[0] <= 2 * 7  # so there may be no checkpoint yet
+    status, _ = train(folder, workers, stages, epochs, on_turn=striker, goes_back=early, every="7steps")
     return status, striker

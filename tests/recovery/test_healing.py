@@ -9,6 +9,7 @@ import pytest
 from rerail.rundir.directory import RunDirectory
 from rerail_cli.report import run_history
 from tests.launching import SCRIPTS, environment, long, read_lines
+from tests.recoveries import recoveries
 from tests.recovery import soak
 
 STAGES, EPOCHS = "rows,turns,sequence,shards", 4
@@ -83,6 +84,7 @@ def test_a_job_finishes_without_the_worker_that_it_has_lost(tmp_path):
     found, wanted = soak.outcome(tmp_path / "rough"), soak.outcome(tmp_path / "calm")
     assert (status.phase, status.steps_lost, status.recoveries) == ("Succeeded", 0, {"standing in": 1})
     assert found.items() <= wanted.items()
+    assert wanted.keys() - found.keys() == {"end-1.jsonl"}
     assert (tmp_path / "rough/export/model.keras").exists()
 
 
@@ -101,6 +103,8 @@ def test_faults_at_random_moments_change_no_bit(calm, tmp_path):
     status, striker = soak.strike(tmp_path, 3, STAGES, EPOCHS, steps=176, faults=5, seed=1)
     assert (status.phase, soak.outcome(tmp_path)) == ("Succeeded", calm)
     assert status.restarts >= len(striker.struck) > 0
+    lost = [recovery.reached + 1 - recovery.first_step for recovery in recoveries(tmp_path)]
+    assert max(lost) <= 3 * 7  # a healing drops the checkpoint in flight
 
 
 def test_what_a_newcomer_cannot_follow_is_named_and_restarted(tmp_path):
@@ -111,6 +115,7 @@ def test_what_a_newcomer_cannot_follow_is_named_and_restarted(tmp_path):
     causes = "differ in the state of the callback Faults", "script has been edited", "through a tf.distribute"
     assert [cause in reason for cause, reason in zip(causes, reasons, strict=True)] == [True] * 3
     assert (ways(sessions), status.step) == (["restart", "standing in", "restart"], 80)
+    assert [session.resumed_step >= 5 for session in sessions if session.way == "restart"] == [True, True]
 
 
 def test_a_worker_leaves_though_each_epoch_has_one_batch_and_its_checkpoint_fails(tmp_path):

@@ -17,7 +17,7 @@ def run(tmp_path_factory):
     home = tmp_path_factory.mktemp("mishaps")
     (temporary := home / "tmp").mkdir()
     options = ("--dir", home / "run", "--backoff-limit=9", "--checkpoint-every=1000steps")
-    said = rerail("run", *options, SCRIPT, env={"TMPDIR": str(temporary)}).stderr
+    said = rerail("run", *options, SCRIPT, env={"TMPDIR": str(temporary)}, goes_back=True).stderr
     causes = re.findall(r"^rerail: warning: (rank \d: .*)", said, re.MULTILINE)
     return types.SimpleNamespace(folder=home / "run", temporary=temporary, said=said, causes=causes)
 

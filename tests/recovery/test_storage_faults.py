@@ -23,6 +23,7 @@ from tests.launching import (
     steps_of,
     wait_for,
 )
+from tests.recoveries import recoveries
 
 OPTIONS = ("--checkpoint-every=10steps", "--keep=2")
 PACED = (SCRIPTS / "paced.py", "--epochs=3")
@@ -34,7 +35,8 @@ def test_a_copy_that_is_rolled_back_and_damaged_falls_back_and_ends_with_the_sam
     part = next(folder.glob("step-000000070_*/model.data-00001-of-00002"))
     part.write_bytes(bytes([part.read_bytes()[0] ^ 1]) + part.read_bytes()[1:])
 
-    with started("run", "--dir", folder, "--metrics-port", port, *OPTIONS, *PACED, cwd=tmp_path) as command:
+    arguments = "--dir", folder, "--metrics-port", port, *OPTIONS, *PACED
+    with started("run", *arguments, cwd=tmp_path, goes_back=True) as command:
         wait_for(lambda: metric(port, "rerail_job_checkpoint_fallbacks_total") == 1, "the metric")
         (folder / "files/hurry").touch()
         assert command.wait(120) == 0
@@ -112,6 +114,7 @@ def test_a_job_whose_export_cannot_be_published_exports_again(tmp_path):
     said = rerail("run", "--workers=1", "--dir=run", "once.py", cwd=tmp_path).stderr
     assert f"could not write {tmp_path}/run/export" in said
     assert "after 1 restarts" in said
+    assert (resumed_steps(tmp_path / "run"), recoveries(tmp_path / "run")) == ([0, 1], [])  # it trains nothing again
     assert exported_weights(tmp_path / "run/export/model.keras")
 
 

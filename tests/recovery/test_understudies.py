@@ -19,6 +19,7 @@ from tests.launching import (
     started,
     wait_for,
 )
+from tests.recoveries import recoveries
 from tests.recovery import soak
 
 EVERY, HALTS, VICTIMS = 10, (35, 65, 95), (1, 0, 1)
@@ -75,6 +76,8 @@ def test_the_bits_and_the_log_are_those_of_an_undisturbed_run_without_them(seen,
     assert exported_weights(seen.folder / "export/model.keras") == exported_weights(tmp_path / "export/model.keras")
     assert (seen.files / "log.csv").read_text() == (tmp_path / "files/log.csv").read_text()
     assert "after 3 restarts" in seen.output
+    first_steps = [recovery.first_step for recovery in recoveries(seen.folder)]
+    assert [halt <= step <= halt + 1 for halt, step in zip(HALTS, first_steps, strict=True)] == [True] * 3
 
 
 def test_the_step_was_traced_before_the_kill_unless_the_understudy_failed(seen):

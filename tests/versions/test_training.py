@@ -36,6 +36,7 @@ def test_ordinary_programs_are_faithful_and_exact(tmp_path, line):
     results = notes(calm, "results-0")
     assert len(results) == len(read_lines(killed / "files/faults.jsonl")) == 7
     for folder, rank in ((calm, 1), (killed, 0), (killed, 1)):
+        assert notes(folder, f"results-{rank}").keys() == results.keys()
         for name, found in notes(folder, f"results-{rank}").items():
             assert (found["weights"], found["history"]) == (results[name]["weights"], results[name]["history"]), name
     made = [Counter(it["program"] for it in read_lines(folder / "files/steps.jsonl")) for folder in (calm, killed)]
