@@ -39,15 +39,10 @@ class Fault:
     hits: int = 0
 
 
-class FlakyProxy(ThreadingHTTPServer):
-    request_queue_size = 128
+class InBackground:
+    """Makes a server serve from a thread while it is entered."""
 
-    def __init__(self, upstream, host="127.0.0.1", port=0):
-        super().__init__((host, port), _Handler)
-        self.upstream, self.address = upstream, f"{host}:{self.server_port}"
-        self.fault, self._lock = Fault(), threading.Lock()
-        self.requests = []
-        """Each one's `METHOD /path`, and the size of its body."""
+    request_queue_size = 128
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
@@ -56,6 +51,15 @@ class FlakyProxy(ThreadingHTTPServer):
     def __exit__(self, *_):
         self.shutdown()
         self.server_close()
+
+
+class FlakyProxy(InBackground, ThreadingHTTPServer):
+    def __init__(self, upstream, host="127.0.0.1", port=0):
+        super().__init__((host, port), _Handler)
+        self.upstream, self.address = upstream, f"{host}:{self.server_port}"
+        self.fault, self._lock = Fault(), threading.Lock()
+        self.requests = []
+        """Each one's `METHOD /path`, and the size of its body."""
 
     def inject(self, **fields):
         """In place of the fault before. With no fields, all is well again."""

@@ -8,7 +8,7 @@ from rerail.errors import RerailError
 from rerail_controller.kubernetes import manifests, workloads
 from rerail_controller.kubernetes.placement import Placement
 from rerail_controller.spec import JobSpec
-from tests.controller.world import START, World
+from tests.controller.world import START, World, phases_of_two_rivals
 
 
 def owner(name="job", **spec):
@@ -104,19 +104,8 @@ def test_a_job_whose_workload_is_deactivated_says_how_to_go_on():
 
 
 def test_two_jobs_whose_pods_queue_one_by_one_do_not_hold_half_of_the_quota_each_for_ever():
-    worlds = [World(workers=3), World(workers=3)]
-    worlds[1].job = type(worlds[1].job)("other", "other-uid", worlds[1].job.controls)
-    for world in worlds:
-        world.room = 2
-        world.decide()
-    for _ in range(600):
-        for world, other in (worlds, worlds[::-1]):
-            world.room = 4 - sum(bool(it.node) and not it.ended for it in other.pods.values())
-            for pod in list(world.pods.values()):
-                world.change(pod, queue="default", unschedulable=False)  # a gate keeps it from the scheduler
-            world.decide()
-            world.tick()
-    assert [it.status.phase for it in worlds] == ["Succeeded"] * 2
+    gated = {"queue": "default", "unschedulable": False}  # a gate keeps a pod from the scheduler
+    assert phases_of_two_rivals(**gated) == ["Succeeded"] * 2
 
 
 def test_pods_that_have_been_ready_wait_for_recovery_and_not_for_their_start():

@@ -7,7 +7,7 @@ import pytest
 from rerail_controller.kubernetes.pod_events import is_under_way
 from rerail_controller.kubernetes.pod_reader import read_pod
 from rerail_controller.model import Ending
-from tests.controller.world import START, World
+from tests.controller.world import START, World, phases_of_two_rivals
 
 
 def short_of_one(how="room", **controls):
@@ -52,17 +52,7 @@ def test_no_pod_is_given_back_while_room_is_coming_or_a_gate_holds_one():
 
 
 def test_two_new_jobs_that_each_hold_half_do_not_wait_for_ever():
-    worlds = [World(workers=3), World(workers=3)]
-    worlds[1].job = type(worlds[1].job)("other", "other-uid", worlds[1].job.controls)
-    for world in worlds:
-        world.room = 2
-        world.decide()
-    for _ in range(600):
-        for world, other in (worlds, worlds[::-1]):
-            world.room = 4 - sum(bool(it.node) and not it.ended for it in other.pods.values())
-            world.decide()
-            world.tick()
-    assert [it.status.phase for it in worlds] == ["Succeeded"] * 2
+    assert phases_of_two_rivals() == ["Succeeded"] * 2
 
 
 @pytest.mark.parametrize("how", ["room", "quota"])

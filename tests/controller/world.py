@@ -252,3 +252,20 @@ class World:
 
     def reasons(self):
         return [event.reason for event in self.events]
+
+
+def phases_of_two_rivals(**pod_facts):
+    """After ten minutes in which two jobs of three share room for four pods, of which each has got two at first."""
+    worlds = [World(workers=3), World(workers=3)]
+    worlds[1].job = type(worlds[1].job)("other", "other-uid", worlds[1].job.controls)
+    for world in worlds:
+        world.room = 2
+        world.decide()
+    for _ in range(600):
+        for world, other in (worlds, worlds[::-1]):
+            world.room = 4 - sum(bool(pod.node) and not pod.ended for pod in other.pods.values())
+            for pod in list(world.pods.values()):
+                world.change(pod, **pod_facts)
+            world.decide()
+            world.tick()
+    return [world.status.phase for world in worlds]

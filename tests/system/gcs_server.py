@@ -1,7 +1,6 @@
 """gcp-storage-emulator on loopback, with what gcsfs uses of GCS and the emulator lacks."""
 
 import functools
-import threading
 from http.server import HTTPServer
 from types import SimpleNamespace
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -12,6 +11,8 @@ from gcp_storage_emulator.server import RequestHandler
 from gcp_storage_emulator.storage import Storage
 from google.api_core import exceptions
 
+from tests.flaky_proxy import InBackground
+
 BUCKET = "bucket"
 
 
@@ -21,22 +22,12 @@ def environment(address):
     return quiet | {"STORAGE_EMULATOR_HOST": f"http://{address}", "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
 
 
-class Server(HTTPServer):
-    request_queue_size = 128
-
+class Server(InBackground, HTTPServer):
     def __init__(self):
         self.storage = _Storage(use_memory_fs=True)
         buckets.create_bucket(BUCKET, self.storage)
         super().__init__(("127.0.0.1", 0), functools.partial(_Handler, self.storage))
         self.address = f"127.0.0.1:{self.server_port}"
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
 
 
 class _Storage(Storage):
