@@ -3,10 +3,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 VERSIONS ?= oldest middle newest
-# Two files at once, since a group of workers often waits.
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+TORCH := 2.13.0
+# Two files at once, since a group of workers often waits. tests/conftest.py puts the slow ones first.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+# pytest's status is 5 if ARGS selects no test, as it may in one half of `make test`.
+OR_NONE_SELECTED = $(if $(ARGS),|| test $$? = 5)
 
-.PHONY: demo test-quick test test-programs test-versions test-system test-cluster test-all verify bench generate pin
+.PHONY: demo verify bench generate pin
+.PHONY: test-quick test test-split test-rest test-torch test-programs test-versions test-system test-cluster test-all
 
 demo: $(READY) ## Train on handwritten digits twice, the second time under kills, and compare
 	$(BIN)/rerail drill --workers 2 --kills 3 examples/digits.py
@@ -16,7 +20,19 @@ test-quick: $(READY) ## The tests that train nothing
 	  tests/cli/test_convert.py tests/cli/test_submit*.py $(ARGS)
 
 test: $(READY) ## Needs only Python
-	$(PYTEST) --ignore tests/programs --ignore tests/system --ignore tests/cluster --ignore tests/versions $(ARGS)
+	$(MAKE) --no-print-directory --jobs 2 --keep-going test-split test-rest
+
+# These only compute, so at a low priority they use the time in which the others wait.
+test-split: $(READY)
+	nice -n 5 $(BIN)/pytest --quiet tests/split $(ARGS) $(OR_NONE_SELECTED)
+
+test-rest: $(READY)
+	$(PYTEST) $(addprefix --ignore tests/,split programs system cluster versions) $(ARGS) $(OR_NONE_SELECTED)
+
+test-torch: $(READY) ## DataLoaders as input. torch stays out of .venv, since no other test may depend on it
+	test -d .venv-torch/torch-$(TORCH).dist-info || \
+	  $(BIN)/pip install --quiet --upgrade --no-compile --target .venv-torch --constraint constraints.txt torch==$(TORCH)
+	PYTHONPATH=.venv-torch $(BIN)/pytest -m '' -k torch tests/feeds/test_loaders.py $(ARGS)
 
 test-programs: $(READY) ## Keras programs of many kinds, beside plain Keras and under kills
 	$(PYTEST) tests/programs $(ARGS)
@@ -34,7 +50,7 @@ test-cluster: $(READY)
 	$(if $(RERAIL_TEST_KUBECONFIG),,tests/cluster/tooling/with-cluster) $(BIN)/pytest tests/cluster $(ARGS)
 
 test-all: ## Every tier, with the tests that are marked `long`
-	RERAIL_TEST_PYTHON_3_12=1 $(MAKE) test test-programs test-versions test-system test-cluster ARGS="-m '' $(ARGS)"
+	RERAIL_TEST_PYTHON_3_12=1 $(MAKE) test test-torch test-programs test-versions test-system test-cluster ARGS="-m '' $(ARGS)"
 
 verify: $(READY)
 	$(BIN)/ruff check .

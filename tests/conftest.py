@@ -17,6 +17,43 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of several hundred pr
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
+SLOW_FILES = (
+    "programs/test_programs.py",
+    "programs/test_faithful.py",
+    "programs/test_projects.py",
+    "programs/test_loops.py",
+    "recovery/test_healing.py",
+    "cli/test_stopping.py",
+    "recovery/",
+    "formats/",
+    "cli/",
+    "system/test_installing.py",
+    "system/test_jobs_on_s3.py",
+    "system/test_gpus.py",
+    "system/test_unchanged_scripts.py",
+    "system/test_examples.py",
+)
+
+
+def pytest_collection_modifyitems(items):
+    """Slow files come first, so that no process ends long after the other."""
+
+    def place(item):
+        return next((n for n, name in enumerate(SLOW_FILES) if f"tests/{name}" in item.nodeid), len(SLOW_FILES))
+
+    items.sort(key=place)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """In CI a skip fails, unless it is for something about "this machine" or "this clone" that CI cannot install."""
+    report = yield
+    if report.skipped and os.environ.get("RERAIL_TEST_NO_SKIPS"):
+        reason = report.longrepr[-1].removeprefix("Skipped: ")
+        if not reason.startswith(("this machine", "this clone")):
+            report.outcome, report.longrepr = "failed", f"CI must run this test, which was skipped: {reason}"
+    return report
+
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would go through all of TensorFlow's objects

@@ -82,6 +82,7 @@ def test_a_job_whose_pods_and_trainers_are_killed_ends_with_the_same_bits(namesp
     wait_for(lambda: not prometheus(f"rerail_job_phase{labels} or rerail_step{labels}"), "its series to go")
 
 
+@pytest.mark.long
 def test_the_example_trains(namespace):
     example = f"{(ROOT / 'k8s/example/claim.yaml').read_text()}---\n{kubectl('kustomize', ROOT / 'k8s/example')}"
     namespace.kubectl("apply", "-f", "-", stdin=example.replace("training", "example").replace('"200"', '"2"'))
@@ -95,6 +96,7 @@ def test_the_example_trains(namespace):
     assert "deletionTimestamp" not in get("-n", namespace.name, "pvc", "training")["metadata"]
 
 
+@pytest.mark.long
 def test_a_script_that_keeps_raising_fails_with_its_first_traceback_and_an_edit_mends_it(namespace, undisturbed):
     job = namespace.start("raising", "--hurry", "--fault=raise", backoffLimit=3)
     namespace.kubectl("wait", "--for=condition=Failed", "trainingjob/raising", "--timeout=150s")

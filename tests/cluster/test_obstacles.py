@@ -58,16 +58,18 @@ def test_each_obstacle_is_named_and_none_holds_up_another_job(namespace):
         assert jobs[name].until(lambda it, words=words: words in it["message"], words)["phase"] == "Pending"
 
 
-def test_a_quota_is_named_and_the_job_goes_on_when_it_is_lifted(namespace):
+def test_a_quota_and_too_short_a_grace_period_are_named_and_the_job_goes_on_when_the_quota_is_lifted(namespace):
+    hasty = {"spec": {"terminationGracePeriodSeconds": 0}}
     apply(namespace.object("ResourceQuota", "pods", spec={"hard": {"pods": "1"}}))
     try:
         wait_for(lambda: get("-n", namespace.name, "resourcequota", "pods")["status"], "the quota")
-        job = namespace.start("quota", "--hurry", "--epochs=1", workers=1, ttlSecondsAfterFinished=0)
+        job = namespace.start("quota", "--hurry", "--epochs=1", workers=1, ttlSecondsAfterFinished=0, template=hasty)
         assert job.until(lambda it: "exceeded quota" in it["message"], "the reason")["phase"] == "Pending"
     finally:
         namespace.kubectl("delete", "resourcequota", "pods")
     wait_for(lambda: not get("-n", namespace.name, "trainingjobs")["items"], "the job to finish and be deleted")
     assert job.weights()
+    assert "terminationGracePeriodSeconds" in wait_for(lambda: dict(job.events()).get("GraceTooShort"), "the event", 30)
 
 
 def test_a_policy_that_refuses_a_replacement_fails_no_job(namespace):

@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from tests.cluster.kube import Job, apply
 from tests.launching import ROOT, wait_for
 
@@ -15,6 +17,7 @@ def text_of(job: Job, name):
     return job.namespace.shell(f"cat {job.directory}/files/outputs/*/{name}")
 
 
+@pytest.mark.long
 def test_the_others_stand_in_for_a_deleted_pod_and_the_files_and_bits_are_one_workers(namespace):
     apply(namespace.object("ConfigMap", "project", data={"dated.py": (ROOT / "tests/projects/dated.py").read_text()}))
     alone = start(namespace, "project-alone", "--pause=0", workers=1)

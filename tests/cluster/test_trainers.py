@@ -75,11 +75,3 @@ def test_an_understudy_takes_over_from_a_killed_trainer_and_a_deleted_pod(namesp
 def test_a_rank_that_exits_0_while_another_is_in_fit_is_no_success(namespace):
     cause = namespace.start("deserted", "--fault=exit", backoffLimit=1).reach("Failed")["lastFailure"]
     assert (cause["reason"], cause["rank"], cause["exitCode"]) == ("ExitedEarly", 1, 0)
-
-
-def test_a_grace_period_that_a_checkpoint_would_not_fit_in_gets_a_warning(namespace):
-    job = namespace.start(
-        "hasty", "--hurry", "--epochs=1", workers=1, template={"spec": {"terminationGracePeriodSeconds": 0}}
-    )
-    job.reach("Succeeded")
-    assert "terminationGracePeriodSeconds" in dict(job.events())["GraceTooShort"]

@@ -1,5 +1,7 @@
 """The other things that Keras's `fit` takes: Grain, a torch DataLoader, lists and sparse tensors."""
 
+import importlib
+
 import keras
 import numpy as np
 import pytest
@@ -7,16 +9,17 @@ import tensorflow as tf
 
 from rerail.errors import RerailError
 from tests.feeds.interrupted import Hook, X, Y, calm_and_resumed, keras_fit, linear, run
+from tests.launching import long
 
 PAIRS = list(zip(X, Y, strict=True))
 
 
 def grain():
-    return pytest.importorskip("grain.python")
+    return importlib.import_module("grain.python")
 
 
 def torch():
-    return pytest.importorskip("torch")
+    return pytest.importorskip("torch", reason="`make test-torch` installs torch")
 
 
 def jittered(pair, generator=np.random):
@@ -74,7 +77,9 @@ def torch_without_a_length():
 
 
 @pytest.mark.filterwarnings("ignore:Your input ran out of data")
-@pytest.mark.parametrize("make", [grain_by_index, grain_filtered, grain_loader, torch_loader, torch_without_a_length])
+@pytest.mark.parametrize(
+    "make", [grain_by_index, grain_filtered, grain_loader, long(torch_loader), long(torch_without_a_length)]
+)
 def test_a_loader_trains_as_under_keras(restart, tmp_path, make):
     def script(fit):
         return fit(linear(), make(), epochs=2, shuffle=False, validation_data=make())[0]
@@ -91,9 +96,9 @@ def test_a_loader_trains_as_under_keras(restart, tmp_path, make):
         grain_loader,
         grain_that_draws_from_numpy,
         grain_with_a_generator_of_the_scripts,
-        torch_with_a_generator,
-        torch_that_draws_in_workers,
-        torch_without_a_length,
+        long(torch_with_a_generator),
+        long(torch_that_draws_in_workers),
+        long(torch_without_a_length),
     ],
 )
 def test_a_loader_resumes_exactly(restart, tmp_path, capsys, make):
@@ -118,6 +123,7 @@ def test_an_endless_grain_dataset_resumes_without_being_read_again(restart, tmp_
     assert not set(read) & set(range(4, 40))
 
 
+@pytest.mark.long
 def test_what_a_callback_sets_in_a_torch_dataset_resumes(restart, tmp_path):
     def script(fit):
         class Lessons(torch().utils.data.Dataset):

@@ -281,7 +281,9 @@ def test_processes_draw_as_the_training_thread_would_and_one_that_dies_or_hangs_
 
 
 def test_keras_2_gives_the_workers_to_fit(restart):
-    old, threads = pytest.importorskip("tf_keras"), set()
+    import tf_keras as old
+
+    threads = set()
 
     class Rows(old.utils.Sequence):
         def __len__(self):

@@ -73,7 +73,8 @@ def test_hooks_are_called_when_keras_calls_them(restart, tmp_path):
 
 
 def test_the_hook_of_a_sequence_is_called_when_keras_2_calls_it(restart, tmp_path):
-    old = pytest.importorskip("tf_keras")
+    import tf_keras as old
+
     model = old.Sequential([old.layers.Dense(1)])
     model.compile("sgd", "mse")
     expected = hook_order(keras_fit, model, old.utils.Sequence, old.callbacks.Callback)

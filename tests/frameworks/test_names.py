@@ -146,7 +146,9 @@ def test_the_name_is_still_there(holder, name):
 
 def test_every_private_name_is_listed_and_none_is_used_elsewhere():
     listed = {it for _, names in HOLDERS for it in names.split()}
-    for path in (it for part in ("worker", "controller", "cli") for it in (ROOT / part).rglob("*.py")):
+    paths = [path for part in ("worker", "controller", "cli") for path in (ROOT / part).rglob("*.py")]
+    assert paths
+    for path in paths:
         used = set(foreign_names(path))
         if any(map(path.is_relative_to, PRIVATE)):
             importlib.import_module(".".join(path.relative_to(ROOT / "worker").with_suffix("").parts))

@@ -63,7 +63,7 @@ def test_the_others_stand_in_or_wait_and_no_step_is_lost_and_no_bit_changes(calm
         "a healing by waiting",
         "joining",
     }
-    assert all(it.last_step <= it.kept for it in history.sessions if it.samples)
+    assert {it.last_step <= it.kept for it in history.sessions if it.samples} == {True}
 
 
 @pytest.mark.parametrize("workers", [long(1), 2])

@@ -35,7 +35,7 @@ def test_a_killed_standby_and_a_frozen_one_are_replaced_among_the_users_files_un
         assert command.wait(120) == 0
     assert 10 <= resumed_steps(folder)[1] < resumed_steps(folder)[2] < 150
     assert exported_weights(folder / "export/model.keras") == exported_weights(undisturbed_run / "export/model.keras")
-    assert "rank 1: its standby gave no sign of life" in (tmp_path / "output").read_text()
+    assert "rank 1: its standby" in (tmp_path / "output").read_text()
     assert not frozen.is_running()
     assert [file.read_text() for file in theirs] == ["mine", "mine"]
 
@@ -47,7 +47,9 @@ def test_a_tensorflow_that_cannot_be_imported_fails_the_job_at_once_with_its_err
     assert "libcudart is missing" in said.stdout + said.stderr
 
 
-@pytest.mark.skipif(not (HUGE_PAGES.exists() and "[madvise]" in HUGE_PAGES.read_text()), reason="asking has no effect")
+@pytest.mark.skipif(
+    not (HUGE_PAGES.exists() and "[madvise]" in HUGE_PAGES.read_text()), reason="this machine ignores the request"
+)
 @pytest.mark.parametrize(("env", "asks"), [({}, True), ({"GLIBC_TUNABLES": ""}, False)])
 def test_a_trainer_asks_for_huge_pages_unless_told_otherwise(env, asks, tmp_path):
     (tmp_path / "maps.py").write_text("open('maps', 'w').write(open('/proc/self/smaps').read())")

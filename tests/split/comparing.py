@@ -79,7 +79,7 @@ def outcome(function, step, steps):
 
 
 def assert_close(found, expected, tolerance):
-    assert found.keys() == expected.keys()
+    assert found.keys() == expected.keys() != set()
     for name, value in expected.items():
         assert (found[name].shape, found[name].dtype) == (value.shape, value.dtype), name
         if value.dtype.kind in "biuOS" or not tolerance:
