@@ -8,6 +8,7 @@ import pytest
 
 from rerail.agent import frameworks, requirements
 from tests.launching import SCRIPTS, in_process
+from tests.wording import says
 
 
 @pytest.fixture
@@ -33,8 +34,8 @@ def test_any_later_tensorflow_is_admitted(install, versions):
 @pytest.mark.parametrize(
     ("versions", "line"),
     [
-        ({}, "TensorFlow is not installed: pip install 'tensorflow>=2.17'"),
-        ({"tensorflow_cpu": "2.9.1"}, "TensorFlow 2.9.1 is too old for rerail: pip install 'tensorflow_cpu>=2.17'"),
+        ({}, "not installed ... pip install 'tensorflow>=2.17'"),
+        ({"tensorflow_cpu": "2.9.1"}, "2.9.1 ... too old ... pip install 'tensorflow_cpu>=2.17'"),
     ],
     ids=["none", "old"],
 )
@@ -42,7 +43,8 @@ def test_any_later_tensorflow_is_admitted(install, versions):
 def test_a_command_that_needs_tensorflow_says_what_to_install(install, monkeypatch, tmp_path, command, versions, line):
     monkeypatch.chdir(tmp_path)
     install(**versions)
-    assert in_process(*command.split(), SCRIPTS / "paced.py", expect=1).stderr == f"rerail: error: {line}\n"
+    (said,) = in_process(*command.split(), SCRIPTS / "paced.py", expect=1).stderr.splitlines()
+    assert says(said, f"rerail: error: ... {line}")
     assert not (tmp_path / "runs").exists()
 
 

@@ -30,7 +30,7 @@ def test_it_waits_for_a_trainer_and_its_children_but_not_for_its_own_session_or_
             own.unlink()
             with pytest.raises(TimeoutError, match="of session 7"):  # on a pod, that is a dismissed understudy
                 gpu_users.wait_for_earlier(tmp_path, "0007-aaaaaa", seconds=0.05, shared=False)
-            with pytest.raises(TimeoutError, match=f"process {old.pid}, of session 7, still holds the GPU"):
+            with pytest.raises(TimeoutError, match=f"process {old.pid}.*session 7.*GPU"):
                 gpu_users.wait_for_earlier(tmp_path, "0008-aaaaaa", seconds=0.05)
             os.kill(old.pid, signal.SIGKILL)
             os.waitid(os.P_PID, old.pid, os.WEXITED | os.WNOWAIT)

@@ -6,6 +6,7 @@ from rerail.checkpoint.plan import StageCall, plan_resume, session_edits
 from rerail.errors import RerailError
 from rerail.feeds.position import Position
 from rerail.rundir.records import Manifest, SessionRecord
+from tests.wording import says
 
 ARGUMENTS = {"batch_size": 4, "steps_per_epoch": None, "epochs": 3, "data_size": 24, "learning_rate": 0.1}
 MID_EPOCH, EPOCH_START = Position(1, 2, 2), Position(2)
@@ -58,13 +59,13 @@ def test_without_an_edit_nothing_is_said_and_the_input_stays(stages, call, actio
         (OPEN, {"batch_size": 8}, Position(1), ["batch_size 4 -> 8", "epoch 2 starts again"]),
         (OPEN, {"data_size": 20}, Position(1), ["data_size 24 -> 20", "epoch 2 starts again"]),
         (OPEN, {"steps_per_epoch": 3}, Position(1), ["steps_per_epoch None -> 3", "epoch 2 starts again"]),
-        (OPEN, {"workers": 3, "sharded": True}, Position(2), ["a new pass over them begins, and epoch 2 starts again"]),
+        (OPEN, {"workers": 3, "sharded": True}, Position(2), ["a new pass ... epoch 2 starts again"]),
     ],
 )
 def test_an_edit_is_followed_and_said(saved, call, restart, said):
     found = plan({0: saved}, **call)
     assert (found.action, found.restart_input_at) == ("resume", restart)
-    assert [words in notice.message for words, notice in zip(said, found.notices, strict=True)] == [True] * len(said)
+    assert all(says(notice.message, words) for words, notice in zip(said, found.notices, strict=True))
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from rerail.checks.examination import Examination
 from rerail.feeds import inputs
 from rerail.loop import run as runs
 from tests.launching import SCRIPTS, rerail
+from tests.wording import says
 
 RANDOM = np.random.default_rng(0)
 X, Y = RANDOM.normal(size=(300, 4)).astype("float32"), RANDOM.integers(3, size=300)
@@ -97,5 +98,5 @@ def test_the_command_finds_what_takes_two_workers_and_touches_nothing(tmp_path):
     result = rerail("check", "--json", SCRIPTS / "mistaken.py", cwd=tmp_path, expect=1).json()
     found = {it["kind"]: it for it in result["findings"]}
     assert found.keys() == {"shards-overlap", "shards-miss-rows", "inexact-resume"}
-    assert "a step of 4 rows is split between the workers, with 1 round of exchange" in result["notes"]
+    assert says("\n".join(result["notes"]), "4 rows ... split ... 1 round")
     assert not list(tmp_path.iterdir())

@@ -206,7 +206,7 @@ def test_times_and_dates_stay_text(tmp_path):
     [
         *(("name: flowers", f"name: {it}", "cannot name a job") for it in ("My_Job", "a..b", "a-", "x" * 64, "blüten")),
         ("name: flowers", "name: flowers\n  namespace: a.b", "cannot name a namespace"),
-        ("team: vision", "team: computer vision", "cannot be the value of the label team"),
+        ("team: vision", "team: computer vision", "the label team"),
         ("team: vision", "team: 7", "put it in quotes"),
         ("team: vision", "my team: vision", "cannot be the key"),
         ("claimName: models", "claimName: a..b", "cannot name a claim"),

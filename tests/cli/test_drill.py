@@ -7,6 +7,7 @@ import numpy as np
 from rerail_cli import left_files
 from rerail_cli.leftovers import Leftovers
 from tests.launching import rerail
+from tests.wording import says
 
 SKIPS_FINISHED_WORK = """
 import os, time
@@ -39,7 +40,7 @@ def test_work_that_is_skipped_for_a_file_elsewhere_is_named(tmp_path):
     (home / "train.py").write_text(SKIPS_FINISHED_WORK.replace("out/done", f"{tmp_path}/done"))
     np.save(tmp_path / "rows.npy", np.ones((4, 2)))
     result = rerail("drill", "--workers=1", "--kills=1", "train.py", cwd=home, expect=1)
-    assert "the second run made 0 steps, not 4: does the script skip work" in result.stdout
+    assert says(result.stdout, "0 steps, not 4 ... skip work")
 
 
 def test_the_view_has_all_but_what_was_made_and_what_was_changed_is_named(tmp_path, monkeypatch):

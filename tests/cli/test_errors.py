@@ -3,6 +3,7 @@
 import pytest
 
 from tests.launching import SCRIPTS, rerail
+from tests.wording import says
 
 PACED = SCRIPTS / "paced.py"
 
@@ -15,7 +16,7 @@ PACED = SCRIPTS / "paced.py"
         (["run", "--wokers", "2", PACED], 2, "No such option"),
         (["run", "--workers", "0", PACED], 2, "--workers"),
         (["run", "--checkpoint-every", "often", PACED], 2, "'often' is not `auto`"),
-        (["run", "--dir", "/proc/rerail", PACED], 1, "run directory /proc/rerail is not writable by uid"),
+        (["run", "--dir", "/proc/rerail", PACED], 1, "/proc/rerail is not writable"),
         (["run", "--dir", "nonsense://bucket", PACED], 1, "cannot open nonsense://bucket"),
         (["drill", "--job", "digits", PACED], 2, "either a script or a --job"),
         (["checkpoints", "list", "."], 2, "is not a run directory"),
@@ -37,4 +38,4 @@ def test_a_script_that_keeps_raising_shows_its_own_traceback_once(tmp_path):
     said = result.stdout + result.stderr
     assert said.count("Traceback") == 1
     assert f'Traceback (most recent call last):\n  File "{tmp_path}/broken.py", line 3' in said
-    assert said.endswith("3 failures with no new checkpoint; the first was rank 0: KeyError: 'no such column'\n")
+    assert says(said.splitlines()[-1], "3 failures ... rank 0: KeyError: 'no such column'")

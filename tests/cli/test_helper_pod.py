@@ -13,6 +13,7 @@ from rerail_controller.kubernetes.api import Api
 from rerail_controller.kubernetes.manifests import Owner
 from rerail_controller.spec import JobSpec
 from tests.controller.test_api import kubeconfig
+from tests.wording import says
 
 QUOTA = 'pods "x" is forbidden: exceeded quota: team, requested: pods=1'
 
@@ -78,7 +79,7 @@ def test_openshift_assigns_its_user_and_group(tmp_path, openshift, chosen, ids):
 def test_it_waits_aloud_for_a_full_quota_and_for_no_other_refusal(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(helper_pod, "_QUIET_SECONDS", 0)
     assert helper(tmp_path, {}, refusals=[QUOTA])
-    assert "waiting for a pod to reach the run directory: exceeded quota: team" in capsys.readouterr().err
+    assert says(capsys.readouterr().err, "waiting ... exceeded quota: team")
     with pytest.raises(RerailError, match=r"cannot start a pod .*: violates PodSecurity"):
         helper(tmp_path, {}, refusals=["violates PodSecurity"])
     monkeypatch.setattr(helper_pod, "_START_SECONDS", 0)

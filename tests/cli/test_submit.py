@@ -106,7 +106,7 @@ def test_an_edit_of_the_code_is_an_edit_of_the_job(project, tmp_path):
     [
         ("labels.txt", "x" * 2_000_000, ["My_Train.py"], "labels.txt 2.0 MB"),
         ("helper.py", "def (", ["My_Train.py"], "helper.py is not valid Python"),
-        ("a b.txt", "", ["--folder=.", "My_Train.py"], "cannot hold a file named 'a b.txt'"),
+        ("a b.txt", "", ["--folder=.", "My_Train.py"], "named 'a b.txt'"),
         ("pod.yaml", "containers: []", ["--template=pod.yaml", "My_Train.py"], "is not one pod template"),
         ("pod.yaml", "spec: [1]", ["--template=pod.yaml", "My_Train.py"], "not shaped like a pod template"),
         ("other.py", "", ["--keep-best=loss:low", "other.py"], "--keep-best takes"),

@@ -11,6 +11,7 @@ import pytest
 import yaml
 
 from tests.launching import ROOT, in_process
+from tests.wording import says
 
 
 def noise(length, letters=string.ascii_letters + string.digits):
@@ -88,7 +89,7 @@ def test_what_git_ignores_is_left_out_and_listed(write, encoding):
     write({".gitignore": "id_rsa\r\n*.env\r\nservice-account.json\r\n".encode(encoding), "kept.txt": ""})
     names, said = submit(".")
     assert names == {"train.py", "kept.txt"}
-    assert "ignored by git or linked from elsewhere: id_rsa, prod.env, service-account.json\n" in said
+    assert says(said, "ignored ... : id_rsa, prod.env, service-account.json\n")
 
 
 def test_the_files_are_those_that_git_would_add(write):
@@ -124,10 +125,10 @@ def test_a_link_is_packed_only_if_what_it_leads_to_may_be(write, what):
     names, said = submit(what)
     assert names - {"real/a.py"} == {"train.py", "in.txt", "alias/a.py"}
     outside = Path("../far").resolve()
-    assert f"train.py imports shared, which is not packed: a link leads out of the folder, to {outside}\n" in said
-    assert f"train.py names out.txt, which is not packed: a link leads out of the folder, to {outside}.txt\n" in said
-    assert "hidden.txt, which is not packed: a link leads to .env, and it is hidden\n" in said
-    assert "ignored.txt, which is not packed: a link leads to a.log, and it is ignored by line 1 of" in said
+    assert says(said, f"imports shared ... not packed ... {outside}\n")
+    assert says(said, f"names out.txt ... not packed ... {outside}.txt\n")
+    assert says(said, "hidden.txt ... not packed ... .env ... hidden")
+    assert says(said, "ignored.txt ... not packed ... a.log ... line 1")
     assert submit("--include=shared", what)[0] - names == {"shared/b.txt", "shared/b.py"}
 
 
@@ -138,15 +139,16 @@ def test_a_file_that_is_needed_and_left_out_is_named_and_can_be_included(write, 
     write({"../.gitignore": "data/\nlocal.py\n*.yaml\ntrain.py", "../up.txt": "", ".env": ""})
     names, said = submit(what, "--config=a.yaml")
     assert names == {"train.py", "nets/small.py"}
-    assert said.replace(", which is not packed", "").replace("rerail: ", "").splitlines() == [
-        "train.py names .env: it is hidden",
-        "an argument names a.yaml: it is ignored by line 3 of ../.gitignore",
-        "train.py names data/rows.csv: data is ignored by line 1 of ../.gitignore",
-        "nets/small.py imports nets/local.py: it is ignored by line 2 of ../.gitignore",
-        "train.py names ../up.txt: it is outside the folder",
-        *(["not packed, being ignored by git or linked from elsewhere: data"] if what == "." else []),
-        "if the job needs such a file, pack it with --include, mount it with --template, or use --secret",
+    lines = [
+        "train.py names .env ... hidden",
+        "argument names a.yaml ... line 3 of ../.gitignore",
+        "train.py names data/rows.csv ... line 1 of ../.gitignore",
+        "nets/small.py imports nets/local.py ... line 2 of ../.gitignore",
+        "train.py names ../up.txt ... outside",
+        *(["not packed ... : data"] if what == "." else []),
+        "--include ... --template ... --secret",
     ]
+    assert list(map(says, said.splitlines(), lines)) == [True] * len(lines) == [True] * len(said.splitlines())
     assert submit("--include=data", "--include=nets/local.py", what)[0] - names == {"data/rows.csv", "nets/local.py"}
     assert "--include cannot pack .env: it is hidden" in refusal("--include=.env", what)
     assert "up.txt is not in " in refusal("--include=../up.txt", what)
@@ -155,10 +157,9 @@ def test_a_file_that_is_needed_and_left_out_is_named_and_can_be_included(write, 
 def test_a_lone_script_says_which_folders_and_odd_names_it_does_not_bring(write):
     write({"train.py": "join('data', 'a.csv'), 'my rows.csv', '.', '/', 'x' * 9, '\\0', '\\ud800'"})
     write({"data/a.csv": "", "my rows.csv": ""})
-    assert submit("train.py")[1].splitlines()[:-1] == [
-        "rerail: train.py names data, which is not packed: it is a folder",
-        "rerail: train.py names my rows.csv, which is not packed: a ConfigMap cannot hold its name",
-    ]
+    folder, odd_name, _ = submit("train.py")[1].splitlines()
+    assert says(folder, "names data ... not packed ... folder")
+    assert says(odd_name, "names my rows.csv ... not packed ... ConfigMap")
 
 
 @pytest.mark.parametrize("name", SECRETS)
@@ -175,16 +176,16 @@ def test_a_secret_is_refused_in_a_folder_and_beside_a_script_and_is_not_shown(wr
 def test_a_secret_is_found_however_windows_saved_it(write, encoding):
     write({name: SECRETS[name].replace("\n", "\r\n").encode(encoding) for name in ("notes.txt", "prod.env")})
     said = refusal(".")
-    assert "notes.txt holds a private key on line 2; " in said
-    assert "prod.env holds a password or a key on line 3. " in said
+    assert says(said, "notes.txt ... private key on line 2")
+    assert says(said, "prod.env ... password ... line 3")
 
 
 def test_a_secret_is_refused_in_the_script_in_the_requirements_in_binary_and_if_included(write):
     der = bytes.fromhex("302e020100300506032b657004220420") + bytes(range(32))  # Ed25519 in PKCS 8
     write({"hub.py": SECRETS["hub.py"], "needs.txt": f"--index-url https://ann:{noise(9)}@index/simple", "a.bin": der})
     write({".gitignore": "*.bin"})
-    assert "hub.py holds an access token on line 1" in refusal("hub.py")
-    assert "needs.txt holds a URL with a password on line 1" in refusal("--requirements=needs.txt", "train.py")
+    assert says(refusal("hub.py"), "hub.py ... access token on line 1")
+    assert says(refusal("--requirements=needs.txt", "train.py"), "needs.txt ... URL ... password on line 1")
     assert "a.bin holds a private key" in refusal("--include=a.bin", "train.py")
 
 

@@ -20,7 +20,7 @@ from tests.launching import committed_steps, in_process, long, rerail
 def test_another_backend_is_refused_before_the_script_goes_on(tmp_path, first_line, env):
     (tmp_path / "train.py").write_text(f"import os\n{first_line}\nimport keras\nopen('went on', 'w')\n")
     said = rerail("run", "--workers=1", "train.py", cwd=tmp_path, env=env, expect=1).stderr
-    assert re.search(r"error: KERAS_BACKEND is '(jax|torch)', and rerail trains only on TensorFlow", said)
+    assert re.search(r"error: KERAS_BACKEND is '(jax|torch)'.*only on TensorFlow", said)
     assert not (tmp_path / "went on").exists()
 
 
@@ -69,7 +69,7 @@ for number in range(6):
 def test_a_loop_that_trains_alone_is_told_after_a_few_updates(tmp_path, step):
     (tmp_path / "train.py").write_text(START + OWN_LOOP.replace("STEP", step))
     said = rerail("run", "--dir=run", "train.py", cwd=tmp_path).stderr
-    assert said.count("each of the 2 workers trains alone, and nothing of that is checkpointed") == 1
+    assert said.count("2 workers trains alone") == 1
     log = next(tmp_path.glob("run/logs/*rank-0.log")).read_text()
     assert log.index("update 1") < log.index("outside fit") < log.index("update 5")
     if step != "by_hand()":

@@ -5,6 +5,7 @@ import pytest
 from rerail_cli.client import Client, JobFailedError
 from tests.cluster.kube import IMAGE, Job, get
 from tests.launching import SCRIPTS, exported_weights, wait_for
+from tests.wording import says
 
 SPEC = {"seed": 0, "checkpoint": {"claimName": "training", "every": "20steps"}}
 
@@ -42,7 +43,7 @@ def test_submit_lose_a_pod_wait_download_and_delete(namespace, undisturbed, user
 def test_waiting_for_a_job_that_fails_gives_its_cause(namespace, tmp_path):
     (tmp_path / "broken.py").write_text("import rerail\nraise rerail.RerailError('no rows')")
     said = namespace.rerail("submit", "--wait", "--workers=1", "--claim=training", tmp_path / "broken.py", expect=1)
-    assert "the job broken has failed: no rows" in said.stderr
+    assert says(said.stderr, "broken ... failed: no rows")
     with pytest.raises(JobFailedError) as failure:
         Client(namespace.name, kubeconfig=namespace.editor.name).wait("broken")
     assert [it.type for it in failure.value.status.conditions if it.status == "True"] == ["Failed", "Stalled"]

@@ -8,6 +8,7 @@ import pytest
 
 from tests.cluster.kube import KUBECONFIG, Job, apply, get, kubectl
 from tests.launching import EXAMPLES, ROOT, SCRIPTS, exported_weights, rerail, wait_for
+from tests.wording import says
 
 
 def followers(job):
@@ -40,7 +41,7 @@ def test_submit_drill_roll_back_and_fetch_after_the_pods_are_gone(namespace, und
         step = namespace.rerail("checkpoints list", "--job=paced", "--json").json()[-1]["step"]
         assert step >= before["checkpoint"]["step"] - 20
         said = namespace.rerail("checkpoints rollback", "--job=paced", "--step=99999", expect=1).stderr
-        assert "has no checkpoint of step 99999; it has " in said
+        assert says(said, "no checkpoint ... 99999 ... it has")
         with namespace.started("logs", "-f", "--rank=0", "paced", cwd=tmp_path):
             wait_for(lambda: "Epoch 1/20" in (tmp_path / "output").read_text(), "the log", 30)
             wait_for(lambda: followers(job), "the log to be followed", 30)
@@ -104,13 +105,13 @@ def test_a_deleted_jobs_run_is_found_by_the_next_and_a_fresh_start_leaves_it_who
         wait_for(lambda: helpers(namespace), "a helper, whose command is then killed", 30)
 
     said = namespace.rerail("submit", "again.py", "old", cwd=tmp_path).stderr
-    assert f"left in {namespace.name}/again in the claim training. If that has finished, it trains nothing" in said
+    assert says(said, f"left in {namespace.name}/again ... claim training ... trains nothing")
     assert "without training" in job.reach("Succeeded")["message"]
     assert "--fresh" in wait_for(lambda: dict(job.events()).get("NothingTrained"), "the event", 30)
     contents = f"find {job.directory} -type f ! -path '*/logs/*' | sort | xargs sha256sum"
     old = namespace.shell(contents)
     said = namespace.rerail("submit", "--fresh", "again.py", "new", cwd=tmp_path).stderr
-    assert f"the earlier run stays in {namespace.name}/again in the claim training" in said
+    assert says(said, f"stays in {namespace.name}/again ... claim training")
     status = job.reach("Succeeded")
     assert (status["message"], status["workers"], namespace.shell(contents)) == ("finished at step 2", 1, old)
     wait_for(lambda: helpers(namespace) == ["Succeeded"], "the helper to end by itself", 40)

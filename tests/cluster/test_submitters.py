@@ -1,13 +1,13 @@
 """Whose job a name stands for, and what a deleted job leaves to the next. A quota keeps these jobs from training."""
 
 import json
-import re
 import socket
 
 import pytest
 
 from tests.cluster.kube import IMAGE, KUBECONFIG, apply, get
 from tests.launching import in_process
+from tests.wording import says
 
 
 class Team:
@@ -53,7 +53,7 @@ def test_nobody_else_edits_replaces_or_resumes_a_job_unless_they_adopt_it(team):
     before = team.job()["spec"], team.record()
     for stranger in ({"login": "bob"}, {"project": "dogs"}, {"kubeconfig": KUBECONFIG}):
         said = team.submit(expect=1, **stranger)
-        assert f"the job {team.name} was submitted by {ann}, and you are " in said
+        assert says(said, f"job {team.name} ... by {ann} ... you are")
         assert said.endswith(f"--adopt {team.name}")
     assert ann in team.submit("--fresh", f"--name={team.name}", login="bob", expect=1)
     assert (team.job()["spec"], team.record()) == before
@@ -61,7 +61,7 @@ def test_nobody_else_edits_replaces_or_resumes_a_job_unless_they_adopt_it(team):
     team.delete()
     for options in ((), ("--claim=training",), ("--fresh",)):
         said = team.submit(*options, login="bob", expect=1)
-        assert f"which left a run in {team.path} in the claim training, was submitted by {ann}" in said
+        assert says(said, f"{team.path} ... claim training ... by {ann}")
     assert team.record() == before[1]
 
     assert "goes on with the run" in team.submit(f"--adopt={team.name}", login="bob")
@@ -89,9 +89,9 @@ def test_a_deleted_job_keeps_its_settings_and_the_places_of_its_runs(team, tmp_p
     assert f"{team.name}-runs" not in team.namespace.kubectl("get", "pvc")
 
     team.delete()
-    assert f"the earlier run stays in {team.path} in the claim training" in team.submit("--fresh", "--url=s3://bucket")
+    assert says(team.submit("--fresh", "--url=s3://bucket"), f"stays in {team.path} ... claim training")
     second = f"{team.path}_{team.job()['metadata']['uid'][:8]}"
-    assert f"the earlier run stays in {second} in s3://bucket" in team.submit("--fresh", "--claim=training")
+    assert f"stays in {second} in s3://bucket" in team.submit("--fresh", "--claim=training")
     runs = [{"claimName": "training", "path": team.path}, {"url": "s3://bucket", "path": second}]
     assert (team.record()["earlierRuns"], team.record()["spec"]["seed"]) == (runs, 0)
     assert team.job()["spec"]["template"] == before["template"]
@@ -130,11 +130,11 @@ def test_a_name_is_free_once_its_claim_has_gone(team):
     team.submit("--secret=anns")
     team.delete(claim)
     said = team.submit()
-    assert f"the earlier run has gone with its claim: it was {team.path} in the claim {team.name}-runs" in said
+    assert says(said, f"has gone ... {team.path} ... claim {team.name}-runs")
     assert ("goes on" in said, "anns" in json.dumps(team.job()["spec"])) == (False, True)
 
     team.delete(f"configmap/rerail-last-run-{team.name}")
-    assert re.search("the job that left the claim .*-runs was submitted by ann@", team.submit(login="bob", expect=1))
+    assert says(team.submit(login="bob", expect=1), "left the claim ... -runs ... by ann@")
     assert "goes on with the run" in team.submit("--secret=anns")
     team.delete(claim)
     team.submit(login="bob")

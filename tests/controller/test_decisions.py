@@ -54,9 +54,9 @@ def test_only_the_lost_pod_is_replaced_and_that_is_no_failure_of_the_jobs(world)
 
 
 def test_weights_that_are_not_finite_show_in_the_message_of_a_running_job(world):
-    progress(world, 0, spoilt="the weights are NaN or infinite from step 12 on")
+    progress(world, 0, spoilt="NaN from step 12")
     world.decide()
-    assert (world.status.phase, world.status.message) == ("Running", "the weights are NaN or infinite from step 12 on")
+    assert (world.status.phase, world.status.message) == ("Running", "NaN from step 12")
 
 
 def test_a_spare_takes_a_lost_rank_at_once_and_is_replaced_when_training_goes_on():

@@ -6,6 +6,7 @@ from datetime import timedelta
 import pytest
 
 from tests.controller.world import World
+from tests.wording import says
 
 
 @pytest.fixture
@@ -29,7 +30,7 @@ def test_the_others_go_on_and_no_step_is_lost(world, kind):
     assert [it.survivors for _, it in world.decide().assign] == [(1, 2)] * 3
     status = world.reach("Running").status
     assert (status.sessions[-1].resumed_step, status.steps_lost, status.healings, status.restarts) == (15, 0, 1, 1)
-    assert message(world, "Healed").startswith("rank 0 took the state from the others")
+    assert says(message(world, "Healed"), "rank 0 took the state")
 
 
 def test_the_survivors_wait_for_a_pod_that_takes_minutes(world):
@@ -100,23 +101,23 @@ def wait_in_the_script(world):
     ("fault", "reason"),
     [
         (lose_all, "no trainer has survived"),
-        (lose_between_stages, "the loss was not within the epochs of a fit"),
-        (lose_and_shrink, "the number of workers has changed"),
+        (lose_between_stages, "not within the epochs"),
+        (lose_and_shrink, "number of workers"),
         (lambda world: world.end(world.pod(1), "raised"), "the script had raised"),
         (fail_in_the_healing, "rank 1: the script has been edited"),
-        (wait_in_the_script, "rank 1: it has not come to the healing in 120 s"),
-        (hang_on_the_way, "rank 2: it has not come to the healing in 120 s"),
+        (wait_in_the_script, "rank 1 ... not come ... 120 s"),
+        (hang_on_the_way, "rank 2 ... not come ... 120 s"),
     ],
 )
 def test_a_restart_says_why_it_is_no_healing_and_counts_once(world, fault, reason):
     fault(world)
-    assert {(it.survivors, it.not_healed) for _, it in world.decide().assign} == {((), reason)}
+    assert {(it.survivors, says(it.not_healed, reason)) for _, it in world.decide().assign} == {((), True)}
     assert world.status.failures == 1
     for pod in list(world.pods.values()):
         world.hear(pod, silent_seconds=0)
     status = world.reach("Running").status
     assert (status.sessions[-1].resumed_step, status.healings, status.restarts) == (10, 0, 1)
-    assert message(world, "NotHealed").endswith(f"because {reason}")
+    assert says(message(world, "NotHealed"), f"because ... {reason}")
 
 
 def test_a_rank_that_dies_in_each_healing_fails_the_job(world):

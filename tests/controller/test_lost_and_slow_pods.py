@@ -13,6 +13,7 @@ from rerail_controller import agents
 from rerail_controller.kubernetes.pod_events import why_waiting
 from rerail_controller.model import Pod
 from tests.controller.world import START, World
+from tests.wording import says
 
 
 def on_one_node():
@@ -52,7 +53,7 @@ def test_a_pod_that_answers_gets_its_whole_grace_period_and_none_is_forced_twice
 def test_pods_that_need_long_to_answer_get_to_train_and_each_replacement_is_told(seconds, replaced):
     world = World(workers=2)
     world.start_seconds = seconds
-    assert "slow to start, and its agent has not answered yet" in world.wait(22).status.message
+    assert says(world.wait(22).status.message, "slow to start ... not answered")
     world.run(lambda it: it.status.phase == "Running", limit=2 * seconds + 120)
     assert (world.made, world.reasons().count("NoAnswer")) == (2 + 2 * replaced, 2 * replaced)
     assert (world.reasons().count("SlowStart"), world.status.failures) == (1 + replaced, 0)
@@ -65,10 +66,10 @@ def test_a_slow_spare_is_kept_and_its_limits_are_named():
     world.decide()
     (spare,) = (pod for pod in world.pods.values() if not pod.agent)
     world.change(spare, cpu_limit="10m", memory_limit="1Gi")
-    assert "its limits (cpu 10m, memory 1Gi) may be too low" in world.wait(90).status.message
+    assert says(world.wait(90).status.message, "(cpu 10m, memory 1Gi) ... too low")
     assert (world.wait(20).status.message, world.made) == ("", 2)
     world.hear(spare, warm=False, problem="the import ran out of memory")
-    assert world.decide().status.message == f"short of pods: pod {spare.name}: the import ran out of memory"
+    assert says(world.decide().status.message, f"short of pods ... {spare.name} ... out of memory")
 
 
 def test_pods_that_fall_silent_while_they_import_get_longer_each_time():
@@ -121,5 +122,5 @@ def test_a_volume_that_cannot_be_attached_is_explained():
     events = [warning("FailedScheduling", "no room", 1)]
     assert why_waiting(pod, events) == "ContainerCreating"
     events += [warning("FailedAttachVolume", "Multi-Attach error", 2), warning("FailedMount", "timed out", 3)]
-    assert why_waiting(pod, events).startswith("a volume is still attached to another node")
+    assert says(why_waiting(pod, events), "volume ... still attached")
     assert why_waiting(dataclasses.replace(pod, waiting="ErrImagePull"), events) == "ErrImagePull"

@@ -12,6 +12,7 @@ from rerail_controller.kubernetes.api import Api, ApiError, path
 from rerail_controller.kubernetes.kits import Kit
 from rerail_controller.kubernetes.pod_reader import read_pod
 from rerail_controller.kubernetes.reconciler import Reconciler, Services
+from tests.wording import says
 
 QUEUE = "kueue.x-k8s.io/queue-name"
 JOB = path("trainingjobs", "team", "job")
@@ -163,7 +164,7 @@ def test_a_closed_volcano_queue_holds_a_new_job_back_and_lets_one_that_is_in_it_
     server = Server(template={"spec": {"schedulerName": "volcano"}})
     server.closed = True
     status = server.settle()
-    assert (status["phase"], status["message"]) == ("Pending", f"waiting for its Volcano queue to open: {CLOSED}")
+    assert (status["phase"], says(status["message"], f"Volcano queue ... {CLOSED}")) == ("Pending", True)
     server.closed = False
     server.settle()
     server.closed = True

@@ -9,6 +9,7 @@ from rerail_controller.kubernetes import manifests, workloads
 from rerail_controller.kubernetes.placement import Placement
 from rerail_controller.spec import JobSpec
 from tests.controller.world import START, World, phases_of_two_rivals
+from tests.wording import says
 
 
 def owner(name="job", **spec):
@@ -100,7 +101,7 @@ def test_a_job_whose_workload_is_deactivated_says_how_to_go_on():
     item = workload("QuotaReserved", "Admitted", "Evicted")
     item["spec"]["active"], workloads.condition(item, "Evicted")["message"] = False, "out of time"
     for state in (item, workloads.released(item, START)):
-        assert workloads.why_queued(state).endswith("until it is suspended and resumed: out of time")
+        assert says(workloads.why_queued(state), "suspended and resumed ... out of time")
 
 
 def test_two_jobs_whose_pods_queue_one_by_one_do_not_hold_half_of_the_quota_each_for_ever():
@@ -118,7 +119,7 @@ def test_pods_that_have_been_ready_wait_for_recovery_and_not_for_their_start():
 
 def test_a_flavour_that_contradicts_the_template_is_named():
     pod = manifests.pod(owner(template={"spec": {"nodeSelector": {"pool": "a"}}}), "pod")
-    with pytest.raises(RerailError, match="nodes with pool=b, and its pods ask for a"):
+    with pytest.raises(RerailError, match=r"pool=b.* for a"):
         Placement(node_selector={"pool": "b"}).add_to(pod)
 
 

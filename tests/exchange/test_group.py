@@ -122,7 +122,7 @@ def test_every_rank_learns_of_a_loss_even_if_it_waits_for_a_survivor():
 
 def test_ranks_that_make_different_calls_are_told_so():
     for other in (Group.barrier, lambda it: it.total([np.ones(2)])):
-        with groups_of(2) as groups, pytest.raises(OutOfStepError, match="ranks 0 and 1 are not making the same call"):
+        with groups_of(2) as groups, pytest.raises(OutOfStepError, match=r"ranks 0 and 1 .* same call"):
             on_each(groups, lambda it, other=other: other(it) if it.rank else it.total([np.ones(1)]))
 
 

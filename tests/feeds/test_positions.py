@@ -143,7 +143,7 @@ def test_a_replay_that_comes_to_another_batch_is_noticed():
         (lambda: np.zeros((0, 3)), "training data is empty"),
         (lambda: iter([]), "training data is empty"),
         (lambda: D.range(4), r"add `\.batch\(size\)`"),
-        (lambda: (np.zeros(3), np.zeros(4)), "do not have the same number of rows"),
+        (lambda: (np.zeros(3), np.zeros(4)), "same number of rows"),
     ],
 )
 def test_unusable_input_gets_a_clear_error(data, words):

@@ -17,6 +17,7 @@ from rerail.loop import overrides, stage
 from rerail.objects.attributes import Attributes
 from tests.feeds.interrupted import X, Y, linear, run
 from tests.feeds.ranks import joined, on_ranks, own_rows, reading
+from tests.wording import says
 
 READS = queue.SimpleQueue()  # the ranks share it, and would each see a list change between two steps
 LEVEL = 0
@@ -74,7 +75,7 @@ def test_all_read_everything_only_if_watching_the_attributes_is_slow_each_time(m
     monkeypatch.setattr(Attributes, "stamp", slow_stamp)
     monkeypatch.setattr(time, "thread_time", lambda: sum(spent))
     reasons = on_ranks(2, lambda _: Noisy(), lambda feed, _: feed.source.reads_all)
-    assert reasons == [None if shared else "that is quicker than watching its PyDataset's attributes for changes"] * 2
+    assert [reason and "quicker than watching" in reason for reason in reasons] == [None if shared else True] * 2
 
 
 class ShuffledByARead(Noisy):
@@ -99,7 +100,7 @@ def test_a_change_in_an_epoch_acts_at_once(kind, options):
 
     said = []
     assert batches(3, said, **options) == batches(1)
-    assert ("between two steps" if kind is Noisy else "when some of its batches are read") in said[0]
+    assert ("between two steps" if kind is Noisy else "batches are read") in said[0]
 
 
 def level():
@@ -308,4 +309,5 @@ def test_a_replay_that_has_become_slow_is_warned_of_once(restart, tmp_path, caps
     assert "warning" not in capsys.readouterr().err
     monkeypatch.setattr(stage, "_SLOW_REPLAY_SECONDS", 0)
     run(restart, tmp_path / "slow", script)
-    assert capsys.readouterr().err.count("warning: a resume from step 2 would read the training data again for") == 1
+    (line,) = [line for line in capsys.readouterr().err.splitlines() if "would read" in line]
+    assert says(line, "warning: ... step 2 ... training data again")

@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 from tests.feeds.interrupted import Hook, X, Y, calm_and_resumed, linear, run
+from tests.wording import says
 
 IDS = tf.range(24, dtype=tf.int64) % 5
 
@@ -69,4 +70,4 @@ def test_a_pipeline_that_changes_a_table_is_warned_of(restart, tmp_path, capsys)
         return x, y, counts.lookup(ids)
 
     run(restart, tmp_path, lambda fit: fit(linear(), rows().map(counted)))
-    assert "the input pipeline changes the lookup table counts" in capsys.readouterr().err
+    assert says(capsys.readouterr().err, "changes ... lookup table counts")

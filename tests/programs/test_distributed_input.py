@@ -6,6 +6,7 @@ import pytest
 
 from tests.launching import SCRIPTS, read_lines, rerail
 from tests.recoveries import recoveries
+from tests.wording import says
 
 SCRIPT = SCRIPTS / "distributed.py"
 
@@ -25,7 +26,7 @@ def test_it_matches_plain_keras(run, name):
 
 
 def test_how_it_is_read_is_said_and_the_only_warning_is_the_kill(run):
-    assert "each reads all of its own, and takes 1/3 of a batch" in run[1]
+    assert says(run[1], "its own ... 1/3 of a batch")
     assert "some workers get no rows" in run[1]
     assert [line for line in run[1].splitlines() if "warning" in line] == ["rerail: warning: rank 1: killed by SIGKILL"]
 

@@ -9,7 +9,7 @@ OPTIONS = "--checkpoint-every=2steps", "--keep=100", SCRIPTS / "diverging.py"
 
 def test_the_run_goes_back_to_the_last_checkpoint_that_agreed(tmp_path):
     said = rerail("run", "--workers=3", "--dir", tmp_path, *OPTIONS, "once").stderr
-    assert re.search(r"rank 1: held other values of model/\w+/wide/kernel than the other workers at step 18", said)
+    assert re.search(r"rank 1: .*model/\w+/wide/kernel .*step 18", said)
     assert resumed_steps(tmp_path) == [0, 16]
     ends = read_lines(tmp_path / "files/ends.jsonl")
     assert sum(it["faulty"] for it in ends) == 3

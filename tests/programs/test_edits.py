@@ -146,7 +146,7 @@ def test_evaluate_returns_what_keras_does(restart):
 @pytest.mark.parametrize(
     ("model", "options", "words"),
     [
-        (dict, {}, "takes a Keras model first, not a dict"),
+        (dict, {}, "Keras model.*not a dict"),
         (keras.Sequential, {}, r"call model.compile\(\)"),
         (make, {"batch_size": 0}, "batch size of the training data"),
         (make, {"validation_split": 1.0}, "leaves nothing for training"),

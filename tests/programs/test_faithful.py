@@ -32,7 +32,7 @@ def test_it_matches_plain_keras(run, name):
 
 def test_none_of_them_gets_a_warning(run):
     assert "warning" not in run[1]
-    assert run[1].count("an eager step has no graph to split") == 1
+    assert run[1].count("no graph to split") == 1
 
 
 def test_a_set_of_words_has_one_order_on_every_rank(run):

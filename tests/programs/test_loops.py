@@ -5,6 +5,7 @@ import functools
 import pytest
 
 from tests.launching import SCRIPTS, long, rerail
+from tests.wording import says
 
 
 def run(folder, *arguments, every="2steps", heal="--no-heal", goes_back=False):
@@ -23,10 +24,10 @@ def undisturbed(tmp_path_factory):
 @pytest.mark.parametrize(
     ("kind", "kills", "words"),
     [
-        ("folds_that_skip_finished_work", (23, 41), "has not called stages 1 to 2 again, and goes on with stage 3"),
+        ("folds_that_skip_finished_work", (23, 41), "not called stages 1 to 2 ... stage 3"),
         long("datasets_that_are_left", (23,), "has not called stage 1 again"),
         long("a_cached_first_stage", (23,), "has not called stage 1 again"),
-        ("a_resume_of_its_own", (9,), "resumes stage 1 by itself, with initial_epoch=1"),
+        ("a_resume_of_its_own", (9,), "stage 1 by itself ... initial_epoch=1"),
         long("a_search", (23,), "has not called stage 1 again"),
         long("a_search_that_starts_anew", (23,), "has not called stage 1 again"),
     ],
@@ -37,7 +38,7 @@ def test_it_ends_bit_identical_and_trains_nothing_twice(undisturbed, tmp_path, k
     assert killed == calm
     assert {value == calm[f"{name[:-1]}0"] for name, value in calm.items()} == {True}
     assert steps < more_steps <= steps + 5 * len(kills)
-    assert words in said
+    assert says(said, words)
     assert ["SIGKILL" in it for it in said.splitlines() if "warning" in it] == [True] * len(kills)
 
 

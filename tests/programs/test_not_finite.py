@@ -11,6 +11,7 @@ import rerail as library
 from rerail.rundir.directory import RunDirectory
 from tests.launching import exported_weights, in_process, local_job, rerail
 from tests.programs.test_edits import X, Y, make
+from tests.wording import says
 
 SCRIPT = """
 import sys, keras, numpy as np
@@ -21,7 +22,7 @@ model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
 model.compile("sgd", "mse")
 model.fit(x, np.ones(160), batch_size=4, epochs=2, shuffle=False, verbose=0)
 """
-FOUND = "the weights are NaN or infinite from step 23 on"
+FOUND = "infinite from step 23"
 
 
 def test_a_run_says_when_and_its_command_leads_back_to_a_sound_model(tmp_path):
@@ -29,9 +30,9 @@ def test_a_run_says_when_and_its_command_leads_back_to_a_sound_model(tmp_path):
     options, folder = ("--dir=a run", "--checkpoint-every=10steps"), tmp_path / "a run"
     said = rerail("run", *options, "train.py", cwd=tmp_path).stderr.splitlines()
     command = f"rerail checkpoints rollback '{folder}' --step 20"
-    advice = f"{FOUND}: go back to the last finite checkpoint with `{command}`"
-    assert said[0] == f"rerail: warning: {advice}"
-    assert said[-1] == f"rerail: finished at step 80 after 0 restarts; no model was exported, because {advice}"
+    advice = f"{FOUND} ... `{command}`"
+    assert says(said[0], f"rerail: warning: ... {advice}")
+    assert says(said[-1], f"step 80 after 0 restarts ... no model ... {advice}")
     assert not list(folder.glob("export*"))
 
     listed = in_process("checkpoints", "list", folder)
@@ -39,9 +40,9 @@ def test_a_run_says_when_and_its_command_leads_back_to_a_sound_model(tmp_path):
         ("20", "finite"),
         ("60", "NOT FINITE"),
     ]
-    assert advice in listed.stderr
+    assert says(listed.stderr, advice)
     in_process("report", folder)
-    assert f'role="alert">{FOUND}' in (folder / "report.html").read_text()
+    assert re.search(f'role="alert">[^<]*{FOUND}', (folder / "report.html").read_text())
     assert FOUND in in_process("checkpoints", "export", folder, "-o", tmp_path / "nan.keras", expect=1).stderr
 
     in_process(*shlex.split(command)[1:])

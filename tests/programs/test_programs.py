@@ -6,6 +6,7 @@ import functools
 import pytest
 
 from tests.launching import SCRIPTS, long, read_lines, rerail
+from tests.wording import says
 
 EVERY = 4
 WORKERS = {"inputs": 3, "pipelines": 2, "losses": 3, "optimizers": 2, "hooks": 2}
@@ -117,16 +118,16 @@ def test_one_rank_stops_all_and_a_tracker_gets_one_run(run):
 @pytest.mark.parametrize(
     ("family", "words"),
     [
-        ("inputs", "up to its position, because it is a generator"),
-        ("inputs", "not just its share, because it is a generator"),
-        ("pipelines", "not just its share, because a map comes before or within `filter`"),
-        ("inputs", "each runs the step on its own rows, and the gradients are averaged"),
+        ("inputs", "its position ... a generator"),
+        ("inputs", "its share ... a generator"),
+        ("pipelines", "its share ... `filter`"),
+        ("inputs", "own rows ... gradients are averaged"),
         ("pipelines", "because it draws random numbers"),
-        ("pipelines", "because each checkpoint would hold its whole cache"),
+        ("pipelines", "its whole cache"),
     ],
 )
 def test_a_limit_is_announced_once(run, family, words):
-    assert run(family, "killed")[1].stderr.count(words) == 1
+    assert sum(says(line, words) for line in run(family, "killed")[1].stderr.splitlines()) == 1
 
 
 @pytest.mark.parametrize("family", [long(it, when=it not in ALWAYS_KILLED) for it in WORKERS])

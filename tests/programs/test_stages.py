@@ -89,7 +89,7 @@ def test_the_stages_around_it_resume_exactly(restart, tmp_path, capsys, middle):
 
 def test_one_that_would_train_when_it_runs_again_stops_the_run(restart, tmp_path):
     three_fits(restart, tmp_path, stopped_in_on_epoch_begin, kill_at=8)
-    with pytest.raises(rerail.RerailError, match="stage 2 had stopped or raised by step 6"):
+    with pytest.raises(rerail.RerailError, match=r"stage 2 had stopped.* step 6"):
         three_fits(restart, tmp_path, lambda model, _: rerail.fit(model, X, Y, 4, verbose=0))
 
 

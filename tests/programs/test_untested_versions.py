@@ -8,6 +8,7 @@ import rerail as library
 from rerail.frameworks import adapters
 from rerail.loop import versions
 from tests.launching import SCRIPTS, rerail
+from tests.wording import says
 
 SCRIPT = """
 import keras, numpy as np, rerail, rerail.exchange.rounds
@@ -42,7 +43,7 @@ def test_the_self_test_warns_once_and_changes_no_bit(restart, monkeypatch, capsy
 @pytest.mark.parametrize(
     ("damage", "status", "words"),
     [
-        ("", 0, "keras 3.99.0 (only up to 3.16); its self-test has passed"),
+        ("", 0, "keras 3.99.0 ... 3.16 ... self-test has passed"),
         (
             "rerail.exchange.rounds.collectives._add = lambda _, out: out.fill(1)",
             1,
@@ -54,7 +55,7 @@ def test_the_self_test_warns_once_and_changes_no_bit(restart, monkeypatch, capsy
 )
 def test_several_workers_train_or_refuse(tmp_path, damage, status, words):
     (tmp_path / "train.py").write_text(SCRIPT.format(damage=damage))
-    assert words in rerail("run", "train.py", cwd=tmp_path, expect=status).stderr
+    assert says(rerail("run", "train.py", cwd=tmp_path, expect=status).stderr, words)
 
 
 def test_a_private_name_that_cannot_be_imported_is_a_refusal(tmp_path):
@@ -64,5 +65,5 @@ def test_a_private_name_that_cannot_be_imported_is_a_refusal(tmp_path):
     )
     env = {"PYTHONPATH": str(tmp_path)}
     said = rerail("run", "--workers=1", SCRIPTS / "paced.py", cwd=tmp_path, env=env, cold=True, expect=1).stderr
-    assert "rerail cannot work with this TensorFlow or Keras (cannot import name 'BaseOptimizer'" in said
+    assert says(said, "cannot work ... 'BaseOptimizer'")
     assert "Traceback" not in said

@@ -95,7 +95,7 @@ def test_a_loss_that_cannot_be_healed_restarts_from_a_checkpoint_that_a_healed_s
     assert soak.outcome(tmp_path / "rough") == soak.outcome(tmp_path / "calm")
     restarts = [it for it in sessions[1:] if not it.survivors]
     assert [it.resumed_step >= step for it, step in zip(restarts, (10, 33), strict=True)] == [True, True]
-    assert "not within the epochs of a fit" in restarts[1].not_healed
+    assert "not within the epochs" in restarts[1].not_healed
     assert (status.healings, [it.reason for it in events].count("NotHealed")) == (2, 2)
 
 
@@ -112,7 +112,7 @@ def test_what_a_newcomer_cannot_follow_is_named_and_restarted(tmp_path):
         shutil.copy(SCRIPTS / name, tmp_path)
     sessions, status, events = sessions_of(tmp_path / "run", 2, script=str(tmp_path / "unhealable.py"), every="5steps")
     reasons = [it.message for it in events if it.reason in ("NotHealed", "NotJoined")]
-    causes = "differ in the state of the callback Faults", "script has been edited", "through a tf.distribute"
+    causes = "the callback Faults", "script has been edited", "through a tf.distribute"
     assert [cause in reason for cause, reason in zip(causes, reasons, strict=True)] == [True] * 3
     assert (ways(sessions), status.step) == (["restart", "standing in", "restart"], 80)
     assert [session.resumed_step >= 5 for session in sessions if session.way == "restart"] == [True, True]

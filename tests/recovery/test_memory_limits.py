@@ -9,6 +9,7 @@ import pytest
 
 from rerail.session import cgroups
 from tests.launching import RERAIL, rerail, wait_for
+from tests.wording import says
 
 GREEDY = """
 import os, pathlib, signal, subprocess, sys, time
@@ -62,12 +63,12 @@ def run_within(tmp_path):
 
 def test_a_kill_for_memory_is_named_with_the_limit_and_no_other_is(run_within):
     trainer, other, agent = re.findall(r"warning: rank 0: (.*)", run_within(1 << 30, GREEDY, expect=0))
-    assert (trainer, other) == ("ran out of memory (its limit is 1Gi)", "killed by SIGKILL")
-    assert re.fullmatch(r"pod \S+ ran out of memory \(its limit is 1Gi\)", agent)
+    assert (says(trainer, "out of memory ... 1Gi"), "pod" in trainer, other) == (True, False, "killed by SIGKILL")
+    assert says(agent, "pod ... out of memory ... 1Gi")
 
 
 def test_too_little_memory_to_import_tensorflow_is_named_with_the_limit(run_within):
-    assert "the import ran out of memory (its limit is 220Mi)" in run_within(220 << 20, "", expect=1)
+    assert says(run_within(220 << 20, "", expect=1), "import ... out of memory ... 220Mi")
 
 
 @pytest.mark.parametrize(

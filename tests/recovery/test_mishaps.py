@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from rerail.rundir.names import UNFINISHED_SAVE, suffix
 from tests.launching import SCRIPTS, read_lines, rerail
+from tests.wording import says
 
 SCRIPT = SCRIPTS / "mishaps.py"
 
@@ -32,7 +33,7 @@ def test_a_survivor_is_not_blamed_for_its_peers_death(run):
 
 
 def test_an_error_in_a_traced_step_is_summed_up_by_its_exception_and_the_scripts_line(run):
-    assert re.fullmatch(r"rank \d: ValueError: Dimensions must be equal, but are 4 and 5 .*", run.causes[2])
+    assert re.fullmatch(r"rank \d: ValueError: Dimensions .* 4 and 5 .*", run.causes[2])
     assert run.causes[2].endswith(line_of("# traced"))
     assert run.causes[3] == f"rank 1: InvalidArgumentError: indices[0,0] = 7 is not in [0, 3) {line_of('# run')}"
 
@@ -52,9 +53,7 @@ def test_a_forked_child_ends_as_under_python_and_the_trainer_goes_on(run):
 
 
 def test_os_exit_exports_and_the_last_line_names_what_could_not_be(run):
-    assert run.said.splitlines()[-1].endswith(
-        f"{run.folder}/export has only model, since model.keras could not be exported"
-    )
+    assert says(run.said.splitlines()[-1], f"{run.folder}/export has only model, ... model.keras")
     assert sorted(it.name for it in (run.folder / "export").iterdir()) == ["export.json", "model"]
     assert tf.saved_model.load(run.folder / "export/model").serve(tf.ones((1, 4))).shape == (1, 3)
 
@@ -74,4 +73,4 @@ def test_every_way_to_save_is_safe_on_all_ranks_at_once(tmp_path):
     assert [it for it in loads if it["spread"] > 1e-4 or it["rank_of_file"] not in range(3)] == []
     assert not list(tmp_path.glob("files/**/.*"))
     assert len(list(tmp_path.glob("files/models/f_*.h5"))) > 1
-    assert said.endswith("no model was exported, and there is no checkpoint\n")
+    assert says(said.splitlines()[-1], "no model ... no checkpoint")

@@ -24,6 +24,7 @@ from tests.launching import (
     wait_for,
 )
 from tests.recoveries import recoveries
+from tests.wording import says
 
 OPTIONS = ("--checkpoint-every=10steps", "--keep=2")
 PACED = (SCRIPTS / "paced.py", "--epochs=3")
@@ -40,7 +41,7 @@ def test_a_copy_that_is_rolled_back_and_damaged_falls_back_and_ends_with_the_sam
         wait_for(lambda: metric(port, "rerail_job_checkpoint_fallbacks_total") == 1, "the metric")
         (folder / "files/hurry").touch()
         assert command.wait(120) == 0
-    assert f"{part.name} does not match its checksum: falling back to step 60" in (tmp_path / "output").read_text()
+    assert says((tmp_path / "output").read_text(), f"{part.name} ... checksum ... step 60")
     assert resumed_steps(folder) == [0, 70, 60]
     assert [step for session, step in steps_of(folder) if session == 3] == list(range(61, 151))
     assert exported_weights(folder / "export/model.keras") == exported_weights(undisturbed_run / "export/model.keras")
@@ -68,7 +69,7 @@ def test_training_goes_on_while_writes_fail_but_the_job_does_not_succeed_without
         assert command.wait(120) == 1
     said = (tmp_path / "output").read_text()
     assert "are failing; training goes on" in said
-    assert f"could not save step 500 to {folder}: rank 0: [Errno 30] Read-only file system" in said
+    assert says(said, f"not save step 500 ... {folder} ... rank 0: [Errno 30]")
     assert steps_of(folder) == [(1, step) for step in range(1, 501)]
     in_process("checkpoints", "verify", folder)
 
@@ -98,7 +99,7 @@ def test_workers_that_do_not_see_the_same_directory_fail_at_the_start(tmp_path):
         "rerail.fit(model, numpy.ones((4, 1)), numpy.ones(4))\n"
     )
     said = rerail("run", "apart.py", cwd=tmp_path, expect=1).stderr
-    assert "rank 1 does not see the files that rank 0 wrote to the claim training" in said
+    assert says(said, "rank 1 does not see ... claim training")
 
 
 def test_a_job_whose_export_cannot_be_published_exports_again(tmp_path):

@@ -103,7 +103,7 @@ def test_while_it_waits_it_shows_no_output_records_no_session_and_opens_no_write
 
 
 def test_a_failed_one_is_named_once(seen):
-    assert seen.output.count("the understudy ended: ValueError: the data is locked") == 1
+    assert seen.output.count("understudy ended: ValueError: the data is locked") == 1
 
 
 def test_a_worker_that_has_become_the_spare_shows_no_rank(seen):

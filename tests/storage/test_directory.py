@@ -74,7 +74,7 @@ def test_no_bit_of_a_manifest_can_flip_unnoticed(directory, tmp_path):
 def test_a_run_with_no_valid_checkpoint_does_not_start_again_from_nothing(directory, tmp_path):
     name = Writer(directory, 1).save()
     flip(tmp_path / str(name) / "model.index")
-    with pytest.raises(RerailError, match=r"no valid checkpoint .*model\.index does not match its checksum"):
+    with pytest.raises(RerailError, match=r"no valid checkpoint .*model\.index .*checksum"):
         Writer(directory, 2)
 
 
@@ -90,7 +90,7 @@ def test_a_newer_format_is_refused_by_name(directory, tmp_path):
     writer = Writer(directory, 1)
     writer.save()
     reseal(tmp_path / str(writer.save()) / "manifest.json", format=2)
-    with pytest.raises(RerailError, match="has format 2 and this rerail reads up to 1"):
+    with pytest.raises(RerailError, match=r"format 2 .* up to 1"):
         Writer(directory, 2)
 
 

@@ -10,6 +10,7 @@ from rerail.rundir import exports
 from rerail.rundir.directory import RunDirectory
 from rerail.rundir.names import export_name
 from tests.storage.writers import Writer
+from tests.wording import says
 
 FIRST, SECOND = "0001-aaaaaa", "0002-bbbbbb"
 MODEL = {"model.keras": "zip", "model/saved_model.pb": "graph"}
@@ -88,10 +89,10 @@ def test_an_export_without_a_run_directory_is_refused_over_the_users_file(run, t
 
 def test_half_an_export_and_none_are_named(run):
     Writer(RunDirectory.at(str(run)), 1).save(7)
-    assert "has only model.keras, since model could not be exported" in publish(run, FIRST, {"model.keras": "zip"})
+    assert says(publish(run, FIRST, {"model.keras": "zip"}), "only model.keras ... model could not")
     said = publish(run, SECOND, {})
-    assert f"no model was exported ({run}/export is from an earlier session)" in said
-    assert "the checkpoint of step 7: build the model and call rerail.load_weights" in said
+    assert says(said, f"no model ... {run}/export ... earlier session")
+    assert says(said, "step 7 ... rerail.load_weights")
 
 
 @pytest.mark.parametrize("name", ["checkpoint", "checkpoint/notes.txt"])

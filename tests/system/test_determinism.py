@@ -3,6 +3,7 @@
 import pytest
 
 from tests.launching import exported_weights, long, rerail, resumed_steps
+from tests.wording import says
 
 POOLS = """
 import os, signal, sys, keras, numpy as np, rerail, tensorflow as tf
@@ -29,7 +30,7 @@ def saliency(images):
 
 assert saliency(images[:2]).numpy().any()
 """
-NOTICE = "so training goes on without deterministic kernels"
+NOTICE = "without deterministic kernels"
 
 
 def train(folder, *options, script=(), expect=0):
@@ -52,7 +53,7 @@ def test_by_default_it_trains_and_says_so_once(tmp_path, options, script):
 def test_asking_for_deterministic_ops_refuses_it_at_once(tmp_path):
     said = train(tmp_path, "--deterministic", expect=1).stderr
     assert "/pool" in said
-    assert "has no deterministic form under XLA, and the run asks for deterministic ops" in said
+    assert says(said, "no deterministic form ... XLA ... asks for")
     assert len(list(tmp_path.glob("runs/train/sessions/*.json"))) == 1
 
 

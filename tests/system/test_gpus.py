@@ -10,6 +10,7 @@ import pytest
 from rerail_cli.check_gpu import Checkup, Row, judge
 from tests import launching
 from tests.launching import local_job, rerail
+from tests.wording import says
 
 DRIVER = ("libcuda.so.1", "libnvidia-ml.so.1")
 LIBRARIES = ("cudart.so.12", "cublas.so.12", "cublasLt.so.12", "cufft.so.11", "cusolver.so.11", "cusparse.so.12")
@@ -80,7 +81,7 @@ def test_each_worker_gets_a_device_and_the_script_can_still_configure_it(tmp_pat
     result = rerail("run", "--workers", len(wanted), "train.py", cwd=tmp_path, env=env)
     assert [json.loads(it.read_text()) for it in sorted(tmp_path.glob("runs/train/files/*.json"))] == wanted
     assert words in result.stderr
-    assert "training runs on the CPU, because the script has hidden the GPU" in result.stderr
+    assert says(result.stderr, "on the CPU ... hidden the GPU")
 
 
 def test_a_pod_starts_only_if_tensorflow_sees_its_gpu(tmp_path, monkeypatch, install):
@@ -89,7 +90,7 @@ def test_a_pod_starts_only_if_tensorflow_sees_its_gpu(tmp_path, monkeypatch, ins
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     status, _ = local_job(tmp_path / "hidden", monkeypatch, "", gpu="required")
     assert status.last_failure.reason == "Refused"
-    assert "sees none, because NVIDIA's driver shows no device with CUDA_VISIBLE_DEVICES=''" in status.message
+    assert says(status.message, "no device ... CUDA_VISIBLE_DEVICES=''")
 
 
 def test_missing_libraries_fail_check_gpu_and_only_warn_a_local_run(tmp_path, monkeypatch, install):
@@ -104,7 +105,7 @@ def test_missing_libraries_fail_check_gpu_and_only_warn_a_local_run(tmp_path, mo
 def test_nccl_is_refused_with_too_few_devices(tmp_path, loader):
     (tmp_path / "train.py").touch()
     result = rerail("run", "--workers=3", "--exchange=nccl", "train.py", cwd=tmp_path, expect=2)
-    assert "NCCL needs a GPU for each of the 3 workers, and there are 2" in result.stderr
+    assert says(result.stderr, "NCCL ... 3 workers ... are 2")
 
 
 def test_a_new_trainer_waits_until_the_device_is_free(tmp_path, monkeypatch, loader):

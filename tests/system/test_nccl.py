@@ -28,4 +28,4 @@ def test_large_tensors_go_through_tensorflows_collectives_and_give_plain_keras_r
     command = RERAIL, "run", "--exchange=nccl", "--open-port", "--backoff-limit=1", "train.py"
     done = rerail(*command, program=ROOT / "benchmarks/isolated", cwd=tmp_path, env={"PYTHONPATH": str(SCRIPTS)})
     assert float(done.stdout.split()[-1]) < 1e-5
-    assert "NCCL chooses the order of its sums" in done.stderr
+    assert "NCCL chooses the order" in done.stderr

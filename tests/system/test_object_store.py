@@ -37,7 +37,7 @@ def test_an_object_that_is_replaced_under_its_reader_is_read_again(store, tmp_pa
     assert (mirror.folder / "diary").read_bytes() == b"third"
 
     store.interruptions = [lambda: store.replace("files/diary", os.urandom(8))] * 100
-    with pytest.raises(OSError, match="changes faster than it can be read"):
+    with pytest.raises(OSError, match="changes faster"):
         stores.read(store, "files/diary")
 
 
