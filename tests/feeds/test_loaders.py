@@ -144,6 +144,17 @@ def test_what_a_callback_sets_in_a_torch_dataset_resumes(restart, tmp_path):
     assert resumed == calm
 
 
+@pytest.mark.long
+def test_a_callback_may_name_the_class_of_torch_tensors(restart, tmp_path):
+    def script(fit):
+        tensor = torch().Tensor
+        check = Hook(on_epoch_end=lambda _, logs: isinstance(logs["loss"], tensor))
+        return fit(linear(), torch_loader(), epochs=3, callbacks=[check])
+
+    calm, resumed = calm_and_resumed(restart, tmp_path, script)
+    assert resumed == calm
+
+
 def two_inputs():
     inputs = [keras.Input((2,)), keras.Input((1,))]
     model = keras.Model(inputs, linear()(keras.layers.concatenate(inputs)))

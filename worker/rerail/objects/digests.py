@@ -149,7 +149,7 @@ def _outline(value: Any) -> object:
     """What can be seen of an object of any other class without running its code."""
     if is_table(value):
         return _sample_of_table(value), [of(column).checksum for column in _numeric_columns(value)]
-    if package_of(type(value)) == "torch" and hasattr(value, "untyped_storage"):
+    if package_of(type(value)) == "torch" and hasattr(type(value), "untyped_storage"):
         return value.detach().flatten()[:: max(1, value.numel() // _SAMPLE)].tolist()
     if variables.is_variable(value):
         return value.numpy()
