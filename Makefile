@@ -4,6 +4,8 @@ BIN := .venv/bin
 READY := .venv/ready
 VERSIONS ?= oldest middle newest
 TORCH := 2.13.0
+# By the folder's name rerail tells a library from the script's own code.
+TORCH_FOLDER := .venv-torch/site-packages
 # Two files at once, since a group of workers often waits. tests/conftest.py puts the slow ones first.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # pytest's status is 5 if ARGS selects no test, as it may in one half of `make test`.
@@ -24,15 +26,15 @@ test: $(READY) ## Needs only Python
 
 # These only compute, so at a low priority they use the time in which the others wait.
 test-split: $(READY)
-	nice -n 5 $(BIN)/pytest --quiet tests/split $(ARGS) $(OR_NONE_SELECTED)
+	nice -n 10 $(BIN)/pytest --quiet tests/split $(ARGS) $(OR_NONE_SELECTED)
 
 test-rest: $(READY)
 	$(PYTEST) $(addprefix --ignore tests/,split programs system cluster versions) $(ARGS) $(OR_NONE_SELECTED)
 
 test-torch: $(READY) ## DataLoaders as input. torch stays out of .venv, since no other test may depend on it
-	test -d .venv-torch/torch-$(TORCH).dist-info || \
-	  $(BIN)/pip install --quiet --upgrade --no-compile --target .venv-torch --constraint constraints.txt torch==$(TORCH)
-	PYTHONPATH=.venv-torch $(BIN)/pytest -m '' -k torch tests/feeds/test_loaders.py $(ARGS)
+	test -d $(TORCH_FOLDER)/torch-$(TORCH)*.dist-info || \
+	  $(BIN)/pip install --quiet --upgrade --no-compile --target $(TORCH_FOLDER) --constraint constraints.txt torch==$(TORCH)
+	PYTHONPATH=$(TORCH_FOLDER) $(BIN)/pytest -m '' -k torch tests/feeds/test_loaders.py $(ARGS)
 
 test-programs: $(READY) ## Keras programs of many kinds, beside plain Keras and under kills
 	$(PYTEST) tests/programs $(ARGS)

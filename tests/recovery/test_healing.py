@@ -112,7 +112,7 @@ def test_what_a_newcomer_cannot_follow_is_named_and_restarted(tmp_path):
         shutil.copy(SCRIPTS / name, tmp_path)
     sessions, status, events = sessions_of(tmp_path / "run", 2, script=str(tmp_path / "unhealable.py"), every="5steps")
     reasons = [it.message for it in events if it.reason in ("NotHealed", "NotJoined")]
-    causes = "the callback Faults", "script has been edited", "through a tf.distribute"
+    causes = "state of the callback Faults", "script has been edited", "through a tf.distribute"
     assert [cause in reason for cause, reason in zip(causes, reasons, strict=True)] == [True] * 3
     assert (ways(sessions), status.step) == (["restart", "standing in", "restart"], 80)
     assert [session.resumed_step >= 5 for session in sessions if session.way == "restart"] == [True, True]
