@@ -9,6 +9,7 @@ import pytest
 from rerail.rundir.directory import RunDirectory
 from rerail_cli.report import run_history
 from tests.launching import SCRIPTS, environment, long, read_lines
+from tests.recoveries import recoveries
 from tests.recovery import soak
 
 STAGES, EPOCHS = "rows,turns,sequence,shards", 4
@@ -62,7 +63,7 @@ def test_the_others_stand_in_or_wait_and_no_step_is_lost_and_no_bit_changes(calm
         "a healing by waiting",
         "joining",
     }
-    assert all(it.last_step <= it.kept for it in history.sessions if it.samples)
+    assert {it.last_step <= it.kept for it in history.sessions if it.samples} == {True}
 
 
 @pytest.mark.parametrize("workers", [long(1), 2])
@@ -83,6 +84,7 @@ def test_a_job_finishes_without_the_worker_that_it_has_lost(tmp_path):
     found, wanted = soak.outcome(tmp_path / "rough"), soak.outcome(tmp_path / "calm")
     assert (status.phase, status.steps_lost, status.recoveries) == ("Succeeded", 0, {"standing in": 1})
     assert found.items() <= wanted.items()
+    assert wanted.keys() - found.keys() == {"end-1.jsonl"}
     assert (tmp_path / "rough/export/model.keras").exists()
 
 
@@ -93,7 +95,7 @@ def test_a_loss_that_cannot_be_healed_restarts_from_a_checkpoint_that_a_healed_s
     assert soak.outcome(tmp_path / "rough") == soak.outcome(tmp_path / "calm")
     restarts = [it for it in sessions[1:] if not it.survivors]
     assert [it.resumed_step >= step for it, step in zip(restarts, (10, 33), strict=True)] == [True, True]
-    assert "not within the epochs of a fit" in restarts[1].not_healed
+    assert "not within the epochs" in restarts[1].not_healed
     assert (status.healings, [it.reason for it in events].count("NotHealed")) == (2, 2)
 
 
@@ -101,6 +103,8 @@ def test_faults_at_random_moments_change_no_bit(calm, tmp_path):
     status, striker = soak.strike(tmp_path, 3, STAGES, EPOCHS, steps=176, faults=5, seed=1)
     assert (status.phase, soak.outcome(tmp_path)) == ("Succeeded", calm)
     assert status.restarts >= len(striker.struck) > 0
+    lost = [recovery.reached + 1 - recovery.first_step for recovery in recoveries(tmp_path)]
+    assert max(lost) <= 3 * 7  # a healing drops the checkpoint in flight
 
 
 def test_what_a_newcomer_cannot_follow_is_named_and_restarted(tmp_path):
@@ -108,9 +112,10 @@ def test_what_a_newcomer_cannot_follow_is_named_and_restarted(tmp_path):
         shutil.copy(SCRIPTS / name, tmp_path)
     sessions, status, events = sessions_of(tmp_path / "run", 2, script=str(tmp_path / "unhealable.py"), every="5steps")
     reasons = [it.message for it in events if it.reason in ("NotHealed", "NotJoined")]
-    causes = "differ in the state of the callback Faults", "script has been edited", "through a tf.distribute"
+    causes = "state of the callback Faults", "script has been edited", "through a tf.distribute"
     assert [cause in reason for cause, reason in zip(causes, reasons, strict=True)] == [True] * 3
     assert (ways(sessions), status.step) == (["restart", "standing in", "restart"], 80)
+    assert [session.resumed_step >= 5 for session in sessions if session.way == "restart"] == [True, True]
 
 
 def test_a_worker_leaves_though_each_epoch_has_one_batch_and_its_checkpoint_fails(tmp_path):

@@ -23,6 +23,8 @@ from tests.launching import (
     steps_of,
     wait_for,
 )
+from tests.recoveries import recoveries
+from tests.wording import says
 
 OPTIONS = ("--checkpoint-every=10steps", "--keep=2")
 PACED = (SCRIPTS / "paced.py", "--epochs=3")
@@ -34,11 +36,12 @@ def test_a_copy_that_is_rolled_back_and_damaged_falls_back_and_ends_with_the_sam
     part = next(folder.glob("step-000000070_*/model.data-00001-of-00002"))
     part.write_bytes(bytes([part.read_bytes()[0] ^ 1]) + part.read_bytes()[1:])
 
-    with started("run", "--dir", folder, "--metrics-port", port, *OPTIONS, *PACED, cwd=tmp_path) as command:
+    arguments = "--dir", folder, "--metrics-port", port, *OPTIONS, *PACED
+    with started("run", *arguments, cwd=tmp_path, goes_back=True) as command:
         wait_for(lambda: metric(port, "rerail_job_checkpoint_fallbacks_total") == 1, "the metric")
         (folder / "files/hurry").touch()
         assert command.wait(120) == 0
-    assert f"{part.name} does not match its checksum: falling back to step 60" in (tmp_path / "output").read_text()
+    assert says((tmp_path / "output").read_text(), f"{part.name} ... checksum ... step 60")
     assert resumed_steps(folder) == [0, 70, 60]
     assert [step for session, step in steps_of(folder) if session == 3] == list(range(61, 151))
     assert exported_weights(folder / "export/model.keras") == exported_weights(undisturbed_run / "export/model.keras")
@@ -66,7 +69,7 @@ def test_training_goes_on_while_writes_fail_but_the_job_does_not_succeed_without
         assert command.wait(120) == 1
     said = (tmp_path / "output").read_text()
     assert "are failing; training goes on" in said
-    assert f"could not save step 500 to {folder}: rank 0: [Errno 30] Read-only file system" in said
+    assert says(said, f"not save step 500 ... {folder} ... rank 0: [Errno 30]")
     assert steps_of(folder) == [(1, step) for step in range(1, 501)]
     in_process("checkpoints", "verify", folder)
 
@@ -96,7 +99,7 @@ def test_workers_that_do_not_see_the_same_directory_fail_at_the_start(tmp_path):
         "rerail.fit(model, numpy.ones((4, 1)), numpy.ones(4))\n"
     )
     said = rerail("run", "apart.py", cwd=tmp_path, expect=1).stderr
-    assert "rank 1 does not see the files that rank 0 wrote to the claim training" in said
+    assert says(said, "rank 1 does not see ... claim training")
 
 
 def test_a_job_whose_export_cannot_be_published_exports_again(tmp_path):
@@ -112,6 +115,7 @@ def test_a_job_whose_export_cannot_be_published_exports_again(tmp_path):
     said = rerail("run", "--workers=1", "--dir=run", "once.py", cwd=tmp_path).stderr
     assert f"could not write {tmp_path}/run/export" in said
     assert "after 1 restarts" in said
+    assert (resumed_steps(tmp_path / "run"), recoveries(tmp_path / "run")) == ([0, 1], [])  # it trains nothing again
     assert exported_weights(tmp_path / "run/export/model.keras")
 
 
