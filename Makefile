@@ -17,9 +17,10 @@ OR_NONE_SELECTED = $(if $(ARGS),|| test $$? = 5)
 demo: $(READY) ## Train on handwritten digits twice, the second time under kills, and compare
 	$(BIN)/rerail drill --workers 2 --kills 3 examples/digits.py
 
-test-quick: $(READY) ## The tests that train nothing
+test-quick: $(READY) ## The tests that start no worker
 	$(PYTEST) tests/checkpoint tests/controller tests/storage tests/frameworks tests/test_*.py tests/feeds/test_sharding.py \
-	  tests/cli/test_convert.py tests/cli/test_submit*.py $(ARGS)
+	  tests/cli/test_convert.py tests/cli/test_submit*.py tests/healing/test_membership.py \
+	  tests/split --ignore tests/split/test_sweep.py $(ARGS)
 
 test: $(READY) ## Needs only Python
 	$(MAKE) --no-print-directory --jobs 2 --keep-going test-split test-rest
