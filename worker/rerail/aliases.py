@@ -1,7 +1,7 @@
 """Names for the values that flow through the worker and have no class of their own."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar, overload
 
 
 class Leaf(Protocol):
@@ -28,16 +28,18 @@ NestSpec: TypeAlias = NestOf[LeafSpec]
 Input: TypeAlias = Any
 """What a script gives as data: a nest of arrays, a Dataset or a function that makes one, a PyDataset, a generator.
 It may be an object of any library, and only `feeds/inputs.py` finds out of which."""
-AnyVariable: TypeAlias = Any
-"""A `keras.Variable`, a `tf.Variable` or a mirrored one."""
-Json: TypeAlias = Any
-"""What `json.loads` can return."""
-Logs: TypeAlias = dict[str, Any]
-"""Keras's logs: a float or an array for each metric's name."""
+Json: TypeAlias = bool | int | float | str | Sequence["Json"] | Mapping[str, "Json"] | None
+"""What `json.dumps` takes."""
+Parsed: TypeAlias = Any
+"""What has been read from JSON, in a form that only its reader knows. `typed.read` leaves such a field unchecked."""
+Intact = TypeVar("Intact", bound=float | str | bytes | None)
+"""A value that reaches another rank as the type that it was. A tuple would come as a list, a dataclass as a dict."""
 
-# Each of these is Keras 3's or Keras 2's, which have no base in common.
-Model: TypeAlias = Any
-Layer: TypeAlias = Any
-Optimizer: TypeAlias = Any
-Metric: TypeAlias = Any
-Callback: TypeAlias = Any
+
+class Gather(Protocol):
+    """Gives every rank each rank's value."""
+
+    @overload
+    def __call__(self, value: Intact, /) -> list[Intact]: ...
+    @overload
+    def __call__(self, value: object, /) -> list[Parsed]: ...

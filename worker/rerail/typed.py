@@ -15,7 +15,7 @@ import typing
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar, dataclass_transform
 
-from rerail.aliases import Json
+from rerail.aliases import Parsed
 
 T = TypeVar("T")
 _Reader = Callable[[Any], Any]
@@ -49,7 +49,7 @@ class Typed:
         fields = {name: value for name, value in vars(self).items() if not (without_none and value is None)}
         return json.dumps(fields, default=as_json, separators=(",", ":"))
 
-    def to_data(self) -> dict[str, Json]:
+    def to_data(self) -> dict[str, Parsed]:
         return dict(json.loads(self.to_json()))
 
     @classmethod
@@ -61,12 +61,12 @@ class Typed:
         return read(cls, data)
 
 
-def as_json(value: Any) -> Json:
+def as_json(value: Any) -> object:
     """The `default` of `json.dumps`, for dataclasses and NumPy's numbers."""
     return vars(value) if dataclasses.is_dataclass(value) else value.item()
 
 
-def read(kind: type[T], data: Json) -> T:
+def read(kind: type[T], data: object) -> T:
     """Keys that a dataclass has no field for are ignored."""
     return typing.cast(T, _within("", _reader(typing.cast(type, kind)), data))
 

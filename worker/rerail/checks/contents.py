@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow as tf
 
-from rerail.aliases import Model
 from rerail.checks.findings import Finding
 from rerail.checks.samples import Column, Sample
 from rerail.frameworks import adapters
+from rerail.frameworks.interfaces import Model
 
 _UNSCALED = 100
 _KNOWN_LOSSES = "sparse", "binary", "categorical", "mean", "huber", "logcosh"
@@ -21,7 +21,7 @@ def _uses_labels(model: Model) -> bool:
     return built_in and all(adapters.is_built_in(getattr(model, method)) for method in ("train_step", "compute_loss"))
 
 
-def plain_faults(sample: Sample, model: Model, *, training: bool) -> Iterator[Finding]:
+def plain_faults(sample: Sample, model: Model | None, *, training: bool) -> Iterator[Finding]:
     for column in (*sample.features, *sample.labels):
         if column.bad_row is not None:
             evidence = (

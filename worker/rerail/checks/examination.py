@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from rerail import split
-from rerail.aliases import Input, Model, Nest
+from rerail.aliases import Input, Nest
 from rerail.checks import contents, overlaps, row_order, samples
 from rerail.checks.findings import FATAL, Finding
 from rerail.checks.samples import Sample
@@ -17,6 +17,7 @@ from rerail.errors import RerailError
 from rerail.feeds import guard, inputs, rows
 from rerail.feeds.reader import FixedSeating, Reader
 from rerail.feeds.tfdata import sharding
+from rerail.frameworks.interfaces import Model
 from rerail.loop.run import Run
 from rerail.objects import randomness
 from rerail.step import costs
@@ -64,7 +65,7 @@ class Examination:
             self.notes.append(f"only the first {len(sample.keys)} rows of the {name} were read")
         return sample
 
-    def run(self, model: Model, data: Input, held_out: Input) -> None:
+    def run(self, model: Model | None, data: Input, held_out: Input) -> None:
         """Runs the checks, and adds to `findings` and `notes`. `model` is None in a hand-written loop."""
         try:
             self._run_all(model, data, held_out)
@@ -72,7 +73,7 @@ class Examination:
             evidence, _, mend = str(error).rpartition(": ")
             self.findings.append(Finding("cannot-train", evidence or mend, mend))
 
-    def _run_all(self, model: Model, data: Input, held_out: Input) -> None:
+    def _run_all(self, model: Model | None, data: Input, held_out: Input) -> None:
         training = self._sample("training data", data, "steps_per_epoch", shuffle=self._arguments["shuffle"])
         validation = None if held_out is None else self._sample("validation data", held_out, "validation_steps")
         agreed = len(set(self._group.gather(rows.fingerprint(training.first)))) == 1
@@ -95,7 +96,7 @@ class Examination:
             weights = self._arguments["class_weight"]
             self.notes += _plan(model, rows.with_class_weights(training.first, weights) if weights else training.first)
 
-    def _one_input(self, sample: Sample, source: Input, model: Model, *, training: bool) -> Iterator[Finding]:
+    def _one_input(self, sample: Sample, source: Input, model: Model | None, *, training: bool) -> Iterator[Finding]:
         if isinstance(source, tf.data.Dataset):
             yield from row_order.zips(sample.name, source)
         yield from contents.plain_faults(sample, model, training=training)

@@ -15,11 +15,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import rerail
-from rerail.aliases import Input, Model, Nest
+from rerail.aliases import Input, Nest
 from rerail.checks.examination import Examination
 from rerail.checks.findings import FILE
 from rerail.feeds import arrays, inputs
 from rerail.frameworks import adapters
+from rerail.frameworks.interfaces import Model
 from rerail.loop import callbacks, take_over
 from rerail.loop import run as runs
 from rerail.loop.arguments import prepared
@@ -73,7 +74,7 @@ class _Probe:
             self._step()
         self._end()
 
-    def _examine(self, arguments: dict[str, Any], model: Model, data: Input, held_out: Input) -> NoReturn:
+    def _examine(self, arguments: dict[str, Any], model: Model | None, data: Input, held_out: Input) -> NoReturn:
         examination = Examination(self._run, arguments)
         examination.run(model, data, held_out)
         if self._run.group.rank == 0:

@@ -4,13 +4,13 @@ import contextlib
 import functools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Self, TypeVar
+from typing import Self, TypeVar, overload
 
 import numpy as np
 import tensorflow as tf
 
 from rerail import typed
-from rerail.aliases import Json
+from rerail.aliases import Intact, Parsed
 from rerail.errors import RerailError
 from rerail.exchange import collective_keys, collectives, host_calls, parcels
 from rerail.exchange.ballot import Ballot, Tally
@@ -219,7 +219,11 @@ class Group:
             return host_calls.in_program_order(run, tensors)
         return list(map(tf.constant, run(*tensors)))
 
-    def gather(self, value: Json) -> list[Json]:
+    @overload
+    def gather(self, value: Intact) -> list[Intact]: ...
+    @overload
+    def gather(self, value: object) -> list[Parsed]: ...
+    def gather(self, value: object) -> list[Parsed]:
         """Each member's value, by seat."""
         return [value] if self.size == 1 else list(map(parcels.unpack, self.gather_packed(value)))
 
@@ -230,7 +234,7 @@ class Group:
     def gather_records(self, record: Record) -> list[Record]:
         return [typed.read(type(record), each) for each in self.gather(record)]
 
-    def from_rank_zero(self, value: Json) -> Json:
+    def from_rank_zero(self, value: object) -> Parsed:
         return self.gather(None if self.seat else value)[0]
 
     def barrier(self) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import json
 
-from rerail.aliases import Json
+from rerail.aliases import Json, Parsed
 from rerail.exchange.channel import Channel
 from rerail.exchange.links import Links
 from rerail.exchange.peer_loss import PeerLost
@@ -55,7 +55,7 @@ class Notes:
             while self._waiting.get(rank) != len(self._told) and rank not in self._done and links.read_note(seat):
                 pass
 
-    def hear(self) -> Json:
+    def hear(self) -> Parsed:
         """The next note, or None if no more will come before the next collective."""
         self._begin_gap()
         links = self._channel.links

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from rerail.aliases import Json
+from rerail.aliases import Parsed
 from rerail.exchange.links import Links
 from rerail.frameworks import views
 
@@ -26,7 +26,7 @@ def send(links: Links, peer: int, value: object) -> None:
         links.swap(_PURPOSE, {peer: part}, {})
 
 
-def receive(links: Links, peer: int) -> Json:
+def receive(links: Links, peer: int) -> Parsed:
     def parts() -> Iterator[np.ndarray]:
         while True:
             yield links.swap(_PURPOSE, {}, {peer: None})[peer]
@@ -40,7 +40,7 @@ def pack(value: object) -> np.ndarray:
     return np.concatenate([np.array([len(parts), *map(len, parts)], "int64").view("uint8"), *parts])
 
 
-def unpack(packed: np.ndarray) -> Json:
+def unpack(packed: np.ndarray) -> Parsed:
     start = 8 * (1 + int(packed[:8].view("int64")[0]))
     return _value(_pieces(packed[start:], packed[8:start]))
 
@@ -72,8 +72,8 @@ def _parts(value: object) -> list[np.ndarray]:
     return [np.frombuffer(text + b" " * (-len(text) % 8), "uint8"), *arrays]  # padded, to align a packed array
 
 
-def _value(parts: Iterator[np.ndarray]) -> Json:
-    def fill(found: dict[str, Json]) -> object:
+def _value(parts: Iterator[np.ndarray]) -> Parsed:
+    def fill(found: dict[str, Parsed]) -> object:
         if _ARRAY not in found:
             return found
         (dtype, shape), part = found[_ARRAY], next(parts)

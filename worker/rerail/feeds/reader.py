@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from rerail.aliases import Json
+from rerail.aliases import Gather
 from rerail.objects import randomness
 from rerail.split.slices import Portion
 
@@ -47,8 +47,7 @@ class Reader:
     group: Seating
     seed: int
     session: str = ""
-    gather: Callable[[Json], list[Json]] = lambda value: [value]
-    """Gives every rank each rank's value."""
+    gather: Gather = lambda value: [value]
     deal: Callable[[list[bytes]], Sequence[bytes]] = lambda parts: parts
     """Sends each rank its part, and returns what each has sent to this one."""
     before_writing: Callable[[], None] = lambda: None

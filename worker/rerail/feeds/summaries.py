@@ -5,7 +5,7 @@ import math
 import numpy as np
 import tensorflow as tf
 
-from rerail.aliases import Json, Nest
+from rerail.aliases import Json, Nest, Parsed
 from rerail.feeds import rows
 from rerail.objects import digests
 
@@ -21,11 +21,11 @@ def of(data: Nest) -> Json:
     return [_of_array(_sample(leaf)) for leaf in tf.nest.flatten(rows.leaves(data), expand_composites=True)]
 
 
-def are_alike(one: Json, other: Json) -> bool:
+def are_alike(one: Parsed, other: Parsed) -> bool:
     return len(one) == len(other) and all(map(_arrays_are_alike, one, other))
 
 
-def _arrays_are_alike(one: Json, other: Json) -> bool:
+def _arrays_are_alike(one: Parsed, other: Parsed) -> bool:
     return one[:2] == other[:2] and all(
         np.allclose(first, second, rtol=0, atol=_TOLERANCE * first[0])
         for first, second in zip(one[2], other[2], strict=True)

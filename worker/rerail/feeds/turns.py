@@ -7,7 +7,7 @@ from typing import cast
 import numpy as np
 import tensorflow as tf
 
-from rerail.aliases import Json, Leaf, Nest
+from rerail.aliases import Leaf, Nest, Parsed
 from rerail.exchange import parcels
 from rerail.feeds import rows
 from rerail.feeds.reader import Reader
@@ -77,7 +77,7 @@ def _decode(message: bytes, like: Nest) -> dict[int, rows.Batch]:
     return shares
 
 
-def _describe(leaf: Leaf) -> Json:
+def _describe(leaf: Leaf) -> object:
     """A dense array of numbers stays one. Any other leaf becomes a list of its kind and its parts."""
     if leaf is None:
         return None
@@ -94,7 +94,7 @@ def _describe(leaf: Leaf) -> Json:
     return np.asarray(leaf)
 
 
-def _build(description: Json) -> rows.Array:
+def _build(description: Parsed) -> rows.Array:
     if not isinstance(description, list):
         return description
     return _COMPOSITES[description[0]](*map(_build, description[1:]))

@@ -1,9 +1,11 @@
 """What Keras's own callbacks keep that a resume makes anew. A subclass's other attributes are the script's."""
 
+from typing import Any
+
 import tensorflow as tf
 
-from rerail.aliases import Callback
 from rerail.frameworks import adapters, variables
+from rerail.frameworks.interfaces import Callback
 
 _OF_CLASS = {
     "Callback": ("params", "model", "_model"),
@@ -41,14 +43,14 @@ def acts_in_steps(callback: Callback) -> bool:
 class _WhileEmpty:
     """A `CSVLogger`'s `append_header`. A resumed fit's file has the header, and a later fit may begin it anew."""
 
-    def __init__(self, logger: Callback) -> None:
+    def __init__(self, logger: Any) -> None:
         self._logger = logger
 
     def __bool__(self) -> bool:
         return not self._logger.csv_file.tell()
 
 
-def note_restored(thing: Callback) -> None:
+def note_restored(thing: Any) -> None:
     """Mends what a restored callback of Keras's lacks: a `CSVLogger` must know whether its file has a header, and a
     `ModelCheckpoint` with a `save_freq` needs its comparison before the epoch ends."""
     if isinstance(thing, adapters.classes("callbacks.CSVLogger")) and thing.keys:

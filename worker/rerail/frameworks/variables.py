@@ -3,7 +3,7 @@
 import contextlib
 import random
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard, cast
 
 import tensorflow as tf
 from keras.src import backend
@@ -13,8 +13,8 @@ from tensorflow.python.eager import context, lift_to_graph
 from tensorflow.python.framework import auto_control_deps_utils
 from tensorflow.python.ops import handle_data_util, resource_variable_ops
 
-from rerail.aliases import AnyVariable
 from rerail.frameworks.functions import Traced
+from rerail.frameworks.interfaces import AnyVariable
 
 
 @contextlib.contextmanager
@@ -74,7 +74,7 @@ def _unwrapped(variable: AnyVariable) -> tf.Variable:
     return variable.value if isinstance(variable, backend.Variable) else vars(variable).get("_variable", variable)
 
 
-def is_variable(thing: object) -> bool:
+def is_variable(thing: object) -> TypeGuard[AnyVariable]:
     return isinstance(thing, (backend.Variable, tf.Variable))
 
 
@@ -91,7 +91,7 @@ def shape_behind(handle: tf.Tensor) -> tf.TensorShape:
 
 def global_seed() -> AnyVariable:
     """The variable behind `keras.random` calls that are given no seed."""
-    return seed_generator.global_seed_generator().state
+    return cast(AnyVariable, seed_generator.global_seed_generator().state)
 
 
 def op_seeds() -> random.Random | None:

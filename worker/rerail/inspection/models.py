@@ -9,16 +9,17 @@ import shutil
 import tempfile
 import warnings
 from pathlib import Path
+from typing import cast
 
 import keras
 import tensorflow as tf
 
-from rerail.aliases import Model
 from rerail.checkpoint.bundle import Bundle
 from rerail.checkpoint.reader import match
 from rerail.checkpoint.stored import StoredCheckpoint
 from rerail.errors import RerailError
 from rerail.frameworks import adapters, variables
+from rerail.frameworks.interfaces import Model
 from rerail.inspection import plain_checkpoints
 from rerail.rundir.directory import RunDirectory
 from rerail.rundir.names import CheckpointName
@@ -49,7 +50,9 @@ def _rebuild(record: RankRecord, name: CheckpointName) -> Model:
         raise RerailError(f"{name} does not describe its model, which has no config: {mend}")
     try:
         adapter = adapters.for_keras_2() if record.keras == "tf_keras" else adapters.KERAS_3
-        return adapter.keras.saving.deserialize_keras_object(json.loads(record.architecture), safe_mode=True)
+        return cast(
+            Model, adapter.keras.saving.deserialize_keras_object(json.loads(record.architecture), safe_mode=True)
+        )
     except Exception as error:
         cause = str(error).strip().splitlines()[0][:200]
         raise RerailError(f"Keras cannot rebuild the model of {name} without its code ({cause}): {mend}") from None

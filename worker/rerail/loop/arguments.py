@@ -9,12 +9,13 @@ import numpy as np
 import tensorflow as tf
 
 from rerail import refusals
-from rerail.aliases import Input, Model
+from rerail.aliases import Input
 from rerail.errors import RerailError
 from rerail.feeds import inputs
 from rerail.feeds.feed import Feed
 from rerail.feeds.reader import Reader
 from rerail.frameworks import adapters, variables
+from rerail.frameworks.interfaces import Model
 from rerail.loop.run import Run
 from rerail.objects import randomness
 

@@ -5,13 +5,13 @@ import inspect
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 import tensorflow as tf
 
-from rerail.aliases import Callback, Logs, Model
 from rerail.errors import RerailError
 from rerail.frameworks import adapters, keras_callbacks
+from rerail.frameworks.interfaces import Callback, History, Logs, Model
 from rerail.loop.run import Run
 from rerail.session.identity import Session
 from rerail.state.callback_state import CallbackStates
@@ -58,7 +58,9 @@ class Callbacks:
         if verbose == "auto":
             verbose = 1 if sys.stdout.isatty() else 2
         if fit:
-            self.history = model.history = _find_or_add(every, "History", adapter.keras.callbacks.History)
+            self.history = model.history = cast(
+                History, _find_or_add(every, "History", adapter.keras.callbacks.History)
+            )
         if verbose:
             _find_or_add(every, "ProgbarLogger", adapter.progress_bar)
 
@@ -67,7 +69,7 @@ class Callbacks:
                 callback.set_model(model)
                 callback.set_params({"verbose": verbose, "epochs": epochs, "steps": steps})
 
-        def attach_on_rank_zero(name: str, callback: Callback) -> None:
+        def attach_on_rank_zero(name: str, callback: Any) -> None:
             if not run.session.rank:
                 attach(callback)
                 self.states.watch_on_first_rank(name, callback)
@@ -77,7 +79,7 @@ class Callbacks:
             else:
                 del self._named[name]
 
-        self._named: dict[str, Callback] = {}
+        self._named: dict[str, Any] = {}
         kinds = [type(callback).__name__ for callback in every]
         for index, callback in enumerate(every):
             name = f"{kinds[index]}/{kinds[:index].count(kinds[index])}"
@@ -144,7 +146,7 @@ def _acts_alike(callback: Callback) -> bool:
     return not (own_code or id(callback) in _rank_zero_only)
 
 
-def _stand_in(board: Callback, session: Session) -> Callback:
+def _stand_in(board: Any, session: Session) -> Any:
     """Its writer puts the step's summaries into the graph, which must be the same on every rank."""
     folder = str(session.folders.scratch() / "tensorboard")
     return adapters.of(board).keras.callbacks.TensorBoard(folder, write_graph=False, update_freq=board.update_freq)

@@ -8,10 +8,11 @@ import weakref
 import numpy as np
 import tensorflow as tf
 
-from rerail.aliases import Input, Model
+from rerail.aliases import Input
 from rerail.feeds import sequences
 from rerail.feeds.tfdata import pipelines
 from rerail.frameworks import adapters
+from rerail.frameworks.interfaces import Model
 from rerail.objects import digests
 from rerail.rundir.records import Call
 from rerail.session import call_site

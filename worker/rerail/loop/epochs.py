@@ -7,10 +7,10 @@ from collections.abc import Container, Iterator
 
 import keras
 
-from rerail.aliases import Model
 from rerail.feeds.feed import Feed
 from rerail.feeds.rows import Batch
 from rerail.frameworks import adapters
+from rerail.frameworks.interfaces import Model
 from rerail.loop.callbacks import Callbacks
 from rerail.loop.caveats import caveats, unrestorable
 from rerail.loop.executions import Executions

@@ -6,12 +6,13 @@ from typing import Any
 import keras
 import numpy as np
 
-from rerail.aliases import Input, Logs, Model, Nest
+from rerail.aliases import Input, Nest
 from rerail.errors import RerailError
 from rerail.feeds import inputs
 from rerail.feeds.feed import Feed
 from rerail.feeds.rows import Batch
 from rerail.frameworks import adapters, variables
+from rerail.frameworks.interfaces import Logs, Model
 from rerail.loop import overrides
 from rerail.loop import run as runs
 from rerail.loop.arguments import opened_feed, plain, prepared

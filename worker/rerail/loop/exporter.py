@@ -6,7 +6,7 @@ import logging
 import warnings
 from pathlib import Path
 
-from rerail.aliases import Model
+from rerail.frameworks.interfaces import Model
 from rerail.outside.course import Course
 from rerail.rundir import exports
 from rerail.rundir.directory import RunDirectory

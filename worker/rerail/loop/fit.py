@@ -4,9 +4,10 @@ import os
 
 import keras
 
-from rerail.aliases import Callback, Input, Model, Nest
+from rerail.aliases import Input, Nest
 from rerail.feeds import inputs
 from rerail.frameworks import adapters
+from rerail.frameworks.interfaces import History, Model
 from rerail.loop import overrides, versions
 from rerail.loop import run as runs
 from rerail.loop.arguments import opened_feed, plain, prepared
@@ -43,7 +44,7 @@ def fit(
     validation_freq: int | list[int] = 1,
     *,
     directory: str | os.PathLike[str] | None = None,
-) -> Callback:
+) -> History:
     """`model.fit` on all workers, from wherever the run stands. Every rank must call it. Returns the History.
 
     `batch_size` is global. `x` may also be a function from a `tf.distribute.InputContext` to that worker's Dataset.

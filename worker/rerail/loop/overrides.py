@@ -8,10 +8,10 @@ import traceback
 from collections.abc import Callable
 from typing import Any, Literal, ParamSpec, TypeVar
 
-from rerail.aliases import Model
 from rerail.feeds import pools
 from rerail.frameworks import adapters
 from rerail.frameworks.adapters.adapter import Adapter
+from rerail.frameworks.interfaces import Model
 from rerail.frameworks.replacement import Replacement, replaced
 
 P = ParamSpec("P")

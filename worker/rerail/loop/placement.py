@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from rerail import typed
-from rerail.aliases import Input, Model
+from rerail.aliases import Input
 from rerail.checkpoint.matching import find_stage
 from rerail.errors import RerailError
+from rerail.frameworks.interfaces import Model
 from rerail.loop import calls
 from rerail.loop.run import Run
 from rerail.rundir.records import Call

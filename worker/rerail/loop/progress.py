@@ -3,8 +3,8 @@
 import time
 from dataclasses import dataclass
 
-from rerail.aliases import Logs
 from rerail.checkpoint.checkpointer import Checkpointer
+from rerail.frameworks.interfaces import Logs
 from rerail.session.agent_line import AgentLine
 from rerail.session.cursor import Cursor
 from rerail.step.logs import scalars

@@ -7,9 +7,9 @@ from typing import TypeVar
 
 import tensorflow as tf
 
-from rerail.aliases import Model
 from rerail.errors import RerailError
 from rerail.frameworks import variables
+from rerail.frameworks.interfaces import Model
 from rerail.loop.run import current
 from rerail.session import identity
 

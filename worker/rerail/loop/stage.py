@@ -5,12 +5,12 @@ import math
 import time
 from typing import NoReturn
 
-from rerail.aliases import Logs
 from rerail.checkpoint.checkpointer import Checkpointer
 from rerail.checkpoint.reader import SavedStage
 from rerail.errors import RerailError
 from rerail.feeds.position import Position
 from rerail.feeds.rows import Batch
+from rerail.frameworks.interfaces import Logs
 from rerail.loop.comparison import Comparison
 from rerail.loop.progress import ProgressReporter, StepTime
 from rerail.loop.resume import Resume

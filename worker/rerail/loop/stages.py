@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from rerail.aliases import Model
 from rerail.errors import RerailError
+from rerail.frameworks.interfaces import Model
 from rerail.rundir.names import CheckpointName
 from rerail.rundir.records import Call, Manifest
 from rerail.session import call_site

@@ -8,9 +8,9 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from rerail.aliases import Model
 from rerail.frameworks import adapters, variables
 from rerail.frameworks.adapters.adapter import Adapter
+from rerail.frameworks.interfaces import Model
 from rerail.loop import overrides
 from rerail.loop import run as runs
 from rerail.loop.evaluate import evaluate

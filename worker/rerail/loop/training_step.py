@@ -6,17 +6,17 @@ from collections.abc import Callable, Iterator
 import keras
 import numpy as np
 
-from rerail.aliases import Json, Model
 from rerail.feeds.feed import Feed
 from rerail.feeds.rows import Batch
 from rerail.frameworks import adapters, variables
+from rerail.frameworks.interfaces import Model
 from rerail.loop import summaries
 from rerail.loop.run import Run
 from rerail.state import discovery, tensors, variable_set
 from rerail.state.script_random import ScriptRandom
 from rerail.state.snapshot import VariableSpec
 from rerail.state.variable_set import VariableSet
-from rerail.step.design import Design, Settings
+from rerail.step.design import Design, DesignRecord, Settings
 from rerail.step.kinds import step_for
 from rerail.step.repeated import RepeatedStep
 from rerail.step.step import Step
@@ -58,7 +58,7 @@ class TrainingStep:
             self._trace_again(self.design.changes(), lambda: batch, may_rebuild=before_first_step)
         return stale
 
-    def follow_record(self, record: Json) -> bool:
+    def follow_record(self, record: DesignRecord) -> bool:
         """Makes the model and the step what they were in the session that saved `record`, whatever hooks have run.
 
         Returns as `follow_hooks` does.

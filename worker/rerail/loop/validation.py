@@ -5,10 +5,11 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from rerail.aliases import Input, Logs, Model, Nest
+from rerail.aliases import Input, Nest
 from rerail.feeds import inputs
 from rerail.feeds.feed import Feed
 from rerail.frameworks import adapters
+from rerail.frameworks.interfaces import Logs, Model
 from rerail.loop import overrides
 from rerail.loop.arguments import opened_feed
 from rerail.loop.callbacks import Callbacks, GivenCallbacks

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow as tf
 
-from rerail.aliases import Model
 from rerail.errors import RerailError
 from rerail.exchange.ballot import Ballot
 from rerail.exchange.group import Group
@@ -16,6 +15,7 @@ from rerail.feeds.feed import Feed
 from rerail.feeds.reader import Reader
 from rerail.frameworks import adapters, variables
 from rerail.frameworks.adapters.adapter import Adapter
+from rerail.frameworks.interfaces import Log, Model
 from rerail.loop.run import Run
 from rerail.objects import randomness
 from rerail.step.step import ModelStep, new_seeds
@@ -68,7 +68,7 @@ def _trains_as_keras(adapter: Adapter, group: Group) -> bool:
             keras.layers.Embedding(4, 2, start, mask_zero=True, name="embedding"),
             keras.layers.Dense(1, kernel_initializer=start, name="dense"),
         ]
-        model = keras.Sequential(layers, name="self_test")
+        model: Model = keras.Sequential(layers, name="self_test")
         model.compile(keras.optimizers.SGD(0.5, momentum=0.5), "mse", weighted_metrics=["mae"])
         return model
 
@@ -77,6 +77,6 @@ def _trains_as_keras(adapter: Adapter, group: Group) -> bool:
     source = Arrays(data, Reader(group, 0, gather=group.gather), batch_size=count, shuffle=False)
     feed = Feed(source, name="self-test's data", steps=None)
     logs = TracedStep(ModelStep(shared, "train_step", new_seeds(0)), group, feed)(feed.example(), Ballot()).logs
-    pairs = [*zip(plain.get_weights(), shared.get_weights(), strict=True)]
+    pairs: list[tuple[Log, Log]] = [*zip(plain.get_weights(), shared.get_weights(), strict=True)]
     pairs += [(wanted[name], logs[name]) for name in wanted]
     return all(np.allclose(first, second, rtol=1e-3, atol=1e-5) for first, second in pairs)

@@ -4,8 +4,8 @@ import contextlib
 import math
 import time
 
-from rerail.aliases import Logs
 from rerail.checkpoint.checkpointer import Checkpointer
+from rerail.frameworks.interfaces import Logs
 from rerail.loop.run import Run
 from rerail.messages import Request
 from rerail.rundir import outages, spoilt

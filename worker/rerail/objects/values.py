@@ -9,12 +9,12 @@ import re
 import sys
 import types
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import tensorflow as tf
 
-from rerail.aliases import Json
+from rerail.aliases import Json, Parsed
 from rerail.errors import RerailError
 from rerail.objects import digests, randomness, reach
 
@@ -76,7 +76,7 @@ class _Encoder:
         if kind is int and value in self._places:
             return {"id of": self._places[value]}
         if value is None or kind in (bool, int, float, str):
-            return value
+            return cast(Json, value)
         if id(value) in self._places:
             return {"known": self._places[id(value)]}
         if isinstance(value, (np.ndarray, np.generic, tf.Tensor)):
@@ -174,12 +174,12 @@ def dict_of(encoded: Mapping[str, Json]) -> Json:
     return {"dict": [[key, item] for key, item in encoded.items()]}
 
 
-def entries(encoded: Json) -> dict[str, Json]:
+def entries(encoded: Parsed) -> dict[str, Json]:
     """The reverse of `dict_of`."""
     return dict(encoded["dict"]) if encoded else {}
 
 
-def decode(value: Json, arrays: Mapping[str, np.ndarray], known: Sequence[Any] = ()) -> Any:
+def decode(value: Parsed, arrays: Mapping[str, np.ndarray], known: Sequence[Any] = ()) -> Any:
     def inner(part: Json) -> Any:
         return decode(part, arrays, known)
 

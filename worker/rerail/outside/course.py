@@ -4,10 +4,10 @@ import collections
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import NoReturn
 
-from rerail.aliases import Json
+from rerail.aliases import Gather, Json, Parsed
 from rerail.exchange.group import Group
 from rerail.exchange.peer_loss import PeerLost
 from rerail.outside.dealings import Dealings
@@ -162,7 +162,7 @@ class Course:
     def is_catching_up(self) -> bool:
         return bool(self.dealings and self.dealings.files.catching_up)
 
-    def settle(self, marks: Json, step: int, *, goes_back: bool = True) -> None:
+    def settle(self, marks: Parsed, step: int, *, goes_back: bool = True) -> None:
         """The script has come to where the run stands. `goes_back` says that later steps of a lost session are void."""
         assert self.dealings
         dealings, files, marks = self.dealings, self.dealings.files, marks or {}
@@ -204,10 +204,10 @@ class Course:
             with contextlib.suppress(OSError):  # a checkpoint tries again
                 self.dealings.files.record.sync()
 
-    def recalled(self, name: str, gather: Callable[[Json], list[Json]]) -> Callable[[Json], list[Json]]:
+    def recalled(self, name: str, gather: Gather) -> Gather:
         """A `gather` whose results a newcomer gets from the record. It is for how a call is prepared."""
 
-        def gather_or_recall(value: Json) -> list[Json]:
+        def gather_or_recall(value: Parsed) -> list[Parsed]:
             if not self.dealings or self._group.size == 1:
                 return gather(value)
             record, place = self.dealings.files.record, self.dealings.files.place

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, NoReturn, TypeVar
 
-from rerail.aliases import Json
+from rerail.aliases import Json, Parsed
 from rerail.outside import outcomes
 from rerail.outside.files import Change, Files
 from rerail.outside.outcomes import NOT_SHARED, Outcome
@@ -91,7 +91,7 @@ class Dealings:
 
     def ask(
         self, site: Site, find_out: Callable[[], Json], path: str | None = None, revise: Revise | None = None
-    ) -> Json:
+    ) -> Parsed:
         """What rank 0 was told here, in whichever session it first asked."""
         with self.unseen():
             if not self.is_led or self._counts[site.name] >= _MOST_ANSWERS:
@@ -152,7 +152,7 @@ class Dealings:
             self._record.add_answer(self.files.place, dealing.key, outcome, about_files=outcomes.is_error(outcome))
             self._record.flush()
 
-    def change(self, site: Site, change: Change, perform: Callable[[], Json]) -> Json:
+    def change(self, site: Site, change: Change, perform: Callable[[], Json]) -> Parsed:
         """Makes a change on each disk once. Returns None in place of a result that no process has told."""
         with self.unseen():
             files, paths = self.files, list(change.targets)
@@ -252,7 +252,7 @@ class Dealings:
                 self._relay.hear(dealing.site, dealing.subject)
             return is_called
 
-    def once(self, site: Site | None, make: Callable[[], Json]) -> Json:
+    def once(self, site: Site | None, make: Callable[[], Json]) -> Parsed:
         """`ask`, for something that is made outside and must not be made again even if a kill comes at once."""
         if not site:
             return make()

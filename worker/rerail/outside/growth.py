@@ -7,7 +7,7 @@ import json
 import os
 import uuid
 
-from rerail.aliases import Json
+from rerail.aliases import Json, Parsed
 from rerail.outside.disks import Disks
 from rerail.outside.record import Record
 from rerail.rundir import mounts
@@ -57,7 +57,7 @@ class Growth:
     def marks(self) -> dict[str, Json]:
         return {self._disks.name(path): [extent.token, extent.end] for path, extent in self._extents.items()}
 
-    def return_to(self, marks: dict[str, Json] | None, *, is_complete: bool) -> None:
+    def return_to(self, marks: dict[str, Parsed] | None, *, is_complete: bool) -> None:
         """Without `marks` nothing is cut. Unless `is_complete`, the extents may have been lost with a pod."""
         for text in self._entries.read().values():
             with contextlib.suppress(ValueError, TypeError):

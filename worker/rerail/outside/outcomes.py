@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from rerail.aliases import Json
+from rerail.aliases import Json, Parsed
 
-Outcome = list[Json]
+Outcome = list[Parsed]
 NOT_SHARED: Outcome = ["not shared"]
 """Of a dealing that has raised what cannot be told to another process, which then makes it itself."""
 _ABOUT_THE_PATH = FileExistsError, FileNotFoundError, NotADirectoryError, IsADirectoryError
@@ -29,7 +29,7 @@ def is_error(outcome: Outcome) -> bool:
     return bool(outcome[0] == "error")
 
 
-def value(outcome: Outcome) -> Json:
+def value(outcome: Outcome) -> Parsed:
     if not is_error(outcome):
         return outcome[1]
     _, code, subject = outcome

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from rerail.aliases import Json
+from rerail.aliases import Json, Parsed
 from rerail.rundir import scratch, stores
 from rerail.rundir.mounts import GrowingFile, RewrittenFiles
 from rerail.rundir.names import session_order
@@ -29,15 +29,15 @@ class Record:
         self._name, self._lock = f"{own_name}.jsonl", threading.Lock()
         self._file = GrowingFile(self.local / self._name)
         self._lines, self._unsynced, self._begun = bytearray(), False, False
-        self.answers: dict[str, Json] = {}
+        self.answers: dict[str, Parsed] = {}
         self.changed: dict[str, set[int]] = {}
         """By name, the places at which earlier processes have changed a path."""
         self._folders: set[str] = set()
         self.kept: dict[tuple[str, int], str] = {}
         """By a file's name and a place, where the version that was read there is kept."""
-        self.left: dict[str, Json] = {}
+        self.left: dict[str, Parsed] = {}
         """By name, the size and time with which the run has last left a file that it had read."""
-        self._long: dict[str, Json] = {}
+        self._long: dict[str, Parsed] = {}
         self._counts = RewrittenFiles(self.local, self.make_folder)
 
     def load(self, horizon: int) -> None:
@@ -50,7 +50,7 @@ class Record:
                 if not (kind == "answer" and doubtful and facts[0] >= horizon and facts[1]):
                     self._take(kind, facts)
 
-    def _files(self) -> Iterator[list[list[Json]]]:
+    def _files(self) -> Iterator[list[list[Parsed]]]:
         local = {path.name: GrowingFile(path) for path in self.local.glob("*.jsonl")}
         names = {name for name in self.store.list(self.folder) if name.endswith(".jsonl")} | local.keys()
         for name in sorted(names - {self._name}, key=session_order):
@@ -61,7 +61,7 @@ class Record:
                     entries.append(json.loads(line))
             yield entries
 
-    def _take(self, kind: str, facts: list[Json]) -> None:
+    def _take(self, kind: str, facts: list[Parsed]) -> None:
         if kind == "long":
             self._long[facts[0]] = facts[1]
         elif kind == "answer":

@@ -5,7 +5,6 @@ import time
 
 import numpy as np
 
-from rerail.aliases import Json
 from rerail.exchange import parcels
 from rerail.exchange.ballot import Tally
 from rerail.exchange.group import Group
@@ -42,7 +41,7 @@ class Handover:
         """The states of the callbacks that only rank 0 runs, as it has last shared them."""
         self._shared_at: int | None = None
         """The step at which it did, if they change in every step."""
-        self._disks: list[Json] = []
+        self._disks: list[list[int | str]] = []
         """Each member's rank, a name for its pod's disk, and whether that had files that were not stored."""
         self._disk_changes = 0
 

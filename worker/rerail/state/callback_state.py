@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from rerail.aliases import Callback, Json
+from rerail.aliases import Json
 from rerail.errors import RerailError
 from rerail.frameworks import adapters, keras_callbacks
+from rerail.frameworks.interfaces import Callback
 from rerail.objects import attributes, digests, iterators, lost, owners, values
 from rerail.objects.attributes import Attributes, Changes
 from rerail.objects.names import Names

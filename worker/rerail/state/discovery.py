@@ -1,12 +1,12 @@
 """Finding every variable that a stage depends on, and its role."""
 
 from collections.abc import Iterator, Mapping
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 import tensorflow as tf
 
-from rerail.aliases import AnyVariable, Model, Optimizer
 from rerail.frameworks import adapters, variables
+from rerail.frameworks.interfaces import AnyVariable, Model, Optimizer
 from rerail.frameworks.variables import Use
 
 Role = Literal["shared", "seed", "total", "metric", "own"]
@@ -19,7 +19,8 @@ class Entry(NamedTuple):
     """A variable, under the name that it has in a checkpoint."""
 
     name: str
-    variable: AnyVariable
+    variable: tf.Variable
+    """An `AnyVariable`, until a `VariableSet` puts the local one in its place."""
     role: Role
     is_weight: bool = False
     """Whether it is a part of the model that would be exported."""
@@ -68,7 +69,7 @@ def of_tracked(tracked: Mapping[str, object]) -> Iterator[Entry]:
         elif hasattr(thing, "variables") and not hasattr(thing, "get_state"):
             adapter = adapters.of(thing)
             is_optimizer = isinstance(thing, adapter.optimizer_classes)
-            for variable in adapter.optimizer_variables(thing) if is_optimizer else thing.variables:
+            for variable in adapter.optimizer_variables(cast(Optimizer, thing)) if is_optimizer else thing.variables:
                 path = getattr(variable, "path", variable.name)
                 role = _role_in(thing, variable)
                 yield Entry(f"tracked/{name}/{path}", variable, role, is_weight=role != "metric" and not is_optimizer)

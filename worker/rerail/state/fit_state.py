@@ -5,11 +5,11 @@ import dataclasses
 import functools
 import json
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
-from rerail.aliases import Json, Logs, Model
 from rerail.feeds.feed import Feed
 from rerail.frameworks import adapters
+from rerail.frameworks.interfaces import Logs, Model
 from rerail.objects import values
 from rerail.state.callback_state import CallbackStates
 from rerail.state.snapshot import RankRecord, Snapshot
@@ -19,7 +19,11 @@ class FitState:
     """The callbacks' attributes, the place in the validation data, and how far the epoch under way has come."""
 
     def __init__(
-        self, model: Model, callbacks: CallbackStates, validation: Feed | None, design: Callable[[], Json]
+        self,
+        model: Model,
+        callbacks: CallbackStates,
+        validation: Feed | None,
+        design: Callable[[], Mapping[str, object]],
     ) -> None:
         self._design = design
         self._model, self.callbacks, self._validation = model, callbacks, validation

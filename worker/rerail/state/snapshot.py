@@ -7,15 +7,15 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from rerail.aliases import Json
+from rerail.aliases import Parsed
 from rerail.feeds.position import Position
 
 
 class Noted(NamedTuple):
     """The state that reading a batch may change: that of the data's objects, and of callbacks, which may hold them."""
 
-    data_attributes: Json
-    callbacks: Json
+    data_attributes: Parsed
+    callbacks: Parsed
     arrays: dict[str, np.ndarray]
 
 
@@ -37,36 +37,36 @@ class VariableSpec(NamedTuple):
 
 @dataclass(frozen=True)
 class RankRecord:
-    """All of a rank's state but its tensors, stored as `worker-N.json`. Each `Json` is from `values.encode`."""
+    """All of a rank's state but its tensors, stored as `worker-N.json`. Each `Parsed` is from `values.encode`."""
 
     position: Position
     variables: list[VariableSpec]
     own: list[str]
     """The names of those that can differ between ranks."""
-    random: Json
+    random: Parsed
     """Python's and NumPy's global generators."""
-    tracked: Json
-    script_random: Json = None
+    tracked: Parsed
+    script_random: Parsed = None
     """The global generators as they were when the script made the call."""
-    data_attributes: Json = None
+    data_attributes: Parsed = None
     """What has changed in the objects that make the batches."""
     next_batch: str | None = None
     """The fingerprint of the batch that such an object gave next, to check a resume by."""
-    tables: Json = None
+    tables: Parsed = None
     """The contents of mutable lookup tables."""
-    summaries: dict[str, Json] | None = None
+    summaries: dict[str, Parsed] | None = None
     """Of each input that has one, by its name, to tell whether a later session has other data."""
 
-    files: Json = None
+    files: Parsed = None
     """Where the files that the script appends to ended, and how much it had sent to trackers."""
     unrestorable: str | None = None
     """What the stage depends on and no checkpoint can hold, and the mend."""
     # The rest is only in the record of a `fit`.
-    callbacks: Json = None
+    callbacks: Parsed = None
     stop_training: bool = False
-    design: Json = None
+    design: Parsed = None
     """What callbacks have changed of the model's settings."""
-    logs: Json = None
+    logs: Parsed = None
     """The last step's."""
     architecture: str | None = None
     """The model's config, for `rerail checkpoints export`. Nothing that resumes a run reads it."""

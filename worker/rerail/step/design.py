@@ -6,13 +6,14 @@ import sys
 import types
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypedDict
 
 import numpy as np
 
-from rerail.aliases import Json, Model
+from rerail.aliases import Json, Parsed
 from rerail.errors import RerailError
 from rerail.frameworks import adapters
+from rerail.frameworks.interfaces import Model
 from rerail.objects import digests
 
 Setting: TypeAlias = bool | int | float | str | None
@@ -24,6 +25,14 @@ _Place: TypeAlias = tuple[Any, str]
 _READ_BY_THE_LOOP = ("stop_training", "stop_evaluating", "stop_predicting", "built", "compiled")
 _MOST_ITEMS = 200
 _GLOBALS = "globals/"
+
+
+class DesignRecord(TypedDict):
+    """What a checkpoint stores of a `Design`."""
+
+    settings: Settings
+    traced: dict[str, Settings]
+    compiled: Json
 
 
 class Design:
@@ -49,7 +58,7 @@ class Design:
             path: value for path, value in now.items() if path in self._first and _differs(value, self._first[path])
         }
 
-    def record(self) -> Json:
+    def record(self) -> DesignRecord:
         """The changes so far, as a checkpoint stores them."""
         self._forget_outdated_test()
         return {
@@ -99,7 +108,7 @@ class Design:
             replaced = {} if model.optimizer is self._optimizer else {"optimizer": config.get("optimizer")}
             self.compiled_again = config if changed else replaced
 
-    def compile_as(self, recorded: Json) -> bool:
+    def compile_as(self, recorded: Parsed) -> bool:
         """Compiles the model as a checkpoint has recorded, unless it is so already. Returns whether it had to."""
         self.note_compilation()
         if not recorded or (

@@ -3,12 +3,12 @@
 import keras
 import tensorflow as tf
 
-from rerail.aliases import Model
 from rerail.errors import RerailError
 from rerail.exchange.group import Group
 from rerail.feeds import rows
 from rerail.feeds.feed import Feed
 from rerail.frameworks import adapters
+from rerail.frameworks.interfaces import Model
 from rerail.step.eager import EagerStep
 from rerail.step.repeated import RepeatedStep
 from rerail.step.replicas import ReplicaStep

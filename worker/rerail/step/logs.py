@@ -5,8 +5,8 @@ import math
 import numpy as np
 import tensorflow as tf
 
-from rerail.aliases import Logs, Model
 from rerail.frameworks import adapters
+from rerail.frameworks.interfaces import Logs, Model
 
 
 def flatten(logs: Logs) -> Logs:

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable
 import numpy as np
 import tensorflow as tf
 
-from rerail.aliases import AnyVariable
 from rerail.exchange.ballot import Ballot, Tally
 from rerail.exchange.group import Group
 from rerail.feeds.rows import Batch
 from rerail.frameworks import adapters, variables
+from rerail.frameworks.interfaces import AnyVariable
 from rerail.frameworks.variables import Use
 from rerail.state import seeds, tensors
 from rerail.step import logs as step_logs

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from rerail.aliases import Nest, Optimizer
+from rerail.aliases import Nest
 from rerail.exchange.ballot import Ballot
 from rerail.exchange.group import Group
 from rerail.exchange.sums import Sums
@@ -16,6 +16,7 @@ from rerail.feeds.feed import Feed
 from rerail.feeds.rows import Batch
 from rerail.frameworks import variables
 from rerail.frameworks.adapters.adapter import Apply, Gradients
+from rerail.frameworks.interfaces import Optimizer
 from rerail.frameworks.variables import Use
 from rerail.step import traces, trial
 from rerail.step.pooling import Pooling

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from rerail.aliases import Logs, Model, Nest, Optimizer
+from rerail.aliases import Nest
 from rerail.errors import RerailError
 from rerail.exchange.ballot import Ballot, Tally
 from rerail.exchange.group import Group
@@ -20,6 +20,7 @@ from rerail.feeds.rows import Batch
 from rerail.frameworks import adapters, functions, variables
 from rerail.frameworks.adapters.adapter import Apply, Gradients
 from rerail.frameworks.functions import Traced
+from rerail.frameworks.interfaces import Logs, Model, Optimizer
 from rerail.frameworks.replacement import Replacement, replaced
 from rerail.frameworks.variables import Use
 from rerail.step import determinism

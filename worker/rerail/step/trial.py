@@ -11,8 +11,8 @@ import tensorflow as tf
 from tensorflow.python.eager import record
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, ResourceVariable, _UnreadVariable
 
-from rerail.aliases import Layer
 from rerail.frameworks import adapters, variables
+from rerail.frameworks.interfaces import Layer
 from rerail.frameworks.replacement import Replacement, replaced
 from rerail.frameworks.variables import Use
 from rerail.step.step import ModelStep

@@ -1,7 +1,7 @@
 """Telling a script that trains outside `fit` and `rerail.batches` that nothing of that is shared or saved."""
 
-from rerail.aliases import AnyVariable
 from rerail.frameworks import variables
+from rerail.frameworks.interfaces import AnyVariable
 from rerail.loop.run import Run
 from rerail.state import tensors
 from rerail.trainer.patches import own_updates

@@ -8,7 +8,7 @@ from typing import cast
 import numpy as np
 import tensorflow as tf
 
-from rerail.aliases import AnyVariable, Leaf, Nest, NestSpec
+from rerail.aliases import Leaf, Nest, NestSpec
 from rerail.errors import RerailError
 from rerail.feeds import rows
 from rerail.feeds.position import Position
@@ -17,6 +17,7 @@ from rerail.feeds.streamed import STATE_LIMIT, Streamed
 from rerail.feeds.tfdata import iterators, pipelines
 from rerail.feeds.tfdata.reseeded import Reseeded
 from rerail.frameworks import variables
+from rerail.frameworks.interfaces import AnyVariable
 from rerail.objects import randomness
 
 _END_SECONDS = 0.02

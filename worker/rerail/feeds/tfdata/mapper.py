@@ -7,7 +7,7 @@ from typing import TypeAlias
 import tensorflow as tf
 from tensorflow.python.data.ops import dataset_ops
 
-from rerail.aliases import AnyVariable, Nest, NestSpec
+from rerail.aliases import Nest, NestSpec
 from rerail.feeds.tfdata import pipelines, remade
 from rerail.feeds.tfdata.postponed import Maps
 from rerail.feeds.tfdata.stateless import Counters
@@ -28,7 +28,7 @@ class Mapper:
 
     def __init__(self, maps: Maps, raw: NestSpec, options: tf.data.Options) -> None:
         self._maps, self._raw = maps, raw
-        self._counters, self._seeds = Counters(), dict[int, tuple[AnyVariable, int]]()
+        self._counters, self._seeds = Counters(), dict[int, tuple[tf.Variable, int]]()
         with tf.device("CPU:0"):
             self._calls = {id(stage): self._call_of(stage) for stage in maps.all}
             self._queue = tf.queue.FIFOQueue(1, [tf.int64, *(spec.dtype for spec in tf.nest.flatten(raw))])

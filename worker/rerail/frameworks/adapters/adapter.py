@@ -7,13 +7,14 @@ import random
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
-from rerail.aliases import AnyVariable, Callback, Layer, Logs, Model, NestSpec, Optimizer
+from rerail.aliases import NestSpec
 from rerail.frameworks import variables
+from rerail.frameworks.interfaces import AnyVariable, Callback, Layer, Logs, Model, Optimizer
 from rerail.frameworks.replacement import Replacement
 
 Results: TypeAlias = float | np.ndarray | list[float | np.ndarray]
@@ -38,7 +39,7 @@ class Adapter(abc.ABC):
     """The arguments of `fit` and `evaluate` that say how a Sequence is read."""
     uses_autograph = False
     """Whether it traces a step with AutoGraph."""
-    optimizer_classes: tuple[type, ...]
+    optimizer_classes: tuple[type[Optimizer], ...]
     extractor: Place
     """The function that `get_file` unpacks an archive with, in the module that has both."""
 
@@ -118,10 +119,10 @@ class Adapter(abc.ABC):
         """A scope around a `fit`, in which the layers are trainable as this Keras would have them."""
         return contextlib.nullcontext()
 
-    def layers(self, model: Model) -> list[Layer]:
+    def layers(self, model: Any) -> list[Layer]:
         return list(model._flatten_layers())
 
-    def _compiled_variables(self, model: Model, *holders: str) -> list[AnyVariable]:
+    def _compiled_variables(self, model: Model, *holders: str) -> list[Any]:
         """The variables of the metrics that the model was compiled with, which it lists only after its first step."""
         found = [vars(layer).get(name) for layer in self.layers(model) for name in holders]
         held = tf.nest.flatten([list(vars(holder).values()) for holder in found if holder is not None])

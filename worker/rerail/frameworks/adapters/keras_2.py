@@ -4,7 +4,7 @@ import contextlib
 import math
 import random
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import tensorflow as tf
@@ -18,9 +18,9 @@ from tf_keras.src.saving import saving_lib
 from tf_keras.src.saving.legacy import save as legacy_save
 from tf_keras.src.utils import data_utils, io_utils
 
-from rerail.aliases import AnyVariable, Callback, Logs, Model, Optimizer
 from rerail.frameworks import variables
 from rerail.frameworks.adapters.adapter import Adapter, Gradients, InterceptApply, Place, Results, subclasses_with
+from rerail.frameworks.interfaces import AnyVariable, Logs, Model, Optimizer
 from rerail.frameworks.replacement import Replacement
 
 
@@ -35,13 +35,13 @@ class Keras2(Adapter):
     optimizer_classes = _BaseOptimizer, tf_keras.optimizers.legacy.Optimizer
     extractor = data_utils, "_extract_archive"
 
-    def is_compiled(self, model: Model) -> bool:
+    def is_compiled(self, model: Any) -> bool:
         return bool(model._is_compiled)
 
-    def _strategy_of(self, model: Model) -> tf.distribute.Strategy | None:
+    def _strategy_of(self, model: Any) -> tf.distribute.Strategy | None:
         return model._distribution_strategy
 
-    def _unmirror(self, model: Model) -> None:
+    def _unmirror(self, model: Any) -> None:
         """Layers hold TensorFlow's variables themselves, so each is turned into a plain one in place."""
         layers, optimizers = self.layers(model), self.optimizers(model)
         generators = [getattr(getattr(layer, "_random_generator", None), "_generator", None) for layer in layers]
@@ -65,7 +65,7 @@ class Keras2(Adapter):
         metrics = set(map(id, self.metric_variables(model)))
         found = (
             weight
-            for layer in self.layers(model)
+            for layer in cast(list[Any], self.layers(model))
             for weight in (*layer._trainable_weights, *layer._non_trainable_weights)
         )
         weights = model.weights if model.built else found  # a model that only its own step calls is never built
@@ -75,17 +75,17 @@ class Keras2(Adapter):
     def metric_variables(self, model: Model) -> list[AnyVariable]:
         return [variable for metric in model.metrics for variable in metric.variables]
 
-    def steps_per_execution(self, model: Model) -> int:
+    def steps_per_execution(self, model: Any) -> int:
         return int(model._steps_per_execution.numpy())
 
-    def flatten_logs(self, model: Model, logs: Logs) -> Results:
+    def flatten_logs(self, model: Any, logs: Logs) -> Results:
         results: Results = training.flatten_metrics_in_order(logs, model.metrics_names)
         return results
 
-    def progress_bar(self) -> Callback:
+    def progress_bar(self) -> Any:
         return tf_keras.callbacks.ProgbarLogger(count_mode="steps")
 
-    def counters(self, model: Model) -> dict[str, tf.Variable]:
+    def counters(self, model: Any) -> dict[str, tf.Variable]:
         return {"train_step": model._train_counter, "test_step": model._test_counter}
 
     def steps(self, given: Any) -> int | None:
@@ -102,14 +102,14 @@ class Keras2(Adapter):
         scope: contextlib.AbstractContextManager[None] = training_utils.RespectCompiledTrainableState(model)
         return scope
 
-    def optimizer_variables(self, optimizer: Optimizer) -> list[AnyVariable]:
+    def optimizer_variables(self, optimizer: Any) -> list[AnyVariable]:
         rate, scale = self.learning_rate_variable(optimizer), getattr(optimizer, "_loss_scale", None)
         found = [optimizer.iterations, *optimizer.variables(), rate, getattr(optimizer, "_current_learning_rate", None)]
         found += getattr(scale, "_weights", {}).values()
         return [variable for variable in found if variable is not None]
 
     def learning_rate_variable(self, optimizer: Optimizer) -> AnyVariable | None:
-        inner: Optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+        inner: Any = getattr(optimizer, "inner_optimizer", optimizer)
         rate = inner._learning_rate if isinstance(inner, _BaseOptimizer) else inner.learning_rate
         return rate if isinstance(rate, tf.Variable) else None
 

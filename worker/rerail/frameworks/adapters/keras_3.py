@@ -1,6 +1,7 @@
 """Keras 3, on its TensorFlow backend."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -10,7 +11,7 @@ from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.saving import saving_api, saving_lib
 from keras.src.utils import file_utils, io_utils, rng_utils
 
-from rerail.aliases import AnyVariable, Callback, Logs, Model, NestSpec, Optimizer
+from rerail.aliases import NestSpec
 from rerail.frameworks import variables
 from rerail.frameworks.adapters.adapter import (
     Adapter,
@@ -21,6 +22,7 @@ from rerail.frameworks.adapters.adapter import (
     existing,
     subclasses_with,
 )
+from rerail.frameworks.interfaces import AnyVariable, Logs, Optimizer
 from rerail.frameworks.replacement import Replacement
 
 
@@ -33,14 +35,14 @@ class Keras3(Adapter):
     optimizer_classes = (BaseOptimizer,)
     extractor = file_utils, "extract_archive"
 
-    def is_compiled(self, model: Model) -> bool:
+    def is_compiled(self, model: Any) -> bool:
         return bool(model.compiled)
 
-    def _strategy_of(self, model: Model) -> tf.distribute.Strategy | None:
+    def _strategy_of(self, model: Any) -> tf.distribute.Strategy | None:
         return model._distribute_strategy
 
-    def _unmirror(self, model: Model) -> None:
-        optimizers = self.optimizers(model)
+    def _unmirror(self, model: Any) -> None:
+        optimizers: list[Any] = self.optimizers(model)
         keys = [{optimizer._var_key(v): v for v in optimizer._trainable_variables} for optimizer in optimizers]
         with variables.creating_plain():
             found = [*model.variables, *model.metrics_variables, *(v for o in optimizers for v in o.variables)]
@@ -60,23 +62,23 @@ class Keras3(Adapter):
             if isinstance(layer, keras.Model):
                 layer._distribute_strategy = None
 
-    def variables(self, model: Model) -> list[AnyVariable]:
+    def variables(self, model: Any) -> list[AnyVariable]:
         return list(model.variables)
 
-    def metric_variables(self, model: Model) -> list[AnyVariable]:
+    def metric_variables(self, model: Any) -> list[AnyVariable]:
         return list(model.metrics_variables)
 
-    def steps_per_execution(self, model: Model) -> int:
+    def steps_per_execution(self, model: Any) -> int:
         return int(model.steps_per_execution)
 
     def ordered(self, logs: Logs) -> Logs:
         return dict(sorted(logs.items()))
 
-    def flatten_logs(self, model: Model, logs: Logs) -> Results:
+    def flatten_logs(self, model: Any, logs: Logs) -> Results:
         results: Results = model._flatten_metrics_in_order(logs)
         return results
 
-    def progress_bar(self) -> Callback:
+    def progress_bar(self) -> Any:
         return keras.callbacks.ProgbarLogger()
 
     def steps(self, given: int | None) -> int | None:
@@ -91,22 +93,22 @@ class Keras3(Adapter):
         seed: int | None = getattr(rng_utils, "get_random_seed", variables.tensorflow_seed)()
         return seed
 
-    def optimizer_variables(self, optimizer: Optimizer) -> list[AnyVariable]:
+    def optimizer_variables(self, optimizer: Any) -> list[AnyVariable]:
         return list(optimizer.variables)
 
-    def learning_rate_variable(self, optimizer: Optimizer) -> AnyVariable | None:
+    def learning_rate_variable(self, optimizer: Any) -> AnyVariable | None:
         rate = optimizer._learning_rate
         return rate if isinstance(rate, backend.Variable) else None
 
-    def build_optimizer(self, model: Model) -> None:
+    def build_optimizer(self, model: Any) -> None:
         if not model.optimizer.built:
             with keras.name_scope(model.optimizer.name):
                 model.optimizer.build(model.trainable_variables)
 
-    def build_metrics(self, model: Model, batch: NestSpec) -> None:
+    def build_metrics(self, model: Any, batch: NestSpec) -> None:
         model._symbolic_build(data_batch=batch)
 
-    def finalize(self, model: Model) -> None:
+    def finalize(self, model: Any) -> None:
         if isinstance(model.optimizer, BaseOptimizer) and model.optimizer.built:
             model.optimizer.finalize_variable_values(model.trainable_weights)
 

@@ -10,7 +10,7 @@ from typing import Any, Self
 import tensorflow as tf
 from tensorflow.python.lib.io import file_io
 
-from rerail.aliases import Json
+from rerail.aliases import Json, Parsed
 from rerail.frameworks.replacement import Replacement
 from rerail.outside import outcomes
 from rerail.outside.dealings import Dealings
@@ -25,7 +25,7 @@ _OF_GFILE = "length", "mtime_nsec", "is_directory"
 
 def replacements(dealings: Dealings) -> Iterator[Replacement]:
     def question(
-        encode: Callable[[Any], Json], decode: Callable[[Any, Json], Any], *, lists: bool = False
+        encode: Callable[[Any], Json], decode: Callable[[Any, Parsed], Any], *, lists: bool = False
     ) -> wrapping.Wrapper:
         def ask(usual: Callable[..., Any], *positional: Any, **named: Any) -> Any:
             if not dealings.scope.is_followed or named.get("dir_fd") is not None:
@@ -82,7 +82,7 @@ def _still_listed(dealings: Dealings, path: str, find_out: Callable[[], Json], t
     return ["value", [entry for entry in told[1] if _name_of(entry) not in gone]]
 
 
-def _name_of(entry: Json) -> str:
+def _name_of(entry: Parsed) -> str:
     return entry if isinstance(entry, str) else str(entry[0])
 
 

@@ -6,15 +6,15 @@ For a model under Adam, those updates are two thirds of the tracing and of the g
 import collections
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 from tensorflow.python.ops import resource_variable_ops
 
-from rerail.aliases import AnyVariable, Optimizer
 from rerail.frameworks import adapters, variables
 from rerail.frameworks.adapters.adapter import Adapter, subclasses_with
 from rerail.frameworks.functions import Traced
+from rerail.frameworks.interfaces import AnyVariable, Optimizer
 from rerail.frameworks.replacement import Replacement
 
 _ALIKE = ("Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Ftrl", "Lamb", "Lion", "RMSprop")
@@ -61,7 +61,7 @@ def _shared(update: Callable[..., None], compiled: bool) -> Callable[..., None]:
     return update_step
 
 
-def _with_slots(optimizer: Optimizer, variable: AnyVariable) -> list[tf.Variable]:
+def _with_slots(optimizer: Any, variable: AnyVariable) -> list[tf.Variable]:
     """The variable and its slots. An optimizer keeps each kind of slot in a list, in the order of its variables."""
     places = getattr(optimizer, "_trainable_variables_indices", None) or optimizer._index_dict
     place = places[optimizer._var_key(variable)]

@@ -3,7 +3,7 @@
 import keras
 from tensorflow.python.framework import config
 
-from rerail.aliases import Model
+from rerail.frameworks.interfaces import Model
 from rerail.frameworks.replacement import Replacement, replaced
 
 
