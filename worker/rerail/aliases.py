@@ -25,7 +25,7 @@ Nest: TypeAlias = NestOf[Leaf]
 """Leaves in tuples, lists and dicts, as Keras takes a batch."""
 NestSpec: TypeAlias = NestOf[LeafSpec]
 """A nest with a spec in place of each leaf."""
-Input: TypeAlias = Any
+Input: TypeAlias = object
 """What a script gives as data: a nest of arrays, a Dataset or a function that makes one, a PyDataset, a generator.
 It may be an object of any library, and only `feeds/inputs.py` finds out of which."""
 Json: TypeAlias = bool | int | float | str | Sequence["Json"] | Mapping[str, "Json"] | None

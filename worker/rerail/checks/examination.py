@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -109,7 +109,7 @@ class Examination:
                 outputs = model(rows.as_tensors(keras.utils.unpack_x_y_sample_weight(sample.first)[0]))
                 yield from contents.label_faults(sample, model, rows.leaves(outputs))
 
-    def _shards(self, function: Input, whole: Sample) -> Iterator[Finding]:
+    def _shards(self, function: Callable[[tf.distribute.InputContext], Input], whole: Sample) -> Iterator[Finding]:
         context = tf.distribute.InputContext(self._group.workers, self._group.rank, self._group.workers)
         own = self._read(whole.name, dataset := function(context), self._arguments.get("steps_per_epoch"))
         keys, complete = zip(*self._group.gather([own.keys, own.complete]), strict=True)

@@ -41,7 +41,7 @@ class _Probe:
     def __init__(self, mode: str) -> None:
         self._mode, self._run, self._steps = mode, runs.current(), itertools.count(1)
 
-    def fit(self, *positional: Any, **named: Any) -> NoReturn:
+    def fit(self, *positional: object, **named: object) -> NoReturn:
         arguments = _bound(fit, positional, named)
         if self._mode == "examine":
             with prepared(arguments["model"], "fit"):
@@ -63,7 +63,7 @@ class _Probe:
         fit(**(inspect.signature(fit).bind(*positional, **named).arguments | _SHORT | brief))
         self._end()
 
-    def batches(self, *positional: Any, **named: Any) -> Iterator[Nest]:
+    def batches(self, *positional: object, **named: object) -> Iterator[Nest]:
         arguments = _bound(batches, positional, named)
         if self._mode == "examine":
             data = arguments["data"]
@@ -94,7 +94,7 @@ class _Probe:
         script.exit_at_once()
 
 
-def _bound(function: Callable[..., object], positional: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
+def _bound(function: Callable[..., object], positional: tuple[object, ...], named: dict[str, object]) -> dict[str, Any]:
     bound = inspect.signature(function).bind(*positional, **named)
     bound.apply_defaults()
     return {**bound.arguments, "batch_size": bound.arguments["batch_size"] or 32}  # as without steps_per_epoch

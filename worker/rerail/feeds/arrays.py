@@ -6,14 +6,14 @@ import math
 import numpy as np
 import tensorflow as tf
 
-from rerail.aliases import Leaf, Nest, NestSpec
+from rerail.aliases import Input, Leaf, Nest, NestSpec
 from rerail.errors import RerailError
 from rerail.feeds import rows
 from rerail.feeds.indexed import Indexed
 from rerail.feeds.reader import Reader
 
 
-def indexable(data: Nest) -> Nest:
+def indexable(data: Input) -> Nest:
     """Converts each leaf without copying it, so that a memory-mapped file stays on disk."""
 
     def convert(leaf: Leaf) -> rows.Array:

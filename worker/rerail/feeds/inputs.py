@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -71,7 +72,7 @@ def pack(x: Input, y: Nest, sample_weight: Nest) -> Input:
     return arrays.indexable(keras.utils.pack_x_y_sample_weight(x, y, sample_weight))
 
 
-def split(data: Input, fraction: float, given: Input) -> tuple[Input, Input]:
+def split(data: Any, fraction: float, given: Input) -> tuple[Input, Input]:
     """The training data, and the validation data or None."""
     if given is not None:
         return data, pack(*keras.utils.unpack_x_y_sample_weight(given))
@@ -82,9 +83,7 @@ def split(data: Input, fraction: float, given: Input) -> tuple[Input, Input]:
     return arrays.split(data, fraction)
 
 
-def source_for(
-    data: Input, reader: Reader, *, batch_size: int | None, steps: int | None, shuffle: bool | str
-) -> Source:
+def source_for(data: Any, reader: Reader, *, batch_size: int | None, steps: int | None, shuffle: bool | str) -> Source:
     data = sharding.undistributed(data)
     if kind := _kind_of(data, shuffle=bool(shuffle)):
         return kind(data, reader)

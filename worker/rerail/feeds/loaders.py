@@ -7,6 +7,7 @@ import contextlib
 import copy
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from rerail.aliases import Input, Nest
 from rerail.feeds import rows
@@ -59,7 +60,7 @@ class _Loader(Streamed):
 
     journal: Journal
 
-    def __init__(self, loader: Input, reader: Reader) -> None:
+    def __init__(self, loader: Any, reader: Reader) -> None:
         super().__init__(reader)
         self._loader: Iterable[Nest] = loader
         self.journal = Journal()
@@ -113,7 +114,7 @@ class TorchLoader(_Loader):
 
     replay_reason = reads_all = "it is a torch DataLoader"
 
-    def __init__(self, loader: Input, reader: Reader) -> None:
+    def __init__(self, loader: Any, reader: Reader) -> None:
         super().__init__(loader, reader)
         with contextlib.suppress(TypeError):  # an IterableDataset need not have a length
             self.size = self.length = len(loader)
@@ -124,7 +125,7 @@ class TorchLoader(_Loader):
         return iter(copy.copy(self._loader))  # or persistent workers would carry their generators into the next pass
 
     def call_seeded(self, index: int, function: Callable[[], Result]) -> Result:
-        loader: Input = self._loader
+        loader: Any = self._loader
         samplers = loader.sampler, loader.batch_sampler
         holders = loader, *samplers, *(getattr(sampler, "sampler", None) for sampler in samplers)
         torch = sys.modules["torch"]
@@ -145,7 +146,7 @@ class Grain(_Loader):
     replay_reason = None
     reads_all = "it is a Grain pipeline"
 
-    def __init__(self, loader: Input, reader: Reader) -> None:
+    def __init__(self, loader: Any, reader: Reader) -> None:
         super().__init__(loader, reader)
         if _derives_from(loader, "grain", "MapDataset"):
             self.endless = len(loader) == sys.maxsize

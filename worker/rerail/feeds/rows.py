@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from rerail.aliases import Input, Item, Leaf, Nest, NestOf, NestSpec
+from rerail.aliases import Item, Leaf, Nest, NestOf, NestSpec
 from rerail.errors import RerailError
 from rerail.frameworks import adapters
 from rerail.split.slices import Portion
@@ -155,7 +155,7 @@ def in_units(whole: Nest, portion: Portion, units: int) -> Batch:
     return Batch(data, count, total, whole, lopsided, units=units, portion=portion, all_rows=lambda: whole)
 
 
-def lists_as_arrays(data: Input) -> Input:
+def lists_as_arrays(data: Any) -> Any:
     """Puts an array in place of each list of numbers or of text, and of each list of such lists."""
 
     def is_values(item: object, depth: int = 0) -> bool:

@@ -61,7 +61,7 @@ class Optimizer(Protocol):
 
 
 class Model(Layer, Protocol):
-    """A compiled model. Keras sets `history` and the two flags only in its own loops, so rerail's set them too."""
+    """A compiled model. It may lack `history` and `stop_evaluating` until a loop of rerail's has set them."""
 
     optimizer: Optimizer
     loss: object

@@ -79,7 +79,7 @@ class Callbacks:
             else:
                 del self._named[name]
 
-        self._named: dict[str, Any] = {}
+        self._named: dict[str, Callback] = {}
         kinds = [type(callback).__name__ for callback in every]
         for index, callback in enumerate(every):
             name = f"{kinds[index]}/{kinds[:index].count(kinds[index])}"
@@ -118,7 +118,11 @@ class Callbacks:
         return list(self._named.values())
 
     def csv_files(self) -> dict[str, str]:
-        return {name: str(callback.filename) for name, callback in self._named.items() if _is(callback, "CSVLogger")}
+        return {
+            name: str(cast(Any, callback).filename)
+            for name, callback in self._named.items()
+            if _is(callback, "CSVLogger")
+        }
 
     def leave_out_writers(self) -> None:
         """For a call that an earlier session has made: later stages may have added to the files that it wrote."""

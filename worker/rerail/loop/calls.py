@@ -4,6 +4,7 @@ import functools
 import inspect
 import numbers
 import weakref
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -51,7 +52,7 @@ def _sample(data: Input) -> int:
 
 def _sources(data: Input) -> int:
     """Of what a Dataset or a PyDataset holds: its arrays and files' names, and a pipeline's counts."""
-    held: list[Input] = []
+    held: list[Any] = []
     for each in tf.nest.flatten(data):
         if isinstance(each, tf.data.Dataset):
             held += pipelines.constants(each)
@@ -60,7 +61,7 @@ def _sources(data: Input) -> int:
     return _sample([part if _is_table(part) else np.atleast_1d(part) for part in held])
 
 
-def _is_table(leaf: Input) -> bool:
+def _is_table(leaf: Any) -> bool:
     return (isinstance(leaf, (np.ndarray, tf.Tensor)) or hasattr(leaf, "iloc")) and bool(np.ndim(leaf))
 
 

@@ -60,7 +60,7 @@ def through_own(name: Name) -> Callable[[Callable[P, T]], Callable[P, T]]:
     return decorate
 
 
-def _call_own(model: Model, name: Name, function: Callable[..., Any], arguments: dict[str, object]) -> Any:
+def _call_own(model: Model, name: Name, function: Callable[..., object], arguments: dict[str, object]) -> Any:
     """The method's `super()` is rerail's `function`. It may have its own names for the data, but not another order."""
     data = [arguments.pop("x")] if "x" in arguments else []
     data += [arguments.pop("y")] if data and "y" in arguments else []
@@ -69,7 +69,7 @@ def _call_own(model: Model, name: Name, function: Callable[..., Any], arguments:
 
 
 def in_place_of_keras(
-    model: Model, name: Name, function: Callable[..., Any]
+    model: Model, name: Name, function: Callable[..., object]
 ) -> contextlib.AbstractContextManager[None]:
     """For this model alone, and not for a call that is made within `function`, as by a callback."""
     original = keras_method(adapters.of(model), name)
@@ -90,7 +90,7 @@ def keras_method(adapter: Adapter, name: str) -> Replacement:
 
 
 def with_keras_arguments(
-    own: Callable[..., Any], method: Any, model: Model, positional: tuple[object, ...], named: dict[str, object]
+    own: Callable[..., object], method: Any, model: Model, positional: tuple[object, ...], named: dict[str, object]
 ) -> Any:
     """Calls rerail's function in place of Keras's `method`, with the arguments that were meant for that."""
     call = inspect.signature(method).bind(model, *positional, **named)

@@ -6,7 +6,6 @@ import os
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import Any
 
 from rerail.frameworks import adapters, variables
 from rerail.frameworks.adapters.adapter import Adapter
@@ -34,7 +33,7 @@ def install(adapter: Adapter) -> None:
         return True
 
     @functools.wraps(keras_fit.value)  # type: ignore[arg-type]
-    def model_fit(model: Model, /, *positional: object, **named: object) -> Any:
+    def model_fit(model: Model, /, *positional: object, **named: object) -> object:
         if on_all_workers(model):
             if threading.current_thread() is threading.main_thread():
                 return overrides.with_keras_arguments(fit, keras_fit.value, model, positional, named)
@@ -44,7 +43,7 @@ def install(adapter: Adapter) -> None:
             return keras_fit.value(model, *positional, **named)  # type: ignore[operator]
 
     @functools.wraps(keras_evaluate.value)  # type: ignore[arg-type]
-    def model_evaluate(model: Model, /, *positional: object, **named: object) -> Any:
+    def model_evaluate(model: Model, /, *positional: object, **named: object) -> object:
         """A script with a strategy of its own calls this on every rank, perhaps with a shard. Any other need not."""
         if on_all_workers(model) and id(model) in _distributed:
             return overrides.with_keras_arguments(evaluate, keras_evaluate.value, model, positional, named)

@@ -9,6 +9,7 @@ from rerail.aliases import Input, Nest
 from rerail.feeds import inputs
 from rerail.feeds.feed import Feed
 from rerail.frameworks import adapters
+from rerail.frameworks.adapters.adapter import Results
 from rerail.frameworks.interfaces import Logs, Model
 from rerail.loop import overrides
 from rerail.loop.arguments import opened_feed
@@ -33,7 +34,9 @@ class Validation:
         adapter, run = adapters.of(model), self._run
         handed_on = adapter.keras.callbacks.CallbackList(callbacks.running())
 
-        def evaluate(model: Model, callbacks: GivenCallbacks = None, return_dict: bool = False, **given: Any) -> Any:
+        def evaluate(
+            model: Model, callbacks: GivenCallbacks = None, return_dict: bool = False, **given: Any
+        ) -> Logs | Results:
             with contextlib.ExitStack() as stack:
                 feed = self.feed if given.pop(overrides.FROM_FIT, False) else stack.enter_context(self._opened(**given))
                 hooks = of_fit

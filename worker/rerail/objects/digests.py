@@ -104,7 +104,7 @@ def _of_array(array: np.ndarray) -> Digest:
     return Digest(_checksum((checksum, array.shape, array.dtype.str)), whole and array.dtype.kind in "biuf")
 
 
-def _of_container(value: Collection[Any], depth: int) -> Digest:
+def _of_container(value: Collection[object], depth: int) -> Digest:
     whole = _weight(value, depth) <= _LIMIT
     items = value.items() if isinstance(value, dict) else value
     read = list(items if whole else itertools.islice(items, 0, None, max(1, len(value) // 64)))

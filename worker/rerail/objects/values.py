@@ -93,7 +93,7 @@ class _Encoder:
             return {"dict": items} if kind is dict else {"dict": items, "kind": factory or kind.__name__}
         return self._rarer(value)
 
-    def _array(self, value: Any) -> Json:
+    def _array(self, value: np.ndarray | np.generic | tf.Tensor) -> Json:
         kind = "tensor" if isinstance(value, tf.Tensor) else "scalar" if isinstance(value, np.generic) else "array"
         if kind == "tensor" and _stays_a_tensor(value):
             return self._by_name(kind, value)
@@ -140,7 +140,7 @@ class _Encoder:
         parts = [[part.name, str(part.dtype), part.to_numpy()] for part in (table.index, *columns)]
         return {"table": self.encode([table.ndim, parts])}
 
-    def _instance(self, value: Any) -> Json:
+    def _instance(self, value: object) -> Json:
         """Only of a class that a later session finds by its name, and that keeps all in its attributes."""
         kind = type(value)
         name = [kind.__module__, kind.__qualname__]
@@ -179,7 +179,7 @@ def entries(encoded: Parsed) -> dict[str, Json]:
     return dict(encoded["dict"]) if encoded else {}
 
 
-def decode(value: Parsed, arrays: Mapping[str, np.ndarray], known: Sequence[Any] = ()) -> Any:
+def decode(value: Parsed, arrays: Mapping[str, np.ndarray], known: Sequence[object] = ()) -> Any:
     def inner(part: Json) -> Any:
         return decode(part, arrays, known)
 

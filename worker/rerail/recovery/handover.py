@@ -5,6 +5,7 @@ import time
 
 import numpy as np
 
+from rerail.aliases import Parsed
 from rerail.exchange import parcels
 from rerail.exchange.ballot import Tally
 from rerail.exchange.group import Group
@@ -41,7 +42,7 @@ class Handover:
         """The states of the callbacks that only rank 0 runs, as it has last shared them."""
         self._shared_at: int | None = None
         """The step at which it did, if they change in every step."""
-        self._disks: list[list[int | str]] = []
+        self._disks: list[Parsed] = []
         """Each member's rank, a name for its pod's disk, and whether that had files that were not stored."""
         self._disk_changes = 0
 

@@ -19,7 +19,7 @@ from rerail.objects import digests
 Setting: TypeAlias = bool | int | float | str | None
 Settings: TypeAlias = dict[str, Setting]
 """Settings by their paths."""
-_Place: TypeAlias = tuple[Any, str]
+_Place: TypeAlias = tuple[object, str]
 """An object and its attribute, or a dict and its key."""
 
 _READ_BY_THE_LOOP = ("stop_training", "stop_evaluating", "stop_predicting", "built", "compiled")
@@ -189,7 +189,7 @@ def _differs(one: Setting, other: Setting) -> bool:
     return one != other and repr(one) != repr(other)  # NaN is as it was
 
 
-def _value(holder: Any, name: str) -> object:
+def _value(holder: object, name: str) -> object:
     return holder.get(name, holder) if isinstance(holder, dict) else getattr(holder, name, holder)
 
 
@@ -197,7 +197,7 @@ def _values(places: Mapping[str, _Place]) -> Settings:
     return {path: _plain(value) for path, place in places.items() if _is_setting(value := _value(*place))}
 
 
-def _set(holder: Any, name: str, value: Setting) -> None:
+def _set(holder: object, name: str, value: Setting) -> None:
     if isinstance(holder, dict):
         holder[name] = value
     else:

@@ -8,7 +8,6 @@ import contextlib
 import functools
 import uuid
 import zlib
-from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
@@ -97,7 +96,7 @@ class Counters:
         return str(function.signature.name)
 
     def _replace(self, node: NodeDef, function: FunctionDef, stream: object) -> None:
-        def add(op: str, *inputs: str, **attributes: Any) -> str:
+        def add(op: str, *inputs: str, **attributes: object) -> str:
             name = f"{node.name}/rerail_{len(function.node_def)}"
             values = {key: AttrValue(**attr) if isinstance(attr, dict) else attr for key, attr in attributes.items()}
             function.node_def.add(name=name, op=op, input=inputs, attr=values)

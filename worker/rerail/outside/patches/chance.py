@@ -41,7 +41,7 @@ class _Seeds:
 def replacements(dealings: Dealings, of_the_run: Callable[[], object]) -> Iterator[Replacement]:
     seeds = _Seeds(dealings, of_the_run)
 
-    def name(usual: Callable[..., uuid.UUID], *given: Any, **named: Any) -> uuid.UUID:
+    def name(usual: Callable[..., uuid.UUID], *given: object, **named: object) -> uuid.UUID:
         site = dealings.site("uuid") if call_site.author(sys._getframe(1)) == "script" else None
         return uuid.UUID(dealings.ask(site, lambda: usual(*given, **named).hex)) if site else usual(*given, **named)
 
@@ -49,7 +49,9 @@ def replacements(dealings: Dealings, of_the_run: Callable[[], object]) -> Iterat
         frame = sys._getframe(1)
         return usual(bits) if call_site.author(frame) in ("rerail", "keeper") else seeds.next(bits, frame)
 
-    def seed(usual: Callable[..., None], generator: random.Random, a: Any = None, *more: Any, **named: Any) -> None:
+    def seed(
+        usual: Callable[..., None], generator: random.Random, a: object = None, *more: object, **named: object
+    ) -> None:
         frame: Any = sys._getframe(1)
         while frame.f_globals.get("__name__") == "random" or call_site.author(frame) == "patch":
             frame = frame.f_back

@@ -24,7 +24,7 @@ from rerail.rundir.stores import is_url
 Targets = Callable[[Callable[[int], Any]], list[Any]]
 """From a call's arguments, by their places, to the paths that it changes."""
 
-_OF_PYTHON: list[tuple[Any, str, Kind, int]] = [
+_OF_PYTHON: list[tuple[object, str, Kind, int]] = [
     (os, "mkdir makedirs", "folder", 0),
     (os, "remove unlink rmdir removedirs", "removal", 0),
     (os, "rename replace renames", "move", 1),
@@ -47,7 +47,7 @@ _OF_GFILE: list[tuple[str, Kind, int]] = [
 def changing(dealings: Dealings, kind: Kind, targets: Targets) -> wrapping.Wrapper:
     """A move's first argument is its source. A result that is a path is passed on, and any other is taken for None."""
 
-    def change(usual: Callable[..., Any], *positional: Any, **named: Any) -> Any:
+    def change(usual: Callable[..., object], *positional: object, **named: object) -> object:
         site = dealings.site(usual.__name__)
         if not site or any(name.endswith("dir_fd") and value is not None for name, value in named.items()):
             return usual(*positional, **named)
@@ -89,7 +89,9 @@ def replacements(dealings: Dealings) -> Iterator[Replacement]:
     yield from wrapping.function(tempfile, "_mkstemp_inner", functools.partial(_make_temporary_file, dealings))
 
 
-def _make_temporary_file(dealings: Dealings, usual: Callable[..., Any], *positional: Any) -> Any:
+def _make_temporary_file(
+    dealings: Dealings, usual: Callable[..., tuple[int, str]], *positional: object
+) -> tuple[int, str]:
     """Each rank has one of its own."""
     descriptor, name = usual(*positional)
     if path := dealings.path(dealings.site("mkstemp"), name):
@@ -100,7 +102,7 @@ def _make_temporary_file(dealings: Dealings, usual: Callable[..., Any], *positio
 def _into_folder(move: wrapping.Wrapper) -> wrapping.Wrapper:
     """Whether the target is a folder is a question like any other."""
 
-    def move_into(usual: Callable[..., Any], src: Any, dst: Any, *more: Any, **named: Any) -> Any:
+    def move_into(usual: Callable[..., object], src: str, dst: str, *more: object, **named: object) -> object:
         if os.path.isdir(dst) and not os.path.exists(
             inside := os.path.join(dst, os.path.basename(os.path.normpath(src)))
         ):
@@ -110,7 +112,7 @@ def _into_folder(move: wrapping.Wrapper) -> wrapping.Wrapper:
     return move_into
 
 
-def _tops(folder: Any, names: list[str]) -> list[Any]:
+def _tops(folder: str | None, names: list[str]) -> list[str]:
     return [
         os.path.join(folder or ".", top) for top in sorted({os.path.normpath(name).split("/")[0] for name in names})
     ]
@@ -127,13 +129,13 @@ def _of_zip_file(argument: Callable[[int], Any]) -> list[Any]:
         return _tops(argument(1), archive.namelist())
 
 
-def _with_zip(unpack: wrapping.Wrapper) -> dict[str, Any]:
+def _with_zip(unpack: wrapping.Wrapper) -> dict[str, object]:
     formats = dict(vars(shutil)["_UNPACK_FORMATS"])
     suffixes, usual, *rest = formats["zip"]
     return formats | {"zip": (suffixes, lambda *given, **named: unpack(usual, *given, **named), *rest)}
 
 
-def _make_temporary(dealings: Dealings, usual: Callable[..., Any], *positional: Any, **named: Any) -> Any:
+def _make_temporary(dealings: Dealings, usual: Callable[..., object], *positional: object, **named: object) -> object:
     """The script's own has one name on all ranks and in all sessions, since it may keep its best weights there."""
     site = dealings.site("mkdtemp")
     suffix, prefix, parent = (wrapping.argument(usual, place, positional, named) for place in range(3))

@@ -13,7 +13,7 @@ from rerail.outside.dealings import Dealings
 from rerail.outside.patches import wrapping
 from rerail.session import call_site
 
-FromSeconds = Callable[..., Any]
+FromSeconds = Callable[..., object]
 """It is given the time, the usual function, and that one's arguments."""
 
 _LOCAL_TIME = time.localtime
@@ -30,7 +30,7 @@ _READINGS: dict[str, tuple[int, FromSeconds]] = {
 
 def replacements(dealings: Dealings) -> Iterator[Replacement]:
     def reading(count: int, convert: FromSeconds) -> wrapping.Wrapper:
-        def read(usual: Callable[..., Any], *given: Any) -> Any:
+        def read(usual: Callable[..., object], *given: object) -> object:
             if len(given) != count or call_site.author(sys._getframe(1)) != "script":
                 return usual(*given)
             return convert(dealings.now(dealings.site("clock")), usual, *given)

@@ -27,7 +27,7 @@ def replacements(dealings: Dealings) -> Iterator[Replacement]:
     def question(
         encode: Callable[[Any], Json], decode: Callable[[Any, Parsed], Any], *, lists: bool = False
     ) -> wrapping.Wrapper:
-        def ask(usual: Callable[..., Any], *positional: Any, **named: Any) -> Any:
+        def ask(usual: Callable[..., object], *positional: object, **named: object) -> object:
             if not dealings.scope.is_followed or named.get("dir_fd") is not None:
                 return usual(*positional, **named)
             given = wrapping.argument(usual, 0, positional, named)

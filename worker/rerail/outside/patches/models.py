@@ -27,7 +27,7 @@ class Models:
 
     dealings: Dealings
     files: ModelFiles
-    on_refused_overwrite: Callable[[object], None]
+    on_refused_overwrite: Callable[[object], object]
 
     def of_tensorflow(self) -> Iterator[Replacement]:
         yield from self._of([(saved_model_save, "save_and_return_nodes")], [(saved_model_load, "load_partial")])
@@ -51,7 +51,7 @@ class Models:
             change(usual, *given, **named) if tf.executing_eagerly() else usual(*given, **named)
         )
 
-    def _save(self, usual: Callable[..., Any], *positional: Any, **named: Any) -> Any:
+    def _save(self, usual: Callable[..., object], *positional: object, **named: object) -> object:
         given = wrapping.argument(usual, 1, positional, named)
         if not isinstance(given, (str, os.PathLike)):
             return usual(*positional, **named)
@@ -71,8 +71,8 @@ class Models:
         return self.dealings.save(site, path, save, lambda: nothing)
 
     def _save_checkpoint(
-        self, usual: Callable[..., Any], saver: object, file_prefix: Any, *more: Any, **named: Any
-    ) -> Any:
+        self, usual: Callable[..., object], saver: object, file_prefix: Any, *more: object, **named: object
+    ) -> object:
         number = wrapping.argument(usual, 2, (saver, file_prefix, *more), named)
         site = self.dealings.site("checkpoint") if tf.executing_eagerly() else None
         save = functools.partial(usual, saver, file_prefix, *more, **named)
@@ -81,14 +81,14 @@ class Models:
         suffix = "" if number is None else f"-{int(number)}"
         return self.dealings.save(site, path + suffix, save, lambda: tf.constant(os.fspath(file_prefix) + suffix))
 
-    def _load(self, usual: Callable[..., Any], *positional: Any, **named: Any) -> Any:
+    def _load(self, usual: Callable[..., object], *positional: object, **named: object) -> object:
         place = next(
             at for at, name in enumerate(inspect.signature(usual).parameters) if name in ("filepath", "export_dir")
         )
         given, site = wrapping.argument(usual, place, positional, named), self.dealings.site("load")
         path = self.dealings.path(site, given)
 
-        def load(source: str | None) -> Any:
+        def load(source: str | None) -> object:
             with self.dealings.unseen(), self.files.reading():
                 return wrapping.with_argument(usual, place, given if source == path else source, positional, named)
 

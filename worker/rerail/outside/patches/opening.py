@@ -45,8 +45,8 @@ def replacements(dealings: Dealings) -> Iterator[Replacement]:
 
 
 def _open(
-    dealings: Dealings, usual: Callable[..., IO[Any]], file: Any, mode: Any = "r", *more: Any, **named: Any
-) -> Any:
+    dealings: Dealings, usual: Callable[..., IO[Any]], file: object, mode: Any = "r", *more: object, **named: object
+) -> object:
     kind = isinstance(mode, str) and next((letter for letter in "wxa" if letter in mode), "r+" if "+" in mode else "r")
     if not kind or len(more) > 5 or named.get("opener") or dealings.scope.is_own:
         return usual(file, mode, *more, **named)
@@ -68,7 +68,9 @@ def _open(
     return opened
 
 
-def _open_whole(dealings: Dealings, usual: Callable[..., IO[Any]], file: Any, *more: Any, **named: Any) -> Any:
+def _open_whole(
+    dealings: Dealings, usual: Callable[..., IO[Any]], file: object, *more: object, **named: object
+) -> object:
     """Every rank's threads and children write their files themselves. Each appears whole, when it is closed."""
     with dealings.unseen():
         site = call_site.innermost("open")
@@ -148,8 +150,8 @@ def _open_hdf5(
     file: h5py.File,
     name: object,
     mode: str = "r",
-    *more: Any,
-    **named: Any,
+    *more: object,
+    **named: object,
 ) -> None:
     site = dealings.site("h5py")
     if not (site and (path := dealings.path(site, name))):
@@ -164,13 +166,15 @@ def _open_hdf5(
     return None
 
 
-def _close(usual: Callable[..., Any], writer: object, *more: Any) -> Any:
+def _close(usual: Callable[..., object], writer: object, *more: object) -> object:
     result = usual(writer, *more)
     vars(writer).pop("rerail_on_close", lambda: None)()
     return result
 
 
-def _open_summaries(dealings: Dealings, usual: Callable[..., Any], logdir: object, *more: Any, **named: Any) -> Any:
+def _open_summaries(
+    dealings: Dealings, usual: Callable[..., object], logdir: object, *more: object, **named: object
+) -> object:
     """Each session of rank 0's adds a file of events to the folder."""
     if (site := dealings.site("summaries")) and (path := dealings.path(site, logdir)):
         with dealings.unseen(), contextlib.suppress(OSError):
@@ -185,13 +189,13 @@ def _open_summaries(dealings: Dealings, usual: Callable[..., Any], logdir: objec
 def of_sqlite(dealings: Dealings, wait_for_rank: Callable[[], None]) -> Iterator[Replacement]:
     """The other ranks work on copies of the database."""
 
-    def connect(usual: Callable[..., Any], database: object, *more: Any, **named: Any) -> Any:
+    def connect(usual: Callable[..., object], database: object, *more: object, **named: object) -> object:
         site = None if str(database).startswith((":memory:", "file:")) else dealings.site("sqlite")
         if not (site and dealings.is_led and (path := dealings.path(site, database))):
             return usual(database, *more, **named)
         wait_for_rank()
 
-        def open_at(target: str, _: Mode) -> Any:
+        def open_at(target: str, _: Mode) -> object:
             return usual(path if dealings.is_first() else target, *more, **named)
 
         return dealings.write(site, path, "r+", open_at, is_read_too=True)[0]

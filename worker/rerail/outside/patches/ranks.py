@@ -5,7 +5,6 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.distribute.distribute_lib import ReplicaContextBase
@@ -37,11 +36,11 @@ def replacements(dealings: Dealings, session: Session) -> Iterator[Replacement]:
     def place_of(frame: FrameType) -> object:
         return id(frame), frame.f_lineno
 
-    def list_variables(usual: Callable[..., Any], environment: object) -> Any:
+    def list_variables(usual: Callable[..., object], environment: object) -> object:
         listing[0] = place_of(_caller())
         return usual(environment)
 
-    def read_variable(usual: Callable[..., Any], environment: object, name: str) -> Any:
+    def read_variable(usual: Callable[..., object], environment: object, name: str) -> object:
         if name == "TF_CONFIG":
             frame = _caller()
             if call_site.author(frame) == "script" and place_of(frame) != listing[0]:
@@ -49,14 +48,14 @@ def replacements(dealings: Dealings, session: Session) -> Iterator[Replacement]:
         return usual(environment, name)
 
     def watched(usual: property) -> property:
-        def read(owner: object) -> Any:
+        def read(owner: object) -> object:
             if call_site.author(sys._getframe(1)) == "script":
                 session.note_rank_asked()
             return usual.__get__(owner)
 
         return property(read, usual.fset)
 
-    def start(usual: Callable[..., Any], *given: Any, **named: Any) -> Any:
+    def start(usual: Callable[..., object], *given: object, **named: object) -> object:
         is_the_scripts = call_site.author(_caller()) == "script"
         if is_the_scripts and dealings.is_led and session.workers > 1 and not dealings.scope.alone:
             session.announce("StartsPrograms", _STARTED, warning=False)

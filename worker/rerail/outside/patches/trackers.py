@@ -35,7 +35,7 @@ def of_mlflow(course: Course) -> Iterator[Replacement]:
             dealings.is_first() or local is None or dealings.files.disks.is_shared(local)
         )
 
-    def open_store(usual: Callable[..., Any], tracking: Any, *given: Any, **named: Any) -> None:
+    def open_store(usual: Callable[..., object], tracking: Any, *given: object, **named: object) -> None:
         """Rank 0 comes first, since the first client sets a new store up."""
         nonlocal is_set_up
         site = None if is_set_up else dealings.site("mlflow store", keepers_too=True)
@@ -43,14 +43,14 @@ def of_mlflow(course: Course) -> Iterator[Replacement]:
         if not (site and dealings.in_turn(site, lambda: usual(tracking, *given, **named))):
             usual(tracking, *given, **named)
 
-    def make(name: str, usual: Callable[..., Any], tracking: Any, *given: Any, **named: Any) -> Any:
+    def make(name: str, usual: Callable[..., object], tracking: Any, *given: object, **named: object) -> object:
         if is_own(tracking):
             return usual(tracking, *given, **named)
         identify, fetch = _MLFLOW_MAKERS[name]
         made = dealings.once(dealings.site(name, keepers_too=True), lambda: identify(usual(tracking, *given, **named)))
         return getattr(tracking, fetch)(made) if fetch else made
 
-    def write(name: str, usual: Callable[..., Any], tracking: Any, *given: Any, **named: Any) -> Any:
+    def write(name: str, usual: Callable[..., object], tracking: Any, *given: object, **named: object) -> object:
         if is_own(tracking) or dealings.scope.is_own:
             return usual(tracking, *given, **named)
         has_metrics = name == "log_metric" or (
@@ -75,7 +75,7 @@ def of_wandb(course: Course) -> Iterator[Replacement]:
     assert dealings
     os.environ.setdefault("WANDB__TRANSACTION_LOG_FLUSH_INTERVAL", "0.02")  # or a kill would lose 15 s of its log
 
-    def begin(usual: Callable[..., Any], *given: Any, **named: Any) -> Any:
+    def begin(usual: Callable[..., Any], *given: object, **named: object) -> object:
         if site := dealings.site("wandb", keepers_too=True) if dealings.is_led else None:
             named["id"] = named.get("id") or dealings.once(site, lambda: uuid.uuid4().hex[:8])
             named |= {"resume": named.get("resume") or "allow"} if dealings.is_first() else {"mode": "disabled"}
@@ -84,7 +84,7 @@ def of_wandb(course: Course) -> Iterator[Replacement]:
         vars(wandb)["log"] = run.log = functools.partial(log, run.log)
         return run
 
-    def log(usual: Callable[..., Any], *given: Any, **named: Any) -> Any:
+    def log(usual: Callable[..., object], *given: object, **named: object) -> object:
         if not dealings.is_led or dealings.scope.is_own:
             return usual(*given, **named)
         with course.sending("wandb") as is_sent, dealings.unseen():

@@ -8,7 +8,7 @@ from typing import Any
 
 from rerail.frameworks.replacement import Replacement
 
-Wrapper = Callable[..., Any]
+Wrapper = Callable[..., object]
 """It is given the usual function, and then that one's arguments."""
 
 
@@ -36,13 +36,13 @@ def method(kind: type, name: str, wrapper: Wrapper) -> Replacement:
     usual = getattr(kind, name)
 
     @functools.wraps(usual)
-    def stand_in(*positional: Any, **named: Any) -> Any:
+    def stand_in(*positional: object, **named: object) -> object:
         return wrapper(usual, *positional, **named)
 
     return Replacement(kind, name, stand_in)
 
 
-def argument(usual: Callable[..., Any], place: int, positional: tuple[Any, ...], named: dict[str, Any]) -> Any:
+def argument(usual: Callable[..., object], place: int, positional: tuple[object, ...], named: dict[str, object]) -> Any:
     """A call's argument for the parameter at this place, however it is passed."""
     if place < len(positional):
         return positional[place]
@@ -50,8 +50,8 @@ def argument(usual: Callable[..., Any], place: int, positional: tuple[Any, ...],
 
 
 def with_argument(
-    usual: Callable[..., Any], place: int, value: object, positional: tuple[Any, ...], named: dict[str, Any]
-) -> Any:
+    usual: Callable[..., object], place: int, value: object, positional: tuple[object, ...], named: dict[str, object]
+) -> object:
     """Makes the call with another argument for the parameter at this place."""
     if place < len(positional):
         return usual(*positional[:place], value, *positional[place + 1 :], **named)
@@ -59,5 +59,5 @@ def with_argument(
 
 
 @functools.cache
-def _parameters(usual: Callable[..., Any]) -> list[str]:
+def _parameters(usual: Callable[..., object]) -> list[str]:
     return list(inspect.signature(usual).parameters)
