@@ -3,13 +3,16 @@
 Code that reaches for a private name, or for that of one version or one subclass, takes the object as `Any`.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
-import numpy as np
-import tensorflow as tf
+if TYPE_CHECKING:  # naming a type must not load TensorFlow
+    import numpy as np
+    import tensorflow as tf
 
-Log: TypeAlias = float | np.ndarray
+Log: TypeAlias = "float | np.ndarray"
 Logs: TypeAlias = dict[str, Log]
 """Keras's logs, by each metric's name."""
 
@@ -69,7 +72,7 @@ class Model(Layer, Protocol):
     run_eagerly: bool
     train_function: Callable[..., object] | None
     test_function: Callable[..., object] | None
-    history: "History"
+    history: History
     stop_training: bool
     stop_evaluating: bool
 
