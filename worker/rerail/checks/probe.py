@@ -15,11 +15,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import rerail
-from rerail.aliases import Input, Model, Nest
+from rerail.aliases import Input, Nest
 from rerail.checks.examination import Examination
 from rerail.checks.findings import FILE
 from rerail.feeds import arrays, inputs
 from rerail.frameworks import adapters
+from rerail.frameworks.interfaces import Model
 from rerail.loop import callbacks, take_over
 from rerail.loop import run as runs
 from rerail.loop.arguments import prepared
@@ -40,7 +41,7 @@ class _Probe:
     def __init__(self, mode: str) -> None:
         self._mode, self._run, self._steps = mode, runs.current(), itertools.count(1)
 
-    def fit(self, *positional: Any, **named: Any) -> NoReturn:
+    def fit(self, *positional: object, **named: object) -> NoReturn:
         arguments = _bound(fit, positional, named)
         if self._mode == "examine":
             with prepared(arguments["model"], "fit"):
@@ -62,7 +63,7 @@ class _Probe:
         fit(**(inspect.signature(fit).bind(*positional, **named).arguments | _SHORT | brief))
         self._end()
 
-    def batches(self, *positional: Any, **named: Any) -> Iterator[Nest]:
+    def batches(self, *positional: object, **named: object) -> Iterator[Nest]:
         arguments = _bound(batches, positional, named)
         if self._mode == "examine":
             data = arguments["data"]
@@ -73,7 +74,7 @@ class _Probe:
             self._step()
         self._end()
 
-    def _examine(self, arguments: dict[str, Any], model: Model, data: Input, held_out: Input) -> NoReturn:
+    def _examine(self, arguments: dict[str, Any], model: Model | None, data: Input, held_out: Input) -> NoReturn:
         examination = Examination(self._run, arguments)
         examination.run(model, data, held_out)
         if self._run.group.rank == 0:
@@ -93,7 +94,7 @@ class _Probe:
         script.exit_at_once()
 
 
-def _bound(function: Callable[..., object], positional: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
+def _bound(function: Callable[..., object], positional: tuple[object, ...], named: dict[str, object]) -> dict[str, Any]:
     bound = inspect.signature(function).bind(*positional, **named)
     bound.apply_defaults()
     return {**bound.arguments, "batch_size": bound.arguments["batch_size"] or 32}  # as without steps_per_epoch

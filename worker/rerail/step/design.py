@@ -6,24 +6,33 @@ import sys
 import types
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypedDict
 
 import numpy as np
 
-from rerail.aliases import Json, Model
+from rerail.aliases import Json, Parsed
 from rerail.errors import RerailError
 from rerail.frameworks import adapters
+from rerail.frameworks.interfaces import Model
 from rerail.objects import digests
 
 Setting: TypeAlias = bool | int | float | str | None
 Settings: TypeAlias = dict[str, Setting]
 """Settings by their paths."""
-_Place: TypeAlias = tuple[Any, str]
+_Place: TypeAlias = tuple[object, str]
 """An object and its attribute, or a dict and its key."""
 
 _READ_BY_THE_LOOP = ("stop_training", "stop_evaluating", "stop_predicting", "built", "compiled")
 _MOST_ITEMS = 200
 _GLOBALS = "globals/"
+
+
+class DesignRecord(TypedDict):
+    """What a checkpoint stores of a `Design`."""
+
+    settings: Settings
+    traced: dict[str, Settings]
+    compiled: Json
 
 
 class Design:
@@ -49,7 +58,7 @@ class Design:
             path: value for path, value in now.items() if path in self._first and _differs(value, self._first[path])
         }
 
-    def record(self) -> Json:
+    def record(self) -> DesignRecord:
         """The changes so far, as a checkpoint stores them."""
         self._forget_outdated_test()
         return {
@@ -99,7 +108,7 @@ class Design:
             replaced = {} if model.optimizer is self._optimizer else {"optimizer": config.get("optimizer")}
             self.compiled_again = config if changed else replaced
 
-    def compile_as(self, recorded: Json) -> bool:
+    def compile_as(self, recorded: Parsed) -> bool:
         """Compiles the model as a checkpoint has recorded, unless it is so already. Returns whether it had to."""
         self.note_compilation()
         if not recorded or (
@@ -180,7 +189,7 @@ def _differs(one: Setting, other: Setting) -> bool:
     return one != other and repr(one) != repr(other)  # NaN is as it was
 
 
-def _value(holder: Any, name: str) -> object:
+def _value(holder: object, name: str) -> object:
     return holder.get(name, holder) if isinstance(holder, dict) else getattr(holder, name, holder)
 
 
@@ -188,7 +197,7 @@ def _values(places: Mapping[str, _Place]) -> Settings:
     return {path: _plain(value) for path, place in places.items() if _is_setting(value := _value(*place))}
 
 
-def _set(holder: Any, name: str, value: Setting) -> None:
+def _set(holder: object, name: str, value: Setting) -> None:
     if isinstance(holder, dict):
         holder[name] = value
     else:
