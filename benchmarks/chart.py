@@ -24,7 +24,9 @@ def round_a_kill(contest):
         killed, step = time.time(), trial.steps()[-1].step
         kill(trial)
         time.sleep(max(0, killed + AFTER - time.time()))
-        return [(it.time - killed, it.step - step) for it in trial.steps() if -BEFORE < it.time - killed < AFTER]
+        return [
+            (entry.time - killed, entry.step - step) for entry in trial.steps() if -BEFORE < entry.time - killed < AFTER
+        ]
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ def costs(megabytes, every):
     steps = every * (TRIALS + 1)
     plain, saving = train(megabytes, "1h", steps)[0], train(megabytes, f"{every}steps", steps)[0]
     name = f"{megabytes} MB"
-    record(f"{name}, synchronous save", [1000 * it for it in saving["synchronous"]], "ms")
+    record(f"{name}, synchronous save", [1000 * seconds for seconds in saving["synchronous"]], "ms")
     record(
         f"{name}, the training thread is held",
         [1000 * saving["between"][n * every - 1] for n in range(1, TRIALS + 1)],
@@ -44,7 +44,10 @@ def costs(megabytes, every):
         for n in range(1, TRIALS + 1)
     ]
     record(
-        f"{name}, the whole cost", [1000 * it for it in whole], "ms", step_ms=1000 * statistics.median(plain["gaps"])
+        f"{name}, the whole cost",
+        [1000 * seconds for seconds in whole],
+        "ms",
+        step_ms=1000 * statistics.median(plain["gaps"]),
     )
 
 
@@ -56,7 +59,7 @@ def growth(kind, megabytes, workers, every):
     ratios = []
     for _ in range(TRIALS):
         ranks = train(megabytes, f"{every}steps", 4 * every - 1, kind, workers)
-        ratios.append(max((max(it["peaks"][every:]) - max(it["peaks"][5:every])) / it["state"] for it in ranks))
+        ratios.append(max((max(rank["peaks"][every:]) - max(rank["peaks"][5:every])) / rank["state"] for rank in ranks))
     record(f"{megabytes} MB {kind} on {workers} workers, growth of peak memory", ratios, "of the state")
 
 

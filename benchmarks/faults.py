@@ -23,16 +23,19 @@ def measure(workers, folder):
         identical.append(status.phase == "Succeeded" and soak.outcome(run) == soak.outcome(folder / "calm"))
         struck.update(striker.struck)
         sessions += list(striker.sessions.values())[1:]
-        lives += [[it[2:] for it in life] for _, life in itertools.groupby(striker.survivor, lambda it: it[:2])]
+        lives += [
+            [sample[2:] for sample in life]
+            for _, life in itertools.groupby(striker.survivor, lambda sample: sample[:2])
+        ]
     longest = max(lives, key=len)
     record(
         f"mixed faults, {workers} workers",
-        [it.recovery_seconds for it in sessions if it.recovery_seconds],
+        [session.recovery_seconds for session in sessions if session.recovery_seconds],
         "s",
         identical=all(identical),
         struck=struck,
-        healings=sum(bool(it.survivors) and it.resumed_step is not None for it in sessions),
-        restarts=collections.Counter(it.not_healed for it in sessions if it.not_healed),
+        healings=sum(bool(session.survivors) and session.resumed_step is not None for session in sessions),
+        restarts=collections.Counter(session.not_healed for session in sessions if session.not_healed),
         survivor={
             "healings": len(longest),
             "mb_and_threads": [(size >> 20, n) for size, n in (longest[1], longest[-1])],

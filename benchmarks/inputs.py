@@ -69,7 +69,7 @@ def results(what, folder, workers=None):
     else:
         subprocess.run([sys.executable, SCRIPT, str(what), folder], check=True, capture_output=True)
     paths = list(folder.glob("result-*.json"))
-    found = [json.loads(it.read_text()) for it in paths]
+    found = [json.loads(file.read_text()) for file in paths]
     for path in paths:
         path.unlink()
     assert len(found) == (workers or 1)
@@ -79,7 +79,7 @@ def results(what, folder, workers=None):
 def cpu(folder):
     def input_seconds(workers):
         ranks = results("cpu", folder, workers)
-        epochs = {kind: np.sum([it[kind] for it in ranks], axis=0) for kind in ranks[0]}
+        epochs = {kind: np.sum([rank[kind] for rank in ranks], axis=0) for kind in ranks[0]}
         return {kind: epochs[kind] - np.median(epochs["no_input"]) for kind in NAMES}
 
     write_images(folder)

@@ -47,7 +47,10 @@ def running(commands, **variables):
             raise
         finally:
             family = [
-                it for process in trial.processes if process.poll() is None for it in (process, *process.children(True))
+                member
+                for process in trial.processes
+                if process.poll() is None
+                for member in (process, *process.children(True))
             ]
             for process in family:
                 with contextlib.suppress(psutil.NoSuchProcess):
@@ -67,7 +70,8 @@ def bare(**variables):
     cluster = {"worker": [f"127.0.0.1:{free_port()}" for _ in range(2)]}
     configs = [json.dumps({"cluster": cluster, "task": {"type": "worker", "index": rank}}) for rank in range(2)]
     return running(
-        lambda _: [([sys.executable, CONTESTANTS / "bare.py"], {"TF_CONFIG": it}) for it in configs], **variables
+        lambda _: [([sys.executable, CONTESTANTS / "bare.py"], {"TF_CONFIG": config}) for config in configs],
+        **variables,
     )
 
 
@@ -135,11 +139,11 @@ def goodput():
         first, calm, victims = trial.steps()[-1], [], [draws.randrange(3) for _ in range(20)]
         for number, rank in enumerate(victims):
             time.sleep(max(0, first.time + 15 * number + 7.5 - time.time()))
-            calm.append([it.time for it in trial.steps()[-1000:] if it.time > time.time() - 5])
+            calm.append([step.time for step in trial.steps()[-1000:] if step.time > time.time() - 5])
             kill(trial, rank=rank)
         time.sleep(first.time + 300 - time.time())
         last = trial.steps()[-1]
-    pace = sum(len(it) - 1 for it in calm) / sum(it[-1] - it[0] for it in calm)
+    pace = sum(len(times) - 1 for times in calm) / sum(times[-1] - times[0] for times in calm)
     share = (last.step - first.step) / pace / (last.time - first.time)
     record("goodput, a kill of one of three every 15 s", [share], "share", of_rank_0=victims.count(0))
 
@@ -156,21 +160,21 @@ def growth():
 
 def footprint(command):
     agents = command.children()
-    standbys = [child for it in agents for child in it.children()]
+    standbys = [child for agent in agents for child in agent.children()]
     groups = {
         "command": [command],
         "agent": agents,
         "standby": standbys,
-        "trainer": [c for it in standbys for c in it.children()],
+        "trainer": [c for standby in standbys for c in standby.children()],
     }
     return {
         name: {
             "processes": len(group),
-            "rss_mb": max(it.memory_info().rss for it in group) >> 20,
-            "all_own_mb": sum(it.memory_full_info().uss for it in group) >> 20,
-            "own_mb": max(it.memory_full_info().uss for it in group) >> 20,
-            "threads": max(it.num_threads() for it in group),
-            "files": max(it.num_fds() for it in group),
+            "rss_mb": max(process.memory_info().rss for process in group) >> 20,
+            "all_own_mb": sum(process.memory_full_info().uss for process in group) >> 20,
+            "own_mb": max(process.memory_full_info().uss for process in group) >> 20,
+            "threads": max(process.num_threads() for process in group),
+            "files": max(process.num_fds() for process in group),
         }
         for name, group in groups.items()
     }
@@ -187,7 +191,7 @@ def soak():
             footprints[f"after {len(recoveries)}"] = footprint(trial.processes[0])
         digest = trial.digest()
         wait_for(lambda: trial.processes[0].poll() == 0, "success")
-    seconds = [it["pause"] for it in recoveries]
+    seconds = [recovery["pause"] for recovery in recoveries]
     record(
         "200 kills",
         [statistics.median(seconds)],
@@ -199,4 +203,4 @@ def soak():
 
 
 if __name__ == "__main__":
-    {it.__name__: it for it in (steady, kills, ray, frozen, goodput, growth, soak)}[sys.argv[1]]()
+    {benchmark.__name__: benchmark for benchmark in (steady, kills, ray, frozen, goodput, growth, soak)}[sys.argv[1]]()

@@ -27,7 +27,7 @@ def contest(name, workload, steps, *flags, **variables):
         return running(lambda _: [([sys.executable, *script], {"TF_NUM_INTRAOP_THREADS": "2"})], **variables)
     cluster = {"worker": [f"127.0.0.1:{free_port()}" for _ in range(2)]}
     configs = [json.dumps({"cluster": cluster, "task": {"type": "worker", "index": rank}}) for rank in range(2)]
-    commands = [([sys.executable, *script], {"TF_CONFIG": it, "LEGACY": "1"}) for it in configs]
+    commands = [([sys.executable, *script], {"TF_CONFIG": config, "LEGACY": "1"}) for config in configs]
     return running(lambda _: commands, **variables)
 
 
@@ -53,8 +53,8 @@ def compare(title, key, names, workload, steps, **variables):
     """The contestants take turns, since the machine's speed drifts."""
     rounds = [[measure(name, workload, steps, **variables) for name in names] for _ in range(RUNS)]
     for name, runs in zip(names, zip(*rounds, strict=True), strict=True):
-        medians = {it: statistics.median(run[it] for run in runs) for it in runs[0] if it != key}
-        record(f"{title}, {name}", [it[key] for it in runs], key, medians=medians)
+        medians = {figure: statistics.median(run[figure] for run in runs) for figure in runs[0] if figure != key}
+        record(f"{title}, {name}", [run[key] for run in runs], key, medians=medians)
 
 
 def pace(workload):
@@ -98,8 +98,8 @@ def links():
 
 
 if __name__ == "__main__":
-    parts = {it: functools.partial(pace, it) for it in STEPS} | {
-        it.__name__: it for it in (start, restart, slices, options, links)
+    parts = {workload: functools.partial(pace, workload) for workload in STEPS} | {
+        benchmark.__name__: benchmark for benchmark in (start, restart, slices, options, links)
     }
     with tempfile.TemporaryDirectory() as os.environ["FILES"]:
         subprocess.run([sys.executable, "-c", "import models; models.write_files()"], cwd=CONTESTANTS, check=True)

@@ -32,9 +32,9 @@ def template(name, label, container, folders=(), **spec):
         "TF_NUM_INTRAOP_THREADS": "1",
     }
     folders = {"src": CONTESTANTS, "data": DATA, **dict(folders)}
-    container["env"] = [*container.get("env", []), *({"name": key, "value": it} for key, it in variables.items())]
-    container["volumeMounts"] = [{"name": it, "mountPath": f"/{it}"} for it in (*folders, "shared")]
-    volumes = [{"name": key, "hostPath": {"path": str(it)}} for key, it in folders.items()]
+    container["env"] = [*container.get("env", []), *({"name": key, "value": value} for key, value in variables.items())]
+    container["volumeMounts"] = [{"name": folder, "mountPath": f"/{folder}"} for folder in (*folders, "shared")]
+    volumes = [{"name": key, "hostPath": {"path": str(path)}} for key, path in folders.items()]
     volumes.append({"name": "shared", "persistentVolumeClaim": {"claimName": "benchmark-logs"}})
     spread = {"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway"}
     spec["topologySpreadConstraints"] = [{**spread, "labelSelector": {"matchLabels": {label: name}}}]
@@ -80,7 +80,7 @@ def applied(contestant, **options):
     try:
         yield trial
     finally:
-        SPACE.kubectl("delete", *(f"{it['kind']}/{name}" for it in objects))
+        SPACE.kubectl("delete", *(f"{manifest['kind']}/{name}" for manifest in objects))
         wait_for(lambda: not pods_of(name), "the pods to go")
 
 
@@ -97,7 +97,7 @@ def peer():
             with applied(indexed_job) as trial:
                 starts.append(trial.start_seconds())
                 victim = next(
-                    it["metadata"]["name"] for it in pods_of(trial.name) if it["spec"]["hostname"].endswith("-1")
+                    pod["metadata"]["name"] for pod in pods_of(trial.name) if pod["spec"]["hostname"].endswith("-1")
                 )
                 trial.train(150)
                 rates.append(trial.rate())

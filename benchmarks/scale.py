@@ -99,9 +99,9 @@ class World:
         agents, started = self.jobs[job], time.monotonic()
         agents[-1].change(exit=Exit(kind="killed"))
         async with asyncio.timeout(60):
-            while min(it.assigned for it in agents) < started:
+            while min(agent.assigned for agent in agents) < started:
                 await asyncio.sleep(0.05)
-        return max(it.assigned for it in agents) - started
+        return max(agent.assigned for agent in agents) - started
 
 
 async def measure(jobs, workers):

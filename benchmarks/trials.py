@@ -21,7 +21,7 @@ Line = namedtuple("Line", "time step pid birth")
 
 def record(measure, values, unit, **more):
     line = {"measure": measure, "median": statistics.median(values), "unit": unit, "values": values, **more}
-    line = json.loads(json.dumps(line), parse_float=lambda it: float(f"{float(it):.4g}"))
+    line = json.loads(json.dumps(line), parse_float=lambda digits: float(f"{float(digits):.4g}"))
     print(json.dumps(line), flush=True)
     RESULTS.parent.mkdir(exist_ok=True)
     with RESULTS.open("a") as file:
@@ -57,8 +57,8 @@ class Trial:
         """Waits until the newest processes have made this many."""
 
         def enough():
-            lasts = [it[-steps:] for it in (log() or self.steps() for log in self.logs)]
-            return all(len(it) == steps and it[0].birth == it[-1].birth for it in lasts)
+            lasts = [lines[-steps:] for lines in (log() or self.steps() for log in self.logs)]
+            return all(len(last) == steps and last[0].birth == last[-1].birth for last in lasts)
 
         wait_for(enough, f"{steps} steps", 300)
 
@@ -77,7 +77,7 @@ class Trial:
         faulted = time.time()
         fault()
         wait_for(lambda: victim()[-1].birth != birth, "a recovery", 300)
-        new = next(it for it in victim()[known:] if it.birth != birth)
+        new = next(step for step in victim()[known:] if step.birth != birth)
         wait_for(lambda: witness()[-1].time > new.time, "another rank's next step", 300)
         pairs = list(itertools.pairwise(witness()[count - 1 :]))
         return {
@@ -92,12 +92,14 @@ class Trial:
 
 
 def record_recoveries(measure, recoveries, **more):
-    others = {name: statistics.median(it[name] for it in recoveries) for name in recoveries[0] if name != "pause"}
+    others = {
+        name: statistics.median(recovery[name] for recovery in recoveries) for name in recoveries[0] if name != "pause"
+    }
     record(
         measure,
-        [it["pause"] for it in recoveries],
+        [recovery["pause"] for recovery in recoveries],
         "s",
         medians=others,
-        most_redone=max(it["redone"] for it in recoveries),
+        most_redone=max(recovery["redone"] for recovery in recoveries),
         **more,
     )

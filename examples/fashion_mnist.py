@@ -23,7 +23,8 @@ def load():
         return np.frombuffer(gzip.decompress((DEBIAN / f"{name}-ubyte.gz").read_bytes()), np.uint8, offset=header)
 
     return [
-        (read(f"{it}-images-idx3", 16).reshape(-1, 28, 28), read(f"{it}-labels-idx1", 8)) for it in ("train", "t10k")
+        (read(f"{part}-images-idx3", 16).reshape(-1, 28, 28), read(f"{part}-labels-idx1", 8))
+        for part in ("train", "t10k")
     ]
 
 

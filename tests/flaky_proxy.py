@@ -68,7 +68,7 @@ class FlakyProxy(InBackground, ThreadingHTTPServer):
 
     def fault_for(self, request, size):
         with self._lock:
-            fault, seen = self.fault, any(request == it for it, _ in self.requests)
+            fault, seen = self.fault, any(request == earlier for earlier, _ in self.requests)
             self.requests.append((request, size))
             if not re.search(fault.match, request) or fault.hits == fault.times or (fault.once_each and seen):
                 return Fault()
@@ -108,7 +108,7 @@ class _Handler(BaseHTTPRequestHandler):
         with contextlib.closing(http.client.HTTPConnection(self.server.upstream)) as upstream:
             upstream.request(self.command, self.path, body or None, dict(self.headers))
             answer = upstream.getresponse()
-            headers = {name: it for name, it in answer.getheaders() if name.lower() != "transfer-encoding"}
+            headers = {name: value for name, value in answer.getheaders() if name.lower() != "transfer-encoding"}
             self._answer(answer.status, answer.read(), headers, cut=cut)
 
     def _answer(self, status, body, headers=None, *, cut=False):

@@ -17,7 +17,7 @@ from tests.launching import ROOT
 def table(header, rows):
     lines = [header, ["---"] * len(header), *rows]
     return "".join(
-        "| " + " | ".join(" ".join(it.split()).replace("|", "\\|") for it in line) + " |\n" for line in lines
+        "| " + " | ".join(" ".join(cell.split()).replace("|", "\\|") for cell in line) + " |\n" for line in lines
     )
 
 
@@ -77,8 +77,10 @@ def command_rows(group, prefix=""):
         if hasattr(command, "commands"):
             yield from command_rows(command, f"{name} ")
         else:
-            flags = [it.opts[0] for it in command.params if it.opts[0].startswith("--")]
-            shown = [f"`{it}`" for it in flags if it not in ("--namespace", "--context", "--kubeconfig", "--json")]
+            flags = [option.opts[0] for option in command.params if option.opts[0].startswith("--")]
+            shown = [
+                f"`{flag}`" for flag in flags if flag not in ("--namespace", "--context", "--kubeconfig", "--json")
+            ]
             yield [f"`{prefix}{name}`", command.help, " ".join(shown)]
 
 
@@ -94,7 +96,9 @@ def files():
     found[ROOT / "charts/rerail/alerts.yml"] = (ROOT / "k8s/prometheus/alerts.yml").read_text()
     for page in sorted((ROOT / "docs").glob("*.md")):
         marked = r"(<!-- generated: (.+?) -->\n).*?(<!-- end -->)"
-        found[page] = re.sub(marked, lambda it: it[1] + parts.pop(it[2]) + it[3], page.read_text(), flags=re.DOTALL)
+        found[page] = re.sub(
+            marked, lambda match: match[1] + parts.pop(match[2]) + match[3], page.read_text(), flags=re.DOTALL
+        )
     assert not parts, f"no page has a place for {list(parts)}"
     return found
 

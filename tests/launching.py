@@ -164,18 +164,18 @@ def fetch(url):
 def metric(port, name, **labels):
     """The largest of its samples, or 0."""
     families = text_string_to_metric_families(fetch(f"http://127.0.0.1:{port}/metrics"))
-    samples = [it for family in families for it in family.samples if it.name == name]
-    return max([0, *(it.value for it in samples if labels.items() <= it.labels.items())])
+    samples = [sample for family in families for sample in family.samples if sample.name == name]
+    return max([0, *(sample.value for sample in samples if labels.items() <= sample.labels.items())])
 
 
 def steps_of(directory):
     """(session, step) of each step that scripts/paced.py has made."""
-    return [(it["session"], it["step"]) for it in read_lines(directory / "files/steps.jsonl")]
+    return [(line["session"], line["step"]) for line in read_lines(directory / "files/steps.jsonl")]
 
 
 def wait_for_steps(directory, count, session=None):
     def enough():
-        return len([it for it in steps_of(directory) if session in (None, it[0])]) >= count
+        return len([step for step in steps_of(directory) if session in (None, step[0])]) >= count
 
     wait_for(enough, f"{count} steps")
 
@@ -208,7 +208,7 @@ def exported_weights(source):
     found = {}
     with zipfile.ZipFile(source) as archive, archive.open("model.weights.h5") as file, h5py.File(file) as weights:
         weights.visititems(
-            lambda name, it: found.update({name: it[()].tobytes()}) if isinstance(it, h5py.Dataset) else None
+            lambda name, item: found.update({name: item[()].tobytes()}) if isinstance(item, h5py.Dataset) else None
         )
     assert found
     return found

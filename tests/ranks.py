@@ -10,7 +10,7 @@ from rerail.exchange.group import Group
 @contextlib.contextmanager
 def groups_of(workers, slices=None):
     held = [Ports() for _ in range(workers)]
-    peers = [f"127.0.0.1:{it.offered}" for it in held]
+    peers = [f"127.0.0.1:{ports.offered}" for ports in held]
     groups = [Group(rank, peers, secret="shared", slices=slices) for rank in range(workers)]
     try:
         yield groups
@@ -22,10 +22,10 @@ def groups_of(workers, slices=None):
 def on_each(groups, function):
     """The first rank to raise closes all, so that none waits for it."""
     with ThreadPoolExecutor(len(groups)) as pool:
-        calls = [pool.submit(function, it) for it in groups]
+        calls = [pool.submit(function, member) for member in groups]
         for call in as_completed(calls):
             if error := call.exception():
                 for group in groups:
                     group.channel.links.close()
                 raise error
-        return [it.result() for it in calls]
+        return [future.result() for future in calls]

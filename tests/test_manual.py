@@ -22,7 +22,7 @@ def test_what_is_generated_is_current():
 
 
 def test_every_link_leads_to_a_file_and_a_heading():
-    links = [(page, it) for page in PAGES for it in re.findall(r"\]\(([^):]+)\)", page.read_text())]
+    links = [(page, href) for page in PAGES for href in re.findall(r"\]\(([^):]+)\)", page.read_text())]
     assert links
     for page, link in links:
         name, _, anchor = link.partition("#")
@@ -30,7 +30,10 @@ def test_every_link_leads_to_a_file_and_a_heading():
         assert target.exists(), (page, link)
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", it).lower().replace(" ", "-") for it in headings], (page, link)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], (
+                page,
+                link,
+            )
 
 
 def test_no_table_cell_is_a_paragraph():
@@ -46,10 +49,12 @@ def test_the_tutorial_shows_the_job_that_it_applies():
 
 def test_each_line_of_the_diagrams_names_a_file_that_exists():
     diagrams = re.findall(r"```mermaid\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)
-    files = [line.rpartition("(")[2].rstrip(")") for it in diagrams for line in it.splitlines() if ">>" in line]
-    paths = [it.replace("controller/", "../../controller/rerail_controller/") for it in files]
+    files = [
+        line.rpartition("(")[2].rstrip(")") for diagram in diagrams for line in diagram.splitlines() if ">>" in line
+    ]
+    paths = [file.replace("controller/", "../../controller/rerail_controller/") for file in files]
     assert len(diagrams) == 3
-    assert [it for it in paths if not (ROOT / "worker/rerail" / it).is_file()] == []
+    assert [path for path in paths if not (ROOT / "worker/rerail" / path).is_file()] == []
 
 
 def test_the_pipelines_examples_fit_the_job_and_its_status():
@@ -58,7 +63,11 @@ def test_the_pipelines_examples_fit_the_job_and_its_status():
     assert JobSpec.model_validate(yaml.safe_load(step["resource"]["manifest"])["spec"]).script
     assert set(re.findall(r"status\.(\w+)", f"{step} {health}")) <= Status().model_dump().keys()
     code = "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
-    calls = [it for it in ast.walk(ast.parse(code)) if isinstance(it, ast.Call) and "client." in ast.unparse(it.func)]
+    calls = [
+        node for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Call) and "client." in ast.unparse(node.func)
+    ]
     assert len(calls) > 5
     for call in calls:
-        inspect.signature(getattr(Client(), call.func.attr)).bind(*call.args, **{it.arg: 0 for it in call.keywords})
+        inspect.signature(getattr(Client(), call.func.attr)).bind(
+            *call.args, **{keyword.arg: 0 for keyword in call.keywords}
+        )

@@ -17,9 +17,9 @@ TAMED = r"bold \x1bc\x9b2J\rover\x08"
 @given(st.lists(st.sampled_from([b"a", b"b", b"\r", b"\n"])).map(b"".join), st.integers(1, 5))
 def test_lines_do_not_depend_on_how_the_stream_is_cut(stream, size):
     lines = Lines()
-    found = [it for start in range(0, len(stream) + size, size) for it in lines.add(stream[start : start + size])]
+    found = [line for start in range(0, len(stream) + size, size) for line in lines.add(stream[start : start + size])]
     wanted = stream.removesuffix(b"\n").split(b"\n") if stream else []
-    assert found == [it.rstrip(b"\r").split(b"\r")[-1].decode() for it in wanted]
+    assert found == [line.rstrip(b"\r").split(b"\r")[-1].decode() for line in wanted]
 
 
 @pytest.mark.parametrize("chunk", [b"\r 42% [=====>    ]" * 1000, b"." * 20_000])
@@ -41,11 +41,11 @@ def test_escapes_are_dropped_or_spelled_out_and_other_text_stays():
 def test_no_escape_of_a_jobs_reaches_its_status_or_events():
     world = World(backoff_limit=2).train_to(3)
     world.hear(world.pod(0), progress=world.pod(0).agent.progress.but(checkpoint_error=HOSTILE))
-    assert TAMED in [it.message for it in world.decide().status.conditions]
+    assert TAMED in [condition.message for condition in world.decide().status.conditions]
     world.end(world.pod(1), "raised", HOSTILE)
     status = world.decide().status
     assert (status.last_failure.message, status.message) == (TAMED, f"rank 1: {TAMED}")
-    assert [it.message for it in world.events if it.warning] == [f"rank 1: {TAMED}"]
+    assert [event.message for event in world.events if event.warning] == [f"rank 1: {TAMED}"]
 
 
 def test_nor_a_table(capsys):

@@ -30,7 +30,7 @@ else:
     from rerail.split import Combine, Request
 
     group = Group(rank, peers, secret="benchmark")
-    gradients = [Request(Combine.SUM, {rank: tf.fill((1000, 1000), float(it))}) for it in range(25)]
+    gradients = [Request(Combine.SUM, {rank: tf.fill((1000, 1000), float(number))}) for number in range(25)]
     step, barrier = Rounds(group), group.barrier
 
     def exchange():
@@ -46,5 +46,5 @@ for _ in range(20):
 barrier()
 if rank == 0:
     Path(os.environ["OUT"], "result").write_text(
-        json.dumps([1000 * statistics.median(it) for it in zip(*times, strict=True)])
+        json.dumps([1000 * statistics.median(column) for column in zip(*times, strict=True)])
     )

@@ -28,7 +28,8 @@ with strategy.scope():
 start = 0  # BackupAndRestore does not restore the data position
 if latest := tf.train.latest_checkpoint(backup + "/chief"):
     epoch, batch = (
-        tf.train.load_variable(latest, f"ckpt_saved_{it}/.ATTRIBUTES/VARIABLE_VALUE") for it in ("epoch", "batch")
+        tf.train.load_variable(latest, f"ckpt_saved_{counter}/.ATTRIBUTES/VARIABLE_VALUE")
+        for counter in ("epoch", "batch")
     )
     start = epoch * workload.EVERY + batch + 1
 

@@ -18,7 +18,7 @@ D = tf.data.Dataset
 BATCH, SIZE, EPOCHS = 48, (128, 128), 4
 folder = Path(sys.argv[2])
 paths = sorted(map(str, folder.glob("images/*/*.jpg")))
-labels = np.array([int(Path(it).parent.name) for it in paths])
+labels = np.array([int(Path(path).parent.name) for path in paths])
 
 
 def decoded(contents):
@@ -58,7 +58,7 @@ class Images(keras.utils.PyDataset):
         return len(paths) // BATCH
 
     def __getitem__(self, index):
-        images = [Image.open(it).resize(SIZE, Image.BILINEAR) for it in paths[index * BATCH :][:BATCH]]
+        images = [Image.open(path).resize(SIZE, Image.BILINEAR) for path in paths[index * BATCH :][:BATCH]]
         return np.stack(images).astype("float32"), labels[index * BATCH :][:BATCH]
 
 
@@ -84,7 +84,7 @@ def train(data, epochs):
 
 
 if sys.argv[1] == "cpu":
-    kinds = {it.__name__: it for it in (no_input, files, mixup, directory, records, Images)}
+    kinds = {kind.__name__: kind for kind in (no_input, files, mixup, directory, records, Images)}
     result = {name: train(make(), EPOCHS) for name, make in kinds.items()}
 else:
     train(tensors(float(sys.argv[1])), 2)

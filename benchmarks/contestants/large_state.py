@@ -43,7 +43,7 @@ clock = keras.callbacks.LambdaCallback(
 )
 rerail.fit(model, x, y, batch_size=2, verbose=0, callbacks=[clock])
 
-state = [it.value for it in (*model.variables, *model.optimizer.variables)]
+state = [variable.value for variable in (*model.variables, *model.optimizer.variables)]
 checkpoint, synchronous = tf.train.Checkpoint(state=state), []
 for _ in range(0 if rerail.rank() else 5):
     started = time.monotonic()
@@ -54,6 +54,6 @@ result = {
     "between": (np.array(begins[1:]) - ends[:-1]).tolist(),
     "gaps": np.diff(ends).tolist(),
     "peaks": peaks,
-    "state": sum(it.shape.num_elements() * it.dtype.size for it in state),
+    "state": sum(variable.shape.num_elements() * variable.dtype.size for variable in state),
 }
 (rerail.directory() / f"result-{rerail.rank()}.json").write_text(json.dumps(result))

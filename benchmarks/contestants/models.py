@@ -25,7 +25,9 @@ def write_files():
                 example.features.feature["jpeg"].bytes_list.value.append(jpeg)
                 example.features.feature["label"].int64_list.value.append(random.integers(100))
                 writer.write(example.SerializeToString())
-    lines = (" ".join(f"w{it}" for it in random.zipf(1.2, random.integers(20, LENGTH)) % WORDS) for _ in range(8192))
+    lines = (
+        " ".join(f"w{word}" for word in random.zipf(1.2, random.integers(20, LENGTH)) % WORDS) for _ in range(8192)
+    )
     for shard in range(2):
         (FILES / f"text-{shard}.txt").write_text("\n".join(itertools.islice(lines, 4096)))
 
@@ -69,7 +71,7 @@ def transformer(keras):
         model = keras.Model(inputs, layers.Dense(2, activation="softmax")(layers.GlobalAveragePooling1D()(x)))
         return model, keras.optimizers.AdamW(global_clipnorm=1.0), "sparse_categorical_crossentropy"
 
-    lines = tf.data.TextLineDataset([str(FILES / f"text-{it}.txt") for it in range(2)]).shuffle(1024).repeat()
+    lines = tf.data.TextLineDataset([str(FILES / f"text-{shard}.txt") for shard in range(2)]).shuffle(1024).repeat()
     return lines.map(tokens, tf.data.AUTOTUNE).batch(32, drop_remainder=True).prefetch(2), build
 
 
@@ -80,7 +82,7 @@ def recommender(keras):
     def build():
         inputs = [keras.Input((), dtype="int64") for _ in range(2)]
         x = layers.Concatenate()(
-            [layers.Embedding(size, 32)(it) for size, it in zip((USERS, ITEMS), inputs, strict=True)]
+            [layers.Embedding(size, 32)(ids) for size, ids in zip((USERS, ITEMS), inputs, strict=True)]
         )
         for width in (256, 64):
             x = layers.Dense(width, activation="relu")(x)

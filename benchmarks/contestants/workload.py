@@ -84,7 +84,7 @@ def appender(name):
 
 def write_digest(model, rank):
     if rank == 0:
-        appender("digest")(hashlib.sha256(b"".join(it.tobytes() for it in model.get_weights())).hexdigest())
+        appender("digest")(hashlib.sha256(b"".join(weight.tobytes() for weight in model.get_weights())).hexdigest())
 
 
 def logger(name):

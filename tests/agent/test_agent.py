@@ -63,7 +63,7 @@ def assignment(agent, session, **more):
 
 def metrics(agent):
     families = text_string_to_metric_families(agent("/metrics", token=None)[1])
-    return {(it.name, *it.labels.values()): it.value for family in families for it in family.samples}
+    return {(sample.name, *sample.labels.values()): sample.value for family in families for sample in family.samples}
 
 
 @pytest.mark.parametrize("token", [None, "wrong", "secret2"])

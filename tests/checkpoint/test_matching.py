@@ -14,7 +14,7 @@ def call(**changes):
     return Call(**usual | changes)
 
 
-FOLDS = [call(rounds=it, data=it) for it in range(3)]
+FOLDS = [call(rounds=fold, data=fold) for fold in range(3)]
 TWO_LINES = [call(), call(statements=(2,))]
 CASES = {
     "the same call": (call(), [call()], 0, 0),

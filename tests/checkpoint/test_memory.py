@@ -22,7 +22,7 @@ def test_an_embedding_is_read_without_a_copy_and_training_on_leaves_the_reading_
 def test_a_checksum_covers_each_element_of_a_large_variable():
     values = np.zeros((4, 10_000, 32), "float32")
     values[1, 0, 0] = values[2, 4321, 7] = values[3, -1, -1] = 1e-30
-    assert len({tensors.checksum(tf.Variable(it)) for it in values}) == 4
+    assert len({tensors.checksum(tf.Variable(value)) for value in values}) == 4
 
 
 def test_the_copies_of_past_checkpoints_do_not_add_up(tmp_path):

@@ -25,7 +25,7 @@ def test_auto_leaves_slow_storage_idle_most_of_the_time_and_forgets_an_outage(ev
 def test_auto_slows_the_training_by_a_fiftieth():
     pace = Pace("auto", 0)
     pace.note_cost(1.1)
-    assert [pace.due_by_clock(it * 50) for it in (0.99, 1.01)] == [False, True]
+    assert [pace.due_by_clock(share * 50) for share in (0.99, 1.01)] == [False, True]
 
 
 def test_a_grace_period_that_is_too_short_is_named_once():

@@ -96,7 +96,7 @@ def test_what_only_looks_like_one_is_not(restart, name):
 
 def test_the_command_finds_what_takes_two_workers_and_touches_nothing(tmp_path):
     result = rerail("check", "--json", SCRIPTS / "mistaken.py", cwd=tmp_path, expect=1).json()
-    found = {it["kind"]: it for it in result["findings"]}
+    found = {finding["kind"]: finding for finding in result["findings"]}
     assert found.keys() == {"shards-overlap", "shards-miss-rows", "inexact-resume"}
     assert says("\n".join(result["notes"]), "4 rows ... split ... 1 round")
     assert not list(tmp_path.iterdir())

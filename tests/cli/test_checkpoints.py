@@ -64,9 +64,9 @@ def test_verify_names_the_damage(undisturbed_run, tmp_path):
     folder = shutil.copytree(undisturbed_run, tmp_path / "run")
     next(folder.glob("step-000000020_*/worker-1.json")).write_text("{}")
     results = in_process("checkpoints", "verify", folder, "--json", expect=1).json()
-    assert [(it["step"], "worker-1.json has 2 bytes" in it["problem"]) for it in results if it["problem"]] == [
-        (20, True)
-    ]
+    assert [
+        (result["step"], "worker-1.json has 2 bytes" in result["problem"]) for result in results if result["problem"]
+    ] == [(20, True)]
 
 
 def test_export_needs_no_script(undisturbed_run, trained, tmp_path):
@@ -118,7 +118,9 @@ def test_a_checkpoint_with_sound_checksums_that_cannot_be_restored_is_damaged(re
     directory.verify(name)
 
     results = in_process("checkpoints", "verify", tmp_path, "--json", expect=1).json()
-    assert [(it["step"], "cannot read" in it["problem"]) for it in results if it["problem"]] == [(5, True)]
+    assert [(result["step"], "cannot read" in result["problem"]) for result in results if result["problem"]] == [
+        (5, True)
+    ]
     assert train() == wanted
     assert "falling back to step 4" in capsys.readouterr().err
     assert resumed_steps(tmp_path) == [0, 4]
@@ -136,7 +138,7 @@ def test_no_command_writes_over_the_users_file(undisturbed_run, tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     (tmp_path / name).write_text("<!doctype html>mine")
     assert name in in_process(*command, undisturbed_run, expect=2).stderr
-    assert [it.read_text() for it in tmp_path.iterdir()] == ["<!doctype html>mine"]
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["<!doctype html>mine"]
 
 
 def test_a_report_replaces_an_earlier_one(undisturbed_run, tmp_path):

@@ -102,9 +102,14 @@ def test_a_claim_that_the_template_mounts_too_is_one_volume(read_only):
     template = {"spec": {"containers": [trainer], "volumes": [volume]}}
     job = {"workers": 1, "image": "i", "script": "a.py", "checkpoint": {"claimName": "models"}, "template": template}
     pod = manifests.pod(manifests.Owner("a", "b", "uid", JobSpec.model_validate(job)), "pod")["spec"]
-    assert [it["persistentVolumeClaim"] for it in pod["volumes"] if "emptyDir" not in it] == [{"claimName": "models"}]
-    mounts = [it for it in manifests.trainer_of(pod)["volumeMounts"] if it["name"] == "own"]
-    assert {it["mountPath"]: it.get("readOnly", False) for it in mounts} == {"/train": read_only, "/checkpoints": False}
+    assert [source["persistentVolumeClaim"] for source in pod["volumes"] if "emptyDir" not in source] == [
+        {"claimName": "models"}
+    ]
+    mounts = [mount for mount in manifests.trainer_of(pod)["volumeMounts"] if mount["name"] == "own"]
+    assert {mount["mountPath"]: mount.get("readOnly", False) for mount in mounts} == {
+        "/train": read_only,
+        "/checkpoints": False,
+    }
 
 
 @pytest.mark.parametrize("entrypoint", ["python -u '/my app/run.py'", '["python", "/my app/run.py"]'])
@@ -122,7 +127,9 @@ def test_a_scheduling_policys_queue_and_priority_reach_the_pods(tmp_path):
     template = list(yaml.safe_load_all(result.stdout))[1]["spec"]["template"]
     assert template["metadata"]["annotations"] == {"scheduling.volcano.sh/queue-name": "vision"}
     assert template["spec"]["priorityClassName"] == "urgent"
-    assert all(it in result.stderr for it in ("schedulingPolicy.minAvailable", "set the template's schedulerName"))
+    assert all(
+        words in result.stderr for words in ("schedulingPolicy.minAvailable", "set the template's schedulerName")
+    )
 
 
 def test_a_module_behind_a_shell_and_a_chief_of_its_own(tmp_path):
@@ -151,7 +158,7 @@ def test_a_module_behind_a_shell_and_a_chief_of_its_own(tmp_path):
         (TFJOB, "", "holds no Kubernetes objects"),
         (TFJOB, "a: &a [*a]", "is not valid YAML"),
     ],
-    ids=lambda it: it[:20],
+    ids=lambda value: value[:20],
 )
 def test_what_cannot_be_converted_says_why(tmp_path, old, new, words):
     result = convert(tmp_path, TFJOB.replace(old, new).replace("#\n", "#"), expect=1)
@@ -204,7 +211,10 @@ def test_times_and_dates_stay_text(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        *(("name: flowers", f"name: {it}", "cannot name a job") for it in ("My_Job", "a..b", "a-", "x" * 64, "blüten")),
+        *(
+            ("name: flowers", f"name: {name}", "cannot name a job")
+            for name in ("My_Job", "a..b", "a-", "x" * 64, "blüten")
+        ),
         ("name: flowers", "name: flowers\n  namespace: a.b", "cannot name a namespace"),
         ("team: vision", "team: computer vision", "the label team"),
         ("team: vision", "team: 7", "put it in quotes"),

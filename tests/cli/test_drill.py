@@ -79,4 +79,4 @@ def test_files_may_differ_in_their_numbers_and_in_nothing_else(tmp_path):
         calm, left("same", {"20300102-0900/log": "09:00 epoch 1 took 10 s in {home}\n", "best": "a"})
     )
     twice = left("twice", {"20300102-0900/log": "09:00 epoch 1 took 10 s in {home}\n" * 2})
-    assert [it.partition(" ")[0] for it in left_files.differences(calm, twice)] == ["##/log", "best"]
+    assert [line.partition(" ")[0] for line in left_files.differences(calm, twice)] == ["##/log", "best"]

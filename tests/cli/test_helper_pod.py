@@ -62,9 +62,11 @@ def test_it_tolerates_what_the_workers_do_and_takes_neither_their_gpu_nor_their_
     volumes = [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]
     pod = {"tolerations": [own], "containers": [trainer], "volumes": volumes}
     spec = helper(tmp_path, pod, workers=[{"spec": {"tolerations": [own, queues]}}])
-    assert [it["key"] for it in spec["tolerations"]] == ["team", "spot", "nvidia.com/gpu"]
+    assert [toleration["key"] for toleration in spec["tolerations"]] == ["team", "spot", "nvidia.com/gpu"]
     assert spec["containers"][0]["resources"]["limits"].keys() == {"cpu", "memory"}
-    assert [it["persistentVolumeClaim"] for it in spec["volumes"] if "emptyDir" not in it] == [{"claimName": "runs"}]
+    assert [volume["persistentVolumeClaim"] for volume in spec["volumes"] if "emptyDir" not in volume] == [
+        {"claimName": "runs"}
+    ]
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ def test_a_module_with_siblings_absl_and_a_download(tmp_path):
     (tmp_path / "project/train.py").write_text(MODULE)
     (tmp_path / "sibling.py").write_text("VALUE = 7")
     result = rerail("run", "-m", "project.train", "--name=--workers", "a b", cwd=tmp_path)
-    (line,) = [it.removeprefix("[rank 1] ") for it in result.stdout.splitlines() if "__main__" in it]
+    (line,) = [output.removeprefix("[rank 1] ") for output in result.stdout.splitlines() if "__main__" in output]
     assert json.loads(line) == ["__main__", "project", 7, "--workers", ["a b"], True, "whole"]
     assert "never called rerail.fit" in result.stderr
 

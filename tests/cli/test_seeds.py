@@ -27,7 +27,7 @@ def train(folder, *arguments, name="run", seed=None):
     """The seeds that it says it has drawn, and its weights."""
     (folder / "train.py").write_text(SCRIPT)
     said = rerail("run", "--dir", name, *arguments, cwd=folder, seed=seed).stderr
-    drawn = [int(it) for it in re.findall(r"has drawn the seed (\d+)", said)]
+    drawn = [int(digits) for digits in re.findall(r"has drawn the seed (\d+)", said)]
     return drawn, exported_weights(folder / name / "export/model.keras")
 
 

@@ -22,7 +22,7 @@ from tests.launching import (
 
 
 def alive(processes):
-    return [it for it in processes if it.is_running() and it.status() != psutil.STATUS_ZOMBIE]
+    return [process for process in processes if process.is_running() and process.status() != psutil.STATUS_ZOMBIE]
 
 
 @pytest.fixture

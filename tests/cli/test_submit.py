@@ -33,15 +33,18 @@ def project(tmp_path, monkeypatch):
 
 
 def dry_run(*arguments):
-    return {it["kind"]: it for it in yaml.safe_load_all(in_process("submit", "--dry-run", *arguments).stdout)}
+    return {
+        manifest["kind"]: manifest
+        for manifest in yaml.safe_load_all(in_process("submit", "--dry-run", *arguments).stdout)
+    }
 
 
 def packed(objects):
     code = objects["ConfigMap"]
-    text = {key: it.encode() for key, it in code["data"].items()}
+    text = {key: content.encode() for key, content in code["data"].items()}
     return {
-        key.replace("..", "/"): it
-        for key, it in (text | {k: base64.b64decode(v) for k, v in code["binaryData"].items()}).items()
+        key.replace("..", "/"): content
+        for key, content in (text | {k: base64.b64decode(v) for k, v in code["binaryData"].items()}).items()
     }
 
 
@@ -59,7 +62,7 @@ def test_a_script_brings_what_it_imports_and_names(project):
 
 def test_a_folder_leaves_out_hidden_files_environments_and_runs(project):
     objects = dry_run("--folder=.", "--claim=mine", "-m", "nets.small")
-    assert packed(objects).keys() == {it for it in project if not it.startswith((".", "venv", "runs"))}
+    assert packed(objects).keys() == {name for name in project if not name.startswith((".", "venv", "runs"))}
     assert objects.keys() == {"ConfigMap", "TrainingJob"}
     assert dry_run("--folder=.", "My_Train.py")["TrainingJob"]["spec"]["script"] == "My_Train.py"
 
@@ -91,7 +94,7 @@ def test_the_choice_to_take_over_reaches_the_pods(project, flags, wanted):
     spec = dry_run(*flags, "My_Train.py")["TrainingJob"]["spec"]
     assert ("takeOver" in spec) == bool(flags)
     pod = manifests.pod(manifests.Owner("default", "job", "uid", JobSpec.model_validate(spec)), "pod")
-    variables = {it["name"]: it.get("value") for it in manifests.trainer_of(pod["spec"])["env"]}
+    variables = {variable["name"]: variable.get("value") for variable in manifests.trainer_of(pod["spec"])["env"]}
     assert Settings.from_json(variables[SETTINGS_VARIABLE]).take_over is wanted
 
 
@@ -115,7 +118,7 @@ def test_an_edit_of_the_code_is_an_edit_of_the_job(project, tmp_path):
         ("other.py", "", ["--name=one", "--adopt=two", "other.py"], "leave out --name"),
         ("other.py", "", ["--url=http://bucket", "other.py"], "checkpoint.url is not valid"),
     ],
-    ids=lambda it: str(it)[:20],
+    ids=lambda value: str(value)[:20],
 )
 def test_what_cannot_be_submitted_says_why(project, tmp_path, name, content, arguments, words):
     (tmp_path / name).write_text(content)

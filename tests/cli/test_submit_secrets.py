@@ -73,7 +73,7 @@ def write(tmp_path, monkeypatch):
 def submit(*arguments):
     """The names of the packed files, and what was said."""
     done = in_process("submit", "--dry-run", *arguments)
-    (code,) = [it for it in yaml.safe_load_all(done.stdout) if it["kind"] == "ConfigMap"]
+    (code,) = [manifest for manifest in yaml.safe_load_all(done.stdout) if manifest["kind"] == "ConfigMap"]
     return {key.replace("..", "/") for key in (*code["data"], *code.get("binaryData", {}))}, done.stderr
 
 
@@ -104,7 +104,7 @@ def test_the_files_are_those_that_git_would_add(write):
     names += " sub/top.txt sub/build sub/a.log sub/b.log sub/only.txt sub/deep/only.txt white/x/a.py white/x/a.txt"
     write(rules | dict.fromkeys(names.split(), ""))
     command = ["git", "ls-files", "--others", "--exclude-per-directory=.gitignore"]
-    added = {it for it in subprocess.check_output(command, text=True).split() if not it.endswith(".gitignore")}
+    added = {name for name in subprocess.check_output(command, text=True).split() if not name.endswith(".gitignore")}
     assert (submit(".")[0], len(added)) == (added, 10)
 
 

@@ -52,7 +52,7 @@ def test_a_templates_own_secret_goes_with_the_template_and_not_with_the_flag():
 
     def secrets(old, **given):
         spec = Submission({"name": "job"}, SCRIPT, {"script": "a.py"}, {}, **given).objects(old)[-1]["spec"]
-        return spec, [it["secretRef"]["name"] for it in spec["template"]["spec"]["containers"][0]["envFrom"]]
+        return spec, [source["secretRef"]["name"] for source in spec["template"]["spec"]["containers"][0]["envFrom"]]
 
     first, _ = secrets(None, template=template("prod"), secrets=["keys"])
     assert secrets(first, template=template("dev"))[1] == ["dev", "keys"]

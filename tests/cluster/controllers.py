@@ -24,7 +24,7 @@ def rolled_out():
 
     def staying():
         return [
-            it["metadata"]["name"] for it in get(*CONTROLLERS)["items"] if "deletionTimestamp" not in it["metadata"]
+            pod["metadata"]["name"] for pod in get(*CONTROLLERS)["items"] if "deletionTimestamp" not in pod["metadata"]
         ]
 
     wait_for(lambda: leader() in staying(), "a leader")

@@ -178,7 +178,7 @@ class Job:
 
     def events(self):
         found = get("-n", self.namespace.name, "events", "--field-selector", f"involvedObject.name={self.name}")
-        return [(it["reason"], it["message"]) for it in found["items"]]
+        return [(event["reason"], event["message"]) for event in found["items"]]
 
     def patch(self, **spec):
         self.namespace.kubectl("patch", "trainingjob", self.name, "--type=merge", "-p", json.dumps({"spec": spec}))
@@ -189,7 +189,7 @@ class Job:
 
     def steps(self):
         """(session, step) of each step that rank 0 has made."""
-        return [(it["session"], it["step"]) for it in self.notes("steps")]
+        return [(note["session"], note["step"]) for note in self.notes("steps")]
 
     def training(self, after=None, *, saved=True):
         """Waits until a session later than `after` has trained past a checkpoint of its own, and returns its number.
@@ -218,7 +218,7 @@ class Job:
 
         It is -1 if rank 0 was lost after a step that the others completed, and before its hook had noted that.
         """
-        steps = sorted(self.steps(), key=lambda it: it[0])  # one that was cut off may note its last step late
+        steps = sorted(self.steps(), key=lambda step: step[0])  # one that was cut off may note its last step late
         return [old[1] - new[1] + 1 for old, new in zip(steps, steps[1:], strict=False) if old[0] != new[0]]  # noqa: RUF007
 
     def signal_trainer(self, rank, name):

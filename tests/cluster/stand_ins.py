@@ -82,7 +82,7 @@ OPENSHIFT_KINDS = (
 
 @contextlib.contextmanager
 def installed(kinds):
-    names = [f"crd/{it['metadata']['name']}" for it in kinds]
+    names = [f"crd/{kind['metadata']['name']}" for kind in kinds]
     kubectl("create", "-f", "-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": kinds}))
     try:  # `create` has failed on a cluster that has the real thing, which must not be deleted
         kubectl("wait", "--for=condition=Established", *names)
@@ -132,7 +132,7 @@ class Kueue:
 
     def conditions(self):
         found = self.workload().get("status", {}).get("conditions", [])
-        return {it["type"]: (it["status"], it["reason"]) for it in found}
+        return {condition["type"]: (condition["status"], condition["reason"]) for condition in found}
 
     def take_into_default_queue(self, pod):
         """The webhook labels a new pod so, unless its job names a queue. Its gate cannot be added afterwards."""

@@ -27,17 +27,19 @@ def test_submit_lose_a_pod_wait_download_and_delete(namespace, undisturbed, user
     job.patch(backoffLimit=9)
     generation = get("-n", namespace.name, "trainingjob", name)["metadata"]["generation"]
     wait_for(lambda: client.status(name).observed_generation == generation, "the edit to be observed", 20)
-    assert [it.type for it in client.status(name).conditions if it.status == "True"] == ["Succeeded"]
+    assert [condition.type for condition in client.status(name).conditions if condition.status == "True"] == [
+        "Succeeded"
+    ]
 
     namespace.rerail("delete", name)
-    assert [(it.phase, it.place) for it in client.runs() if it.name == name] == [("Deleted", "training")]
-    assert "Epoch 20/20" in [it.line for it in client.logs(name, rank=0)]
+    assert [(run.phase, run.place) for run in client.runs() if run.name == name] == [("Deleted", "training")]
+    assert "Epoch 20/20" in [entry.line for entry in client.logs(name, rank=0)]
     client.download(name, tmp_path / "fetched")
     assert exported_weights(tmp_path / "fetched/export/model.keras") == undisturbed
 
     client.delete(name, with_run=True)
     assert namespace.shell(f"ls -A {job.directory}").split() == ["notes.txt"]
-    assert name not in [it["name"] for it in namespace.rerail("list", "--json").json()]
+    assert name not in [run["name"] for run in namespace.rerail("list", "--json").json()]
 
 
 def test_waiting_for_a_job_that_fails_gives_its_cause(namespace, tmp_path):
@@ -46,7 +48,10 @@ def test_waiting_for_a_job_that_fails_gives_its_cause(namespace, tmp_path):
     assert says(said.stderr, "broken ... failed: no rows")
     with pytest.raises(JobFailedError) as failure:
         Client(namespace.name, kubeconfig=namespace.editor.name).wait("broken")
-    assert [it.type for it in failure.value.status.conditions if it.status == "True"] == ["Failed", "Stalled"]
+    assert [condition.type for condition in failure.value.status.conditions if condition.status == "True"] == [
+        "Failed",
+        "Stalled",
+    ]
 
 
 def test_in_a_pipelines_pod_it_logs_in_as_the_service_account(namespace):

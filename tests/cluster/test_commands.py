@@ -14,11 +14,11 @@ from tests.wording import says
 def followers(job):
     """The processes that `rerail logs -f` has in a job's pods."""
     search = ("sh", "-c", "grep -la 'errands.follo[w]' /proc/[0-9]*/cmdline 2>/dev/null; true")
-    return "".join(job.namespace.kubectl("exec", it["pod"], "--", *search) for it in job.status()["members"])
+    return "".join(job.namespace.kubectl("exec", member["pod"], "--", *search) for member in job.status()["members"])
 
 
 def helpers(namespace):
-    return [it["status"]["phase"] for it in get("-n", namespace.name, "pods", "-l", "rerail.dev/helper")["items"]]
+    return [pod["status"]["phase"] for pod in get("-n", namespace.name, "pods", "-l", "rerail.dev/helper")["items"]]
 
 
 def test_submit_drill_roll_back_and_fetch_after_the_pods_are_gone(namespace, undisturbed, tmp_path):
@@ -27,7 +27,7 @@ def test_submit_drill_roll_back_and_fetch_after_the_pods_are_gone(namespace, und
     job = Job(namespace, "paced")
     job.training()
     drill = namespace.rerail("drill", "--job=paced", "--kills=1", "--json").json()
-    assert [0 < it["checkpoint"] <= it["resumed"] and it["seconds"] > 0 for it in drill["kills"]] == [True]
+    assert [0 < kill["checkpoint"] <= kill["resumed"] and kill["seconds"] > 0 for kill in drill["kills"]] == [True]
 
     screen = namespace.rerail("status", "paced").stdout
     assert re.match(r"paced: Running, step \d+/1000, loss [\d.]+, about .* left\n", screen)
@@ -55,7 +55,7 @@ def test_submit_drill_roll_back_and_fetch_after_the_pods_are_gone(namespace, und
         last = job.steps()[-1]
         job.until(lambda status: status["checkpoint"]["step"] == step, "the status to show the rollback", 10)
         session = job.training(after=last[0])
-        assert next(it for number, it in job.steps() if number == session) == step + 1 < last[1]
+        assert next(reached for number, reached in job.steps() if number == session) == step + 1 < last[1]
         assert dict(job.events())["RolledBack"].endswith(f"step {step}")
         namespace.shell(f"touch {job.directory}/files/hurry")
         assert follower.wait(200) == 0
@@ -63,11 +63,11 @@ def test_submit_drill_roll_back_and_fetch_after_the_pods_are_gone(namespace, und
     assert (status["phase"], 0 < status["goodput"] < 1) == ("Succeeded", True)
 
     namespace.kubectl("delete", "pods", "-l", "rerail.dev/job=paced")
-    followed = [it for it in (following / "output").read_text().splitlines() if not it.startswith("rerail: ")]
+    followed = [line for line in (following / "output").read_text().splitlines() if not line.startswith("rerail: ")]
     narrow = {"min": {"cpu": "50m"}, "max": {"cpu": "900m", "memory": "300Mi"}, "maxLimitRequestRatio": {"memory": 2}}
     with namespace.having(namespace.object("LimitRange", "narrow", spec={"limits": [{"type": "Container", **narrow}]})):
         lines = namespace.rerail("logs", "paced", "--rank=0").stdout
-    assert [it for it in followed if " rank 0] " in it] == lines.splitlines()
+    assert [line for line in followed if " rank 0] " in line] == lines.splitlines()
     assert "Epoch 20/20" in lines
     assert re.search(r"^\[0001-\w+ rank 0\] Epoch 1/20$", lines, re.MULTILINE)
     assert "rank 1]" not in lines

@@ -30,7 +30,7 @@ def test_suspending_editing_and_applying_again_lose_no_step(namespace, undisturb
         if "deletionTimestamp" not in pod["metadata"]
     ]
     assert limits == [resources["limits"]] * 2
-    assert {it["threads"] for it in job.notes("trainers")} == {1}  # as the run began
+    assert {trainer["threads"] for trainer in job.notes("trainers")} == {1}  # as the run began
     assert job.status()["restarts"] == 0
 
     namespace.kubectl("delete", "trainingjob", "steered")
@@ -56,7 +56,9 @@ def test_scaling_changes_the_workers_mid_run_and_a_deadline_stops_at_a_checkpoin
 
 def test_an_awkward_name_a_sidecar_proxy_variables_shell_syntax_a_missing_queue_and_openshift_all_work(namespace):
     name = "9.lives-" + "x" * 55
-    proxies = [{"name": it, "value": "http://127.0.0.1:9"} for it in ("http_proxy", "https_proxy", "grpc_proxy")]
+    proxies = [
+        {"name": variable, "value": "http://127.0.0.1:9"} for variable in ("http_proxy", "https_proxy", "grpc_proxy")
+    ]
     locked = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
     sidecar = {"name": "sidecar", "image": IMAGE, "command": ["sleep", "infinity"], "securityContext": locked}
     assigned = {"runAsUser": 1000680000, "runAsGroup": 0}  # as OpenShift would add them. The image has no such user.

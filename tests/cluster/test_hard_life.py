@@ -61,8 +61,8 @@ def announce_a_scale_up(job):
     """With an event, as the Cluster Autoscaler does."""
 
     def unscheduled():
-        pods = [(it["metadata"], it["status"].get("conditions", [])) for it in job.pods()]
-        return [metadata for metadata, facts in pods if any(it.get("reason") == "Unschedulable" for it in facts)]
+        pods = [(manifest["metadata"], manifest["status"].get("conditions", [])) for manifest in job.pods()]
+        return [metadata for metadata, facts in pods if any(fact.get("reason") == "Unschedulable" for fact in facts)]
 
     for index, pod in enumerate(wait_for(lambda: len(job.pods()) == 3 and unscheduled(), "pods without room")):
         about = {"kind": "Pod", **{key: pod[key] for key in ("namespace", "name", "uid")}}
@@ -107,16 +107,16 @@ def test_a_job_short_of_room_trains_smaller_grows_back_outlasts_its_store_and_se
     step = job.steps()[-1][1]
     proxy.inject()
     assert (fault.hits > 0, step < EPOCHS * 50) == (True, True)
-    job.until(lambda it: it["checkpoint"]["step"] >= step, "a checkpoint after the outage")
+    job.until(lambda state: state["checkpoint"]["step"] >= step, "a checkpoint after the outage")
 
     namespace.shell(f"touch {job.directory}/files/hurry")
     status = job.reach("Succeeded")
     assert (status["restarts"], status["failures"]) == (1, 0)
-    assert list({it["session"]: it["workers"] for it in job.notes("steps")}.values()) == [2, 1, 2]
+    assert list({note["session"]: note["workers"] for note in job.notes("steps")}.values()) == [2, 1, 2]
     lost, grown = job.redone()
     assert (0 <= lost < 3 * EVERY, grown) == (True, 0)
     epochs = job.notes("epochs-0") + job.notes("epochs-1")
-    assert {(it["epoch"], *it["counts"]) for it in epochs} == {(it, it) for it in range(1, EPOCHS + 1)}
+    assert {(note["epoch"], *note["counts"]) for note in epochs} == {(epoch, epoch) for epoch in range(1, EPOCHS + 1)}
     assert server.files.exists(f"runs/{namespace.name}/life/export/model.keras")
 
     # Of two new jobs that found half their room, only the one that no node is coming for has given it back.

@@ -36,7 +36,8 @@ def test_a_job_whose_pods_and_trainers_are_killed_ends_with_the_same_bits(namesp
     labels = f'{{namespace="{namespace.name}",training_job="killed"}}'
     assert job.steps()[-1][1] < LAST_STEP
     wait_for(
-        lambda: [it["value"][1] for it in prometheus(f"max(rerail_job_restarts_total{labels})")] == ["3"], "restarts"
+        lambda: [series["value"][1] for series in prometheus(f"max(rerail_job_restarts_total{labels})")] == ["3"],
+        "restarts",
     )
     wait_for(lambda: len(prometheus(f"count by (rank) (rerail_step{labels} > 30)")) == 2, "each rank's step")
     for name in (

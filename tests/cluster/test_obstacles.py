@@ -55,7 +55,7 @@ def test_each_obstacle_is_named_and_none_holds_up_another_job(namespace):
     cause = jobs["greedy"].status()["lastFailure"]
     assert (cause["reason"], cause["rank"], "1Gi" in cause["message"]) == ("OutOfMemory", 1, True)
     for name, (_, words) in waiting.items():
-        assert jobs[name].until(lambda it, words=words: words in it["message"], words)["phase"] == "Pending"
+        assert jobs[name].until(lambda state, words=words: words in state["message"], words)["phase"] == "Pending"
 
 
 def test_a_quota_and_too_short_a_grace_period_are_named_and_the_job_goes_on_when_the_quota_is_lifted(namespace):
@@ -64,7 +64,7 @@ def test_a_quota_and_too_short_a_grace_period_are_named_and_the_job_goes_on_when
     try:
         wait_for(lambda: get("-n", namespace.name, "resourcequota", "pods")["status"], "the quota")
         job = namespace.start("quota", "--hurry", "--epochs=1", workers=1, ttlSecondsAfterFinished=0, template=hasty)
-        assert job.until(lambda it: "exceeded quota" in it["message"], "the reason")["phase"] == "Pending"
+        assert job.until(lambda status: "exceeded quota" in status["message"], "the reason")["phase"] == "Pending"
     finally:
         namespace.kubectl("delete", "resourcequota", "pods")
     wait_for(lambda: not get("-n", namespace.name, "trainingjobs")["items"], "the job to finish and be deleted")
@@ -90,7 +90,7 @@ def test_a_policy_that_refuses_a_replacement_fails_no_job(namespace):
         create = ("create", "--dry-run=server", "-f", "-")
         wait_for(lambda: "not now" in kubectl(*create, stdin=trial, expect=None), "the policy to hold", 30)
         namespace.kubectl("delete", "pod", victim["metadata"]["name"])
-        assert job.until(lambda it: "not now" in it["message"], "the reason", 30)["phase"] == "Pending"
+        assert job.until(lambda status: "not now" in status["message"], "the reason", 30)["phase"] == "Pending"
     finally:
         kubectl("delete", ",".join(kinds), namespace.name)
     wait_for(lambda: len(job.pods()) == 2, "the replacement", 30)

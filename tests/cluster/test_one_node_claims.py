@@ -33,7 +33,7 @@ def test_a_job_leaves_a_dead_node_if_its_volume_can_follow_and_else_says_so(name
         job.training(after=session)
         assert (nodes(job), job.status()["causes"], job.status()["failures"]) == (["node1"] * 2, {"NodeLost": 1}, 0)
         assert len(job.pods()) == 2  # a block volume is not detached while the dead node's pods exist
-        status = tied.until(lambda it: "a volume cannot follow" in it["message"], "the reason", 30)
+        status = tied.until(lambda state: "a volume cannot follow" in state["message"], "the reason", 30)
         assert status["phase"] == "Recovering"
     finally:
         cluster("node-start", 2)

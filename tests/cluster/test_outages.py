@@ -39,9 +39,13 @@ def test_a_partitioned_node_is_replaced_while_it_counts_as_ready_and_an_eviction
     job, session = on_both_nodes(namespace, "cut-off")
     cluster("partition", 2)
     try:
-        job.until(lambda it: it["restarts"] and it["phase"] == "Running", "the recovery")
+        job.until(lambda state: state["restarts"] and state["phase"] == "Running", "the recovery")
         status = job.status()
-        (ready,) = [it["status"] for it in get("node", "node2")["status"]["conditions"] if it["type"] == "Ready"]
+        (ready,) = [
+            condition["status"]
+            for condition in get("node", "node2")["status"]["conditions"]
+            if condition["type"] == "Ready"
+        ]
         assert (ready, status["lastFailure"]["reason"], status["lastFailure"]["node"]) == ("True", "NodeLost", "node2")
         assert [member["node"] for member in status["members"]] == ["node1", "node1"]
         session = job.training(after=session)
@@ -80,7 +84,7 @@ def test_training_outlives_the_controller_and_its_loss_of_the_agents_and_of_the_
     with leader_frozen() as first:
         namespace.kubectl("delete", "pod", victim, "--force", "--grace-period=0")
         wait_for(lambda: leader() != first, "the other replica to lead")
-    job.until(lambda it: it["restarts"], "the recovery to begin")
+    job.until(lambda status: status["restarts"], "the recovery to begin")
     kubectl("-n", "rerail-system", "delete", "pod", leader(), "--force", "--grace-period=0")
     session = job.training(after=session)
     assert (job.status()["restarts"], job.pod(0), len(job.pods())) == (1, survivor, 2)
@@ -88,7 +92,7 @@ def test_training_outlives_the_controller_and_its_loss_of_the_agents_and_of_the_
     # The API server is away while a pod is lost.
     job.patch(spares=1)
     rolled_out()
-    wait_for(lambda: [it["status"]["phase"] for it in job.pods()] == ["Running"] * 3, "the spare")
+    wait_for(lambda: [pod["status"]["phase"] for pod in job.pods()] == ["Running"] * 3, "the spare")
     first = leader()
     pods = get(*CONTROLLERS)["items"]
     addresses = ", ".join(pod["status"]["podIP"] for pod in pods)
@@ -121,7 +125,7 @@ def test_a_suspension_while_a_pod_is_being_replaced_saves_the_survivors_steps(na
     job.training(saved=False)
     job.signal_trainer(1, "STOP")  # or it would leave at a checkpoint
     namespace.kubectl("delete", "pod", job.pod(1), "--force", "--grace-period=0")
-    status = job.until(lambda it: it["restarts"], "the loss")
+    status = job.until(lambda state: state["restarts"], "the loss")
     assert (status["phase"], status.get("checkpoint", {}).get("step", 0) < 30) == ("Recovering", True)
     job.patch(suspend=True)
     status = job.reach("Suspended")

@@ -20,7 +20,7 @@ def test_a_queued_job_starts_when_admitted_leaves_when_evicted_and_reports_its_e
         job = namespace.start("queued", "--epochs=12", workers=2, template=template, labels=QUEUE)
 
         def waits(words):
-            job.until(lambda it: it["phase"] == "Queued" and words in it["message"], words, 30)
+            job.until(lambda status: status["phase"] == "Queued" and words in status["message"], words, 30)
             assert not job.pods()
 
         spec = kueue.workload()["spec"]
@@ -54,9 +54,9 @@ def test_a_queued_job_starts_when_admitted_leaves_when_evicted_and_reports_its_e
 
         kueue.evict("Preempted", "to make room")
         wait_for(lambda: "admission" not in kueue.workload()["status"], "the quota to be given up", 60)
-        assert all(it["status"]["phase"] != "Running" for it in job.pods())
+        assert all(manifest["status"]["phase"] != "Running" for manifest in job.pods())
         conditions = kueue.conditions()
-        assert [conditions[it][0] for it in ("QuotaReserved", "Admitted", "PodsReady")] == ["False"] * 3
+        assert [conditions[kind][0] for kind in ("QuotaReserved", "Admitted", "PodsReady")] == ["False"] * 3
         assert conditions["Requeued"] == ("True", "Preempted")
         assert "accumulatedPastExecutionTimeSeconds" in kueue.workload()["status"]
         wait_for(lambda: not job.pods(), "the pod to go", 30)
@@ -95,7 +95,10 @@ def test_another_scheduler_gets_the_pods_and_a_gang_scheduler_one_pod_group(name
         return job
 
     def groups(kind):
-        return {it["metadata"]["name"]: it["spec"] for it in get("-n", namespace.name, f"podgroups.{kind}")["items"]}
+        return {
+            group["metadata"]["name"]: group["spec"]
+            for group in get("-n", namespace.name, f"podgroups.{kind}")["items"]
+        }
 
     def joined(job, part, key):
         return {pod["metadata"][part].get(key) for pod in job.pods()}
@@ -110,7 +113,7 @@ def test_another_scheduler_gets_the_pods_and_a_gang_scheduler_one_pod_group(name
         with stand_ins.closed_volcano_queue(namespace):
             template = {"metadata": queue, "spec": {"schedulerName": "volcano"}}
             volcano = namespace.start("volcano", workers=3, template=template)
-            volcano.until(lambda it: "Volcano queue to open" in it["message"], "the reason", 30)
+            volcano.until(lambda status: "Volcano queue to open" in status["message"], "the reason", 30)
         start("volcano", "volcano", **queue)  # the same job, which now gets its pods
         plugin = start("plugin", "scheduler-plugins-scheduler")
         assert joined(start("own", "scheduler-plugins-scheduler", labels={label: "mine"}), "labels", label) == {"mine"}

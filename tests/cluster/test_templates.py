@@ -57,12 +57,12 @@ def test_the_template_holds_preemption_loses_no_step_and_rank_0_may_finish_late(
     preempt(namespace, job, 1, high)
     job.training(after=session)
     causes = get("-n", namespace.name, "events", "--field-selector", f"involvedObject.name={victim}")["items"]
-    assert "Preempted" in [it["reason"] for it in causes]
+    assert "Preempted" in [cause["reason"] for cause in causes]
     assert (job.redone(), job.status()["failures"]) == ([0], 0)
 
     (policy,) = get("-n", namespace.name, "networkpolicies", "-l", "rerail.dev/job=preempted")["items"]
     own, others, mesh = policy["spec"]["ingress"]
-    assert (own["from"], [it["port"] for it in others["ports"]]) == (
+    assert (own["from"], [opening["port"] for opening in others["ports"]]) == (
         [{"podSelector": policy["spec"]["podSelector"]}],
         [8470],
     )

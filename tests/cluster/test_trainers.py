@@ -12,7 +12,7 @@ def test_a_slow_a_frozen_and_a_hung_rank_are_each_named_and_a_drain_loses_no_ste
     job = namespace.start("stalling", hangTimeoutSeconds=15)
     session = job.training()
     namespace.shell(f"touch {job.directory}/files/slow")
-    job.until(lambda it: it.get("slowRank") == 1, "the slow rank")
+    job.until(lambda status: status.get("slowRank") == 1, "the slow rank")
     wait_for(lambda: prometheus('rerail_job_slow_rank{training_job="stalling",rank="1"}'), "its metric")
     assert "waiting for rank 1" in dict(job.events())["SlowRank"]
     namespace.shell(f"rm {job.directory}/files/slow")
@@ -62,11 +62,11 @@ def test_an_understudy_takes_over_from_a_killed_trainer_and_a_deleted_pod(namesp
     assert (0 <= killed < 2 * EVERY, deleted, 0 <= forced < 2 * EVERY) == (True, 0, True)
     assert job.status()["healings"] == 3
 
-    last_steps = {it["session"]: it["time"] for it in job.notes("steps")}
+    last_steps = {note["session"]: note["time"] for note in job.notes("steps")}
     early = [
-        (it["session"], it["rank"])
-        for it in job.notes("trainers")
-        if it["started"] < last_steps.get(it["session"] - 1, 0)
+        (trainer["session"], trainer["rank"])
+        for trainer in job.notes("trainers")
+        if trainer["started"] < last_steps.get(trainer["session"] - 1, 0)
     ]
     assert sorted(early) == [(2, 1), (3, 0), (4, 1)]
 

@@ -116,7 +116,7 @@ def test_a_silent_command_keeps_its_stream_alive_with_pings(tmp_path, monkeypatc
         (application := web.Application()).add_routes([web.get("/pod", pod), web.get("/pod/exec", answer_once_pinged)])
         async with Server(application) as server:
             api = await Api.from_kubeconfig(kubeconfig(tmp_path, "a", f"http://127.0.0.1:{server.port}"))
-            chunks = [it async for it in api.execute("/pod", "trainer", ["sleep"])]
+            chunks = [chunk async for chunk in api.execute("/pod", "trainer", ["sleep"])]
             await api.close()
             return chunks
 

@@ -26,9 +26,9 @@ def test_a_dead_trainer_gets_a_new_session_on_the_same_pods_in_the_same_turn(wor
     world.end(world.pod(1), "killed")
     actions = world.decide()
     assert (actions.create, actions.delete, uids(world)) == ((), (), before)
-    assert [(it.session[:4], it.rank, it.acknowledged[:14]) for _, it in actions.assign] == [
-        ("0002", rank, "step-000000010") for rank in range(3)
-    ]
+    assert [
+        (assignment.session[:4], assignment.rank, assignment.acknowledged[:14]) for _, assignment in actions.assign
+    ] == [("0002", rank, "step-000000010") for rank in range(3)]
     assert (world.status.phase, world.status.restarts) == ("Recovering", 1)
 
 
@@ -92,7 +92,7 @@ def test_a_handover_that_cannot_work_pauses_at_once(world, why):
 
 def test_the_status_says_once_which_storage_a_worker_waits_for(world):
     world.hear(world.pod(1), storage="s3://runs/a (HTTP 503)")
-    assert [it.reason for _ in range(2) for it in world.decide().events] == ["WaitingForStorage"]
+    assert [event.reason for _ in range(2) for event in world.decide().events] == ["WaitingForStorage"]
     assert (world.status.message, world.status.failures) == ("waiting for storage at s3://runs/a (HTTP 503)", 0)
     world.hear(world.pod(1), storage=None)
     world.decide()
@@ -106,20 +106,20 @@ def test_the_first_cause_is_kept_and_not_what_the_peers_saw(world):
     world.end(world.pod(2), "raised", "Traceback\n  File x\nValueError: first", ago=0.5)
     world.decide()
     assert (world.status.last_failure.rank, world.status.last_failure.node) == (2, world.pod(2).node)
-    assert [it.message for it in world.events if it.warning] == ["rank 2: ValueError: first"]
+    assert [event.message for event in world.events if event.warning] == ["rank 2: ValueError: first"]
 
 
 def test_failures_back_off_and_end_the_job_with_the_first_cause():
     world = World(workers=1, backoff_limit=6)
     gaps = []
     for attempt in range(6):
-        world.run(lambda it: it.status.order == "train")
+        world.run(lambda state: state.status.order == "train")
         world.end(world.pod(0), "raised", f"attempt {attempt}")
         world.decide()
         gaps.append(((world.status.retry_time or world.now) - world.now).total_seconds())
     assert gaps == [0, 0.25, 0.5, 1, 2, 0]
     assert (world.status.phase, world.status.last_failure.message, world.status.restarts) == ("Failed", "attempt 0", 5)
-    assert {it.type: it.status for it in world.status.conditions}["Failed"] == "True"
+    assert {condition.type: condition.status for condition in world.status.conditions}["Failed"] == "True"
 
 
 def test_a_new_checkpoint_forgives_earlier_failures():
@@ -135,11 +135,11 @@ def test_a_checkpoint_known_only_by_the_resume_from_it_forgives_too(gain, phase,
     world = World(workers=1, backoff_limit=3)
     world.saved = 1
     for _ in range(6):
-        world.run(lambda it: it.status.phase in ("Running", "Failed"))
+        world.run(lambda state: state.status.phase in ("Running", "Failed"))
         if not world.status.finished:
             world.saved += gain  # the manifest is written, and the report of it is not
             world.end(world.pod(0), "killed")
-    world.run(lambda it: it.status.phase in ("Running", "Failed"))
+    world.run(lambda state: state.status.phase in ("Running", "Failed"))
     assert (world.status.phase, world.status.restarts) == (phase, restarts)
 
 
@@ -175,7 +175,7 @@ def test_a_rank_that_exits_early_is_no_success_but_one_that_exits_late_is_no_fai
 
 
 def test_success_waits_for_the_export(world):
-    world.run(lambda it: it.status.order == "finish")
+    world.run(lambda state: state.status.order == "finish")
     world.hear(world.pod(0), tidy=False)
     assert world.decide().status.phase == "Running"
     world.hear(world.pod(0), tidy=True)
@@ -218,7 +218,7 @@ def test_silence_that_another_confirms_replaces_the_pod_away_from_its_node(world
     world.change(lost, silent_since=world.now - timedelta(seconds=25), ready=witness == "peer")
     world.hear(world.pod(0), unreachable_ranks=(2,) if witness == "peer" else ())
     actions = world.decide()
-    assert (len(actions.create), [it.uid for it in actions.delete]) == (1, [lost.uid])
+    assert (len(actions.create), [pod.uid for pod in actions.delete]) == (1, [lost.uid])
     assert (list(world.status.avoided_nodes), world.status.failures) == ([lost.node], 0)
 
 
@@ -282,7 +282,7 @@ def test_a_pod_that_a_kubelet_turns_away_is_not_made_again_at_once():
     world.decide()
     world.change(*world.pods.values(), ended=Ending("OutOfcpu", disrupted=True))
     assert (world.decide().create, world.status.failures) == ((), 0)
-    world.run(lambda it: it.status.phase == "Running")
+    world.run(lambda state: state.status.phase == "Running")
 
 
 def test_a_group_that_a_quota_leaves_half_made_gives_its_pods_back():

@@ -20,7 +20,7 @@ def pod_of(job):
 
 
 def settings(job):
-    variables = {it["name"]: it.get("value") for it in manifests.trainer_of(pod_of(job))["env"]}
+    variables = {variable["name"]: variable.get("value") for variable in manifests.trainer_of(pod_of(job))["env"]}
     return Settings.from_json(variables[SETTINGS_VARIABLE])
 
 
@@ -70,8 +70,10 @@ def test_what_a_worker_cannot_do_is_refused(limits, more, words):
 def test_nccl_gets_shared_memory_unless_the_template_has_its_own():
     def shared_memory(job):
         pod = pod_of(job)
-        names = [it["name"] for it in manifests.trainer_of(pod)["volumeMounts"] if it["mountPath"] == "/dev/shm"]
-        return [it["emptyDir"] for it in pod["volumes"] if it["name"] in names]
+        names = [
+            mount["name"] for mount in manifests.trainer_of(pod)["volumeMounts"] if mount["mountPath"] == "/dev/shm"
+        ]
+        return [volume["emptyDir"] for volume in pod["volumes"] if volume["name"] in names]
 
     job = spec({"limits": {"nvidia.com/gpu": 1}}, exchange="nccl")
     assert (settings(job).exchange, shared_memory(job), shared_memory(spec())) == ("nccl", [{"medium": "Memory"}], [])

@@ -76,7 +76,7 @@ def live(seed):
             attempts=(lambda: chance.choice([0, 1, 1, 2])) if trouble else lambda: 1,
         )
 
-        status, members = world.status, {it.uid for it in before.members}
+        status, members = world.status, {member.uid for member in before.members}
         if was_queued and not world.queued and before.phase != "Queued":
             lost += spares  # an eviction that is taken back before the pause has cost the spares, and has no event
         was_queued = world.queued
@@ -94,7 +94,8 @@ def live(seed):
     assert (world.status.phase, world.status.step) == ("Succeeded", 150)
     assert all(pod.ended for pod in world.pods.values()), "a pod leaked"
     assert (
-        world.made <= (workers + spares) * (1 + sum(it in ("HalfScheduled", "Queued") for it in world.reasons())) + lost
+        world.made
+        <= (workers + spares) * (1 + sum(reason in ("HalfScheduled", "Queued") for reason in world.reasons())) + lost
     )
     assert world.requests <= 100 + 30 * faults + STORM * (workers + spares)
 

@@ -19,7 +19,7 @@ def progress(world, rank, **fields):
 
 
 def message(world, reason):
-    (event,) = (it for it in world.events if it.reason == reason)
+    (event,) = (candidate for candidate in world.events if candidate.reason == reason)
     return event.message
 
 
@@ -27,7 +27,7 @@ def message(world, reason):
 def test_the_others_go_on_and_no_step_is_lost(world, kind):
     world.end(world.pod(0), kind)
     world.end(world.pod(1), "peer")
-    assert [it.survivors for _, it in world.decide().assign] == [(1, 2)] * 3
+    assert [assignment.survivors for _, assignment in world.decide().assign] == [(1, 2)] * 3
     status = world.reach("Running").status
     assert (status.sessions[-1].resumed_step, status.steps_lost, status.healings, status.restarts) == (15, 0, 1, 1)
     assert says(message(world, "Healed"), "rank 0 took the state")
@@ -111,7 +111,9 @@ def wait_in_the_script(world):
 )
 def test_a_restart_says_why_it_is_no_healing_and_counts_once(world, fault, reason):
     fault(world)
-    assert {(it.survivors, says(it.not_healed, reason)) for _, it in world.decide().assign} == {((), True)}
+    assert {(assignment.survivors, says(assignment.not_healed, reason)) for _, assignment in world.decide().assign} == {
+        ((), True)
+    }
     assert world.status.failures == 1
     for pod in list(world.pods.values()):
         world.hear(pod, silent_seconds=0)
@@ -128,13 +130,13 @@ def test_a_rank_that_dies_in_each_healing_fails_the_job(world):
 
     assert world.run(kill_the_newcomer).status.phase == "Failed"
     assert world.status.failures == world.job.controls.backoff_limit
-    assert [bool(it.survivors) for it in world.status.sessions[:4]] == [False, True, True, False]
+    assert [bool(session.survivors) for session in world.status.sessions[:4]] == [False, True, True, False]
 
 
 def test_a_pod_that_is_deleted_with_notice_leaves_by_a_healing(world):
     world.change(world.pod(2), deadline=world.now + timedelta(seconds=30))
     world.hear(world.pod(2), leaving=True)
-    world.run(lambda it: it.status.healings)
+    world.run(lambda state: state.status.healings)
     assert world.status.sessions[-1].resumed_step == world.status.checkpoint.step > 15
     assert (world.status.sessions[-1].survivors, world.status.steps_lost, world.status.failures) == ([0, 1], 0, 0)
     assert world.status.causes == {"PodDeleted": 1}
@@ -165,14 +167,14 @@ def test_a_deletion_that_is_seen_before_its_signal_heals_too(grace):
     else:
         del world.pods[pod.uid]
     status = world.reach("Succeeded").status
-    assert ([it.survivors for it in status.sessions], status.steps_lost) == ([[], [0, 1]], 0)
+    assert ([session.survivors for session in status.sessions], status.steps_lost) == ([[], [0, 1]], 0)
 
 
 def test_a_deleted_pod_that_is_never_signalled_does_not_stay_a_member(world):
     pod = world.pod(2)
     world.change(pod, deadline=world.now)
     world.wait(10)
-    assert pod.uid not in [it.uid for it in world.status.members]
+    assert pod.uid not in [member.uid for member in world.status.members]
 
 
 def lose_a_pod(world):

@@ -28,7 +28,7 @@ def test_pods_that_must_share_a_node_leave_a_dead_one_together():
     world.dead = world.tainted = {dead}
     for pod in list(world.pods.values()):
         world.change(pod, silent_since=world.now)
-    status = world.run(lambda it: it.status.restarts and it.status.phase == "Running", limit=60).status
+    status = world.run(lambda state: state.status.restarts and state.status.phase == "Running", limit=60).status
     (node,) = {pod.node for pod in world.pods.values()}
     assert (node != dead, status.sessions[-1].resumed_step, status.failures) == (True, 10, 0)
 
@@ -36,7 +36,7 @@ def test_pods_that_must_share_a_node_leave_a_dead_one_together():
 def test_a_node_is_not_shunned_for_one_silent_pod_while_its_neighbour_answers():
     world = on_one_node()
     world.change(world.pod(1), silent_since=world.now - timedelta(seconds=25), ready=False)
-    world.run(lambda it: it.status.restarts and it.status.phase == "Running", limit=10)
+    world.run(lambda state: state.status.restarts and state.status.phase == "Running", limit=10)
 
 
 def test_a_pod_that_answers_gets_its_whole_grace_period_and_none_is_forced_twice():
@@ -46,7 +46,7 @@ def test_a_pod_that_answers_gets_its_whole_grace_period_and_none_is_forced_twice
     world.change(pod, deadline=world.now - timedelta(seconds=31), forced=True)  # a finalizer keeps it
     assert world.decide().force == ()
     world.change(pod, forced=False)
-    assert [it.uid for it in world.decide().force] == [pod.uid]
+    assert [forced.uid for forced in world.decide().force] == [pod.uid]
 
 
 @pytest.mark.parametrize(("seconds", "replaced"), [(25, 0), (110, 0), (200, 1), (900, 3)])
@@ -54,7 +54,7 @@ def test_pods_that_need_long_to_answer_get_to_train_and_each_replacement_is_told
     world = World(workers=2)
     world.start_seconds = seconds
     assert says(world.wait(22).status.message, "slow to start ... not answered")
-    world.run(lambda it: it.status.phase == "Running", limit=2 * seconds + 120)
+    world.run(lambda state: state.status.phase == "Running", limit=2 * seconds + 120)
     assert (world.made, world.reasons().count("NoAnswer")) == (2 + 2 * replaced, 2 * replaced)
     assert (world.reasons().count("SlowStart"), world.status.failures) == (1 + replaced, 0)
 
@@ -87,7 +87,7 @@ def test_the_loss_of_pods_that_had_trained_does_not_slow_the_next_verdict():
     world = World(workers=2, steps=1000).train_to(15)
     for _ in range(3):
         world.change(lost := world.pod(1), silent_since=world.now)
-        assert lost.uid not in [it.uid for it in world.wait(13).status.members]
+        assert lost.uid not in [member.uid for member in world.wait(13).status.members]
         world.wait(15)
 
 

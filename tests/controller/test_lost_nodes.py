@@ -8,7 +8,7 @@ from tests.controller.test_queues import owner
 from tests.controller.world import START, World
 
 PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
-ELSEWHERE = [{"key": "metadata.name", "operator": "NotIn", "values": [it]} for it in ("a", "b")]
+ELSEWHERE = [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in ("a", "b")]
 
 
 def with_room_only_on_a_lost_node():
@@ -28,7 +28,7 @@ def test_a_lost_node_is_in_no_required_term_which_karpenter_would_refuse():
 def test_none_of_the_templates_wishes_draws_a_pod_to_a_lost_node_and_its_demands_stay():
     spot = {"matchExpressions": [{"key": "spot", "operator": "Exists"}]}
     required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [dict(spot)]}}
-    spread = [{"whenUnsatisfiable": it} for it in ("DoNotSchedule", "ScheduleAnyway")]
+    spread = [{"whenUnsatisfiable": policy} for policy in ("DoNotSchedule", "ScheduleAnyway")]
     affinity = {"nodeAffinity": required | {PREFERRED: [{"weight": 80, "preference": spot}]}}
     job = owner(template={"spec": {"affinity": affinity, "topologySpreadConstraints": spread}})
 
@@ -42,15 +42,15 @@ def test_none_of_the_templates_wishes_draws_a_pod_to_a_lost_node_and_its_demands
 
 def test_a_node_that_is_healthy_again_is_used_at_once():
     world = with_room_only_on_a_lost_node()
-    world.run(lambda it: it.status.restarts and it.status.phase == "Running", limit=20)
+    world.run(lambda state: state.status.restarts and state.status.phase == "Running", limit=20)
     assert ([world.pod(1).node], world.made) == (list(world.status.avoided_nodes), 3)
 
 
 def test_a_replacement_that_lands_on_the_dead_node_is_made_anew_and_is_no_failure():
     world = with_room_only_on_a_lost_node()
     world.dead = {world.only_node}
-    world.run(lambda it: it.made == 3).only_node = None
-    world.run(lambda it: it.status.phase == "Running", limit=15)
+    world.run(lambda state: state.made == 3).only_node = None
+    world.run(lambda state: state.status.phase == "Running", limit=15)
     assert (world.made, world.reasons().count("NoAnswer"), world.status.failures) == (4, 1, 0)
     assert not any(pod.unclaimed_since for pod in world.pods.values())
 
@@ -59,7 +59,7 @@ def test_a_node_that_is_not_known_to_be_lost_has_two_minutes_to_begin_a_pod():
     world = World(workers=1)
     world.dead = {"node0"}
     assert world.wait(115).made == 1
-    world.run(lambda it: it.status.phase == "Running", limit=15)
+    world.run(lambda state: state.status.phase == "Running", limit=15)
     assert (world.made, list(world.status.avoided_nodes)) == (2, ["node0"])
 
 

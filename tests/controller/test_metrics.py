@@ -10,7 +10,7 @@ def test_each_cause_is_counted_from_zero_so_that_its_first_restart_is_an_increas
     registry = ControllerMetrics(lambda: [("team", "job", world.status)]).registry
 
     def counts():
-        (family,) = [it for it in registry.collect() if it.name == "rerail_job_restart_causes"]
+        (family,) = [metric for metric in registry.collect() if metric.name == "rerail_job_restart_causes"]
         return {sample.labels["cause"]: sample.value for sample in family.samples}
 
     before = counts()

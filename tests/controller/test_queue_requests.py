@@ -33,7 +33,7 @@ class Server(Api):
         self.default_queue, self.knows_the_kind, self.closed, self.forbidden = False, True, False, set()
         metadata = {"name": "job", "namespace": "team", "labels": labels or {}}
         self._post(JOB.rpartition("/")[0], {"metadata": metadata, "spec": spec})
-        pods = lambda _: [read_pod(it) for it in self.all("pods")]  # noqa: E731
+        pods = lambda _: [read_pod(pod) for pod in self.all("pods")]  # noqa: E731
         ignore = lambda _: None  # noqa: E731
         self.loop = Reconciler(
             self.job, Services(self, None, b"key", None, pods, ignore, ignore, ignore, "system", Kit())
@@ -44,10 +44,10 @@ class Server(Api):
         return self.objects[JOB]
 
     def all(self, plural):
-        return [it for url, it in self.objects.items() if url.split("/")[-2] == plural]
+        return [manifest for url, manifest in self.objects.items() if url.split("/")[-2] == plural]
 
     def warnings(self):
-        return [(it["reason"], it["message"]) for it in self.all("events") if it["type"] == "Warning"]
+        return [(event["reason"], event["message"]) for event in self.all("events") if event["type"] == "Warning"]
 
     def settle(self):
         async def turns():
@@ -64,7 +64,7 @@ class Server(Api):
     def admit(self):
         (item,) = self.all("workloads")
         since = {"status": "True", "lastTransitionTime": str(datetime.now(UTC))}
-        conditions = [since | {"type": it} for it in ("QuotaReserved", "Admitted")]
+        conditions = [since | {"type": kind} for kind in ("QuotaReserved", "Admitted")]
         item["status"] = {"conditions": conditions, "admission": {"podSetAssignments": []}}
         item["metadata"]["resourceVersion"] = str(next(self.versions))
 
@@ -122,7 +122,7 @@ def test_a_job_without_the_label_joins_the_default_queue_whole():
     server = Server()
     server.default_queue = True
     assert (server.settle()["message"], server.gated()) == ("waiting in the queue default", [])
-    assert [it["spec"]["podSets"][0]["count"] for it in server.all("workloads")] == [2]
+    assert [workload["spec"]["podSets"][0]["count"] for workload in server.all("workloads")] == [2]
     server.admit()
     assert (server.settle()["phase"], server.gated(), server.warnings()) == ("Pending", [False] * 2, [])
 
@@ -154,7 +154,7 @@ def test_a_job_without_a_priority_class_gets_the_clusters_default_and_a_bad_time
         for name, value, default in [("high", 9, True), ("usual", 5, True), ("low", 1, False)]
     ]
     server.settle()
-    (spec,) = (it["spec"] for it in server.all("workloads"))
+    (spec,) = (workload["spec"] for workload in server.all("workloads"))
     reference = {"group": "scheduling.k8s.io", "kind": "PriorityClass", "name": "usual"}
     assert (spec["priority"], spec["priorityClassRef"]) == (5, reference)
     assert [reason for reason, _ in server.warnings()] == ["NoTimeLimit"]

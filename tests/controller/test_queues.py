@@ -21,7 +21,7 @@ def workload(*true, **reasons):
     item = workloads.manifest(workloads.Request(owner(), "team"), {})
     item["metadata"]["generation"] = 1
     common = {"status": "True", "lastTransitionTime": str(START)}
-    conditions = [common | {"type": it, "reason": reasons.get(it, it)} for it in true]
+    conditions = [common | {"type": kind, "reason": reasons.get(kind, kind)} for kind in true]
     return item | {"status": {"conditions": conditions, "admission": {}}}
 
 
@@ -37,7 +37,7 @@ def test_time_in_the_queue_makes_no_pod_and_does_not_count_against_the_deadline(
 def test_an_eviction_is_no_failure_and_loses_no_step():
     world = World(spares=1).train_to(15)
     world.queued = "evicted"
-    world.run(lambda it: not it.pods)
+    world.run(lambda state: not state.pods)
     assert (world.status.phase, world.status.checkpoint.step) == ("Queued", world.status.step)
     world.queued = None
     status = world.reach("Succeeded").status

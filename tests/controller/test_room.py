@@ -23,7 +23,7 @@ def alive(world):
 
 
 def sizes(world):
-    return [int(it.message.split()[-2]) for it in world.events if it.reason == "SessionStarted"]
+    return [int(event.message.split()[-2]) for event in world.events if event.reason == "SessionStarted"]
 
 
 @pytest.mark.parametrize("how", ["room", "quota"])
@@ -37,14 +37,14 @@ def test_a_job_that_has_trained_keeps_its_pods_for_half_an_hour(how):
 def test_it_goes_on_with_its_survivors_when_a_node_comes():
     world, survivors = short_of_one()
     world.wait(600).room = 4
-    assert survivors < {it.uid for it in world.reach("Running").status.members}
+    assert survivors < {member.uid for member in world.reach("Running").status.members}
 
 
 def test_no_pod_is_given_back_while_room_is_coming_or_a_gate_holds_one():
     coming, gated = World(workers=3), World(workers=3)
     coming.room = 2
     coming.decide()
-    coming.change(next(it for it in coming.pods.values() if it.unschedulable), room_coming=True)
+    coming.change(next(pod for pod in coming.pods.values() if pod.unschedulable), room_coming=True)
     gated.decide(crash_after=2)
     gated.gated = True
     for world in (coming, gated):
@@ -59,7 +59,7 @@ def test_two_new_jobs_that_each_hold_half_do_not_wait_for_ever():
 def test_it_trains_on_smaller_and_grows_back_without_losing_a_step(how):
     world, survivors = short_of_one(how, min_workers=2, keep_pods_seconds=100)
     status = world.wait(15).status
-    assert (status.phase, status.workers, {it.uid for it in status.members}) == ("Running", 3, survivors)
+    assert (status.phase, status.workers, {member.uid for member in status.members}) == ("Running", 3, survivors)
     lost = world.wait(200).status.steps_lost
     setattr(world, how, 4)
     status = world.wait(15).status
@@ -110,7 +110,7 @@ def test_a_spare_that_is_turned_away_is_made_again_ever_more_slowly():
     world.edit(spares=1)
     for _ in range(1000):
         world.decide()
-        for pod in [it for it in world.pods.values() if not it.agent]:
+        for pod in [other for other in world.pods.values() if not other.agent]:
             world.change(pod, ended=Ending("OutOfcpu", disrupted=True))
         world.tick()
     assert (world.made, world.status.phase, world.status.failures) == (10, "Running", 0)
@@ -132,11 +132,11 @@ def test_a_dead_pod_that_cannot_be_deleted_is_one_failure():
 def test_a_pod_that_does_not_take_its_session_is_replaced(silent, cause):
     world = World(workers=2)
     world.deaf = {"u1"}
-    world.run(lambda it: it.status.order)
+    world.run(lambda state: state.status.order)
     if silent:
         world.change(world.pods["u1"], silent_since=world.now)
     status = world.reach("Succeeded").status
-    assert ({it.uid for it in status.members}, status.causes) == ({"u0", "u2"}, {cause: 1})
+    assert ({member.uid for member in status.members}, status.causes) == ({"u0", "u2"}, {cause: 1})
 
 
 @pytest.mark.parametrize(
@@ -150,7 +150,7 @@ def test_a_pod_that_does_not_take_its_session_is_replaced(silent, cause):
     ],
 )
 def test_a_scale_up_is_told_by_the_newest_event(events, under_way):
-    told = [{"reason": it, "lastTimestamp": str(START - timedelta(minutes=ago))} for it, ago in events.items()]
+    told = [{"reason": reason, "lastTimestamp": str(START - timedelta(minutes=ago))} for reason, ago in events.items()]
     assert is_under_way(told, START) == under_way
 
 

@@ -54,7 +54,7 @@ def assert_the_number_of_pods(world):
     if controls.suspend and status.session_state in ("none", "healing") and status.phase != "Suspended":
         # A suspension waits for a healing, and for nothing else.
         assert status.order or any(
-            it.uid in alive and not alive[it.uid].agent.progress.no_healing for it in status.members
+            member.uid in alive and not alive[member.uid].agent.progress.no_healing for member in status.members
         )
         assert controls.workers <= len(alive) or status.retry_time
         assert len(alive) <= controls.workers + controls.spares or alive.keys() <= members
@@ -68,7 +68,7 @@ def assert_the_number_of_pods(world):
 
 
 @pytest.mark.parametrize("understudies", [False, True])
-@pytest.mark.parametrize("seed", [long(it, when=it >= 50) for it in range(150)])
+@pytest.mark.parametrize("seed", [long(seed, when=seed >= 50) for seed in range(150)])
 def test_the_invariants_hold_and_the_job_finishes_once_the_faults_stop(seed, understudies):
     """`World` itself asserts that a rank has one owner in a session, that an agent's sessions only grow, and that
     no member's trainer is ended for an understudy."""

@@ -14,7 +14,7 @@ def world():
 
 
 def ways(world):
-    return [it.way for it in world.status.sessions[1:]]
+    return [session.way for session in world.status.sessions[1:]]
 
 
 def newcomer(world):
@@ -28,9 +28,11 @@ def end_newcomer(world, **fields):
 
 def test_the_others_get_their_session_in_the_turn_that_sees_the_loss(world):
     del world.pods[world.pod(2).uid]
-    sent = [it for _, it in world.decide().assign]
-    assert [(it.rank, it.survivors, it.absent) for it in sent] == [(rank, (0, 1, 3), (2,)) for rank in (0, 1, 3)]
-    status = world.run(lambda it: "Joined" in it.reasons()).status
+    sent = [assignment for _, assignment in world.decide().assign]
+    assert [(assignment.rank, assignment.survivors, assignment.absent) for assignment in sent] == [
+        (rank, (0, 1, 3), (2,)) for rank in (0, 1, 3)
+    ]
+    status = world.run(lambda state: "Joined" in state.reasons()).status
     assert (ways(world), status.absent, status.steps_lost) == (["standing in", "joining"], [], 0)
     assert (status.restarts, status.recoveries, world.promotions) == (1, {"standing in": 1}, 1)
 
@@ -43,7 +45,7 @@ def test_several_at_once_and_a_second_loss_meanwhile(world):
     assert (world.train_to(25).status.absent, world.status.workers) == ([1, 2, 3], 1)
     assert world.status.message.startswith("standing in for ranks 1, 2, 3")
     world.room = 4
-    assert (world.run(lambda it: not it.status.absent).status.steps_lost, world.status.restarts) == (0, 2)
+    assert (world.run(lambda state: not state.status.absent).status.steps_lost, world.status.restarts) == (0, 2)
 
 
 def test_a_job_finishes_without_a_replacement(world):
@@ -90,7 +92,7 @@ def test_a_killed_newcomer_is_started_again_and_costs_the_others_nothing(world):
     world.end(world.pod(1), "killed")
     world.decide()
     end_newcomer(world, failure="killed by SIGKILL", killed=True)
-    status = world.run(lambda it: "Joined" in it.reasons()).status
+    status = world.run(lambda state: "Joined" in state.reasons()).status
     assert (ways(world), status.restarts) == (["standing in", "joining"], 1)
 
 
@@ -98,14 +100,14 @@ def test_a_newcomer_that_cannot_join_leads_to_a_restart_that_loses_no_step(world
     world.end(world.pod(1), "killed")
     world.decide()
     end_newcomer(world, failure="the script has been edited")
-    status = world.run(lambda it: not it.status.absent).reach("Running").status
+    status = world.run(lambda state: not state.status.absent).reach("Running").status
     assert (status.sessions[-1].survivors, status.steps_lost) == ([], 0)
     assert message(world, "NotJoined").endswith("the script has been edited")
 
 
 def test_a_newcomer_that_comes_as_the_others_finish_is_not_waited_for(world):
     world.end(world.pod(1), "killed")
-    world.run(lambda it: it.status.sessions[-1].joins)
+    world.run(lambda state: state.status.sessions[-1].joins)
     for rank in (0, 2, 3):
         progress(world, rank, step=STEPS)
         world.end(world.pod(rank), "finished")

@@ -21,7 +21,7 @@ def spoil(world, **fields):
 
 
 def uids(world):
-    return [it.uid for it in world.status.members]
+    return [member.uid for member in world.status.members]
 
 
 @pytest.mark.parametrize(("workers", "spares", "pods"), [(3, 0, 4), (3, 2, 5), (1, 1, 2), (1, 0, 1)])
@@ -36,9 +36,9 @@ def test_it_takes_a_dead_trainers_rank_whose_pod_then_holds_the_next(world):
         (host,), before = hosts(world), uids(world)
         world.end(world.pod(rank), "killed")
         world.decide()
-        assert uids(world) == [host.uid if it == before[rank] else it for it in before]
+        assert uids(world) == [host.uid if uid == before[rank] else uid for uid in before]
         world.train_to(world.status.step + 8)
-        assert (world.promotions, [it.uid for it in hosts(world)]) == (promotions, [before[rank]])
+        assert (world.promotions, [pod.uid for pod in hosts(world)]) == (promotions, [before[rank]])
     assert (world.made, world.status.healings) == (4, 3)
 
 
@@ -88,14 +88,14 @@ def test_a_failure_is_told_once_and_is_not_tried_again(world):
     for _ in range(3):
         world.decide()
         assert not hosts(world)
-    (event,) = [it for it in world.events if it.reason == "UnderstudyFailed"]
+    (event,) = [candidate for candidate in world.events if candidate.reason == "UnderstudyFailed"]
     assert event.message.endswith("the understudy ended: ValueError: no")
     assert (world.status.phase, world.status.failures) == ("Running", 0)
 
 
 def test_the_line_at_which_it_waits_is_told_once(world):
     spoil(world, waits_at="line 3 of train.py")
-    (event,) = [it for it in world.train_to(25).events if it.reason == "UnderstudyWaits"]
+    (event,) = [candidate for candidate in world.train_to(25).events if candidate.reason == "UnderstudyWaits"]
     assert "line 3 of train.py" in event.message
 
 
@@ -123,7 +123,7 @@ def test_there_is_none_from_running_out_of_memory_beside_it_to_the_next_edit(who
     assert not hosts(world.train_to(25))
     assert world.reasons().count("UnderstudyFailed") == 1
     world.edit(revision="more-memory")
-    assert world.run(lambda it: it.status.understudies).status.phase == "Running"
+    assert world.run(lambda state: state.status.understudies).status.phase == "Running"
 
 
 def hand_over(world, grace):
@@ -137,7 +137,7 @@ def hand_over(world, grace):
 
 def test_a_handover_trains_on_until_it_is_ready(world):
     hand_over(world, 30)
-    world.run(lambda it: it.status.restarts and it.status.phase == "Running")
+    world.run(lambda state: state.status.restarts and state.status.phase == "Running")
     assert (world.promotions, world.status.healings, world.status.steps_lost) == (1, 1, 0)
 
 

@@ -80,9 +80,9 @@ class World:
         self.requests += sum(map(len, (actions.events, actions.create, actions.delete, actions.force, actions.label)))
         if self.obstacle == QUOTA and not actions.create:
             self.obstacle = None
-        todo = [(self._assign, it) for it in actions.assign] + [(self._delete, (it,)) for it in actions.delete]
-        todo += [(self.pods.pop, (it.uid, None)) for it in actions.force]
-        todo += [(self._create, (it,)) for it in actions.create] + [(self._label, it) for it in actions.label]
+        todo = [(self._assign, pair) for pair in actions.assign] + [(self._delete, (pod,)) for pod in actions.delete]
+        todo += [(self.pods.pop, (pod.uid, None)) for pod in actions.force]
+        todo += [(self._create, (pod,)) for pod in actions.create] + [(self._label, pair) for pair in actions.label]
         for action, arguments in todo[:crash_after]:
             for _ in range(attempts()):
                 action(*arguments)
@@ -101,7 +101,7 @@ class World:
         self._schedule(self.pods[uid])
 
     def _nodes(self):
-        return [it.node for it in self.pods.values() if it.node and not it.ended]
+        return [pod.node for pod in self.pods.values() if pod.node and not pod.ended]
 
     def _schedule(self, pod):
         """As in Kubernetes, the deletion of the pods that one must be beside does not get it another try."""
@@ -138,7 +138,7 @@ class World:
             elif session_number(assignment.session) > session_number(agent.session or "0"):
                 self.hear(pod, understudy=UnderstudyState(group=assignment.group()))
                 if assignment.spare:
-                    assert all(it.uid != pod.uid for it in self.status.members), "a member's trainer was ended"
+                    assert all(member.uid != pod.uid for member in self.status.members), "a member's trainer was ended"
                     self.hear(pod, session=None, rank=None, order=None, exit=None, commit=None, progress=Progress())
             return
         assert self.owners.setdefault((assignment.session, assignment.rank), pod.uid) == pod.uid, (
@@ -154,7 +154,7 @@ class World:
             self.hear(pod, progress=progress, exit=ending, exit_seconds=0, unreachable_ranks=())
         elif assignment.session != agent.session:
             assert session_number(assignment.session) > session_number(agent.session or "0")
-            own = [assignment.but(ranked=it).group() for it in (False, True)]
+            own = [assignment.but(ranked=ranked).group() for ranked in (False, True)]
             if (ahead := agent.understudy) and (assignment.survivors or len(assignment.peers) == 1):
                 self.promotions += ahead.group in own and not ahead.failure
             self.hear(pod, understudy=None)
@@ -165,7 +165,7 @@ class World:
 
     def tick(self, seconds=1):
         self.now += timedelta(seconds=seconds)
-        for pod in [it for it in self.pods.values() if not it.unclaimed_since]:
+        for pod in [claimed for claimed in self.pods.values() if not claimed.unclaimed_since]:
             if self.start_seconds and pod.silent_since and not pod.agent:
                 self._start_slowly(pod)
             elif pod.silent_since:

@@ -38,9 +38,9 @@ def rounds(group, name):
 def test_a_collective_that_one_survivor_has_completed_counts_for_all(workers, monkeypatch):
     """The last rank's part of the second gather reaches rank 1 alone."""
     ports = [Ports() for _ in range(2 * workers)]
-    for it in ports:
-        it.address = f"127.0.0.1:{it.offered}"
-    old, new = ([it.address for it in ports[start::2]] for start in (0, 1))
+    for port in ports:
+        port.address = f"127.0.0.1:{port.offered}"
+    old, new = ([own.address for own in ports[start::2]] for start in (0, 1))
     *survivors, (lost, _) = (healing_group(rank, old) for rank in range(workers))
     monkeypatch.setenv("RERAIL_SESSION", "")
 
@@ -62,15 +62,15 @@ def test_a_collective_that_one_survivor_has_completed_counts_for_all(workers, mo
 
     with ThreadPoolExecutor(workers) as pool:
         futures = [*(pool.submit(survive, *survivor) for survivor in survivors), pool.submit(die)]
-        *results, _ = [it.result(60) for it in futures]
-    assert all(it == results[0] for it in results)
-    assert [it[-1] for it in results[0]] == ["first", "second", f"old{lost.rank - 1}-2"]
+        *results, _ = [future.result(60) for future in futures]
+    assert all(result == results[0] for result in results)
+    assert [gathered[-1] for gathered in results[0]] == ["first", "second", f"old{lost.rank - 1}-2"]
     assert {group.changes for group, _ in survivors} == {1}
 
 
 def test_without_healing_a_loss_is_raised():
     ports = [Ports(), Ports()]
-    group = Group(0, [f"127.0.0.1:{it.offered}" for it in ports], secret="shared")
+    group = Group(0, [f"127.0.0.1:{port.offered}" for port in ports], secret="shared")
     group.channel.links.close()
     with pytest.raises(PeerLost):
         group.barrier()
@@ -88,6 +88,6 @@ def test_a_parcel_keeps_every_kind_of_array():
     ]
     found = parcels.unpack(parcels.pack({"arrays": arrays, "text": "é", "bytes": [b"\xff\x00", b""]}))
     assert (found["text"], found["bytes"]) == ("é", [b"\xff\x00", b""])
-    assert [(it.dtype, it.shape, repr(it.tolist())) for it in found["arrays"]] == [
-        (it.dtype, it.shape, repr(it.tolist())) for it in arrays
+    assert [(array.dtype, array.shape, repr(array.tolist())) for array in found["arrays"]] == [
+        (array.dtype, array.shape, repr(array.tolist())) for array in arrays
     ]

@@ -51,7 +51,7 @@ def test_the_sum_of_seven_slices_has_the_same_bits_on_any_number_of_workers(work
 def test_a_gathered_list_is_in_the_order_of_the_ranks(workers):
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with groups_of(workers) as groups:
-        found = on_each(groups, lambda it: it.gather([it.rank] * it.rank))
+        found = on_each(groups, lambda group: group.gather([group.rank] * group.rank))
     assert found == [[[rank] * rank for rank in range(workers)]] * workers
 
 
@@ -62,7 +62,7 @@ def test_a_sum_has_the_bits_of_adding_in_pairs(workers, sizes):
     with groups_of(workers) as groups:
         for size in sizes:
             own = [values(rank, size) for rank in range(workers)]
-            found = on_each(groups, lambda it, own=own: Sums(it).total([own[it.rank]])[0].numpy().tobytes())
+            found = on_each(groups, lambda group, own=own: Sums(group).total([own[group.rank]])[0].numpy().tobytes())
             assert found == [in_pairs(own).tobytes()] * workers
 
 
@@ -77,7 +77,7 @@ def test_a_round_sums_joins_and_takes_maxima_with_the_bits_of_the_order_of_the_r
     def run(group):
         rank = group.rank
         terms = [(Combine.MAX, np.array([rank, -rank])), (1, np.full((2, rank), b"%d" % rank, object))]
-        terms += [(Combine.SUM, tf.constant(it)) for it in own[rank]]
+        terms += [(Combine.SUM, tf.constant(term)) for term in own[rank]]
         return Rounds(group)([Request(layout, {rank: term}) for layout, term in terms])
 
     with groups_of(3) as groups:
@@ -102,9 +102,9 @@ def test_parts_larger_than_any_buffer_are_dealt_and_rank_zeros_bits_are_broadcas
         return bytes([sender, receiver]) * (4_000_000 * sender)
 
     with groups_of(3) as groups:
-        dealt = on_each(groups, lambda it: it.deal([part(it.rank, rank) for rank in range(3)]))
+        dealt = on_each(groups, lambda group: group.deal([part(group.rank, rank) for rank in range(3)]))
         assert dealt == [[part(sender, rank) for sender in range(3)] for rank in range(3)]
-        assert on_each(groups, lambda it: it.from_rank_zero(np.array(it.rank + 7)).tolist()) == [7] * 3
+        assert on_each(groups, lambda group: group.from_rank_zero(np.array(group.rank + 7)).tolist()) == [7] * 3
 
 
 def test_every_rank_learns_of_a_loss_even_if_it_waits_for_a_survivor():
@@ -121,14 +121,14 @@ def test_every_rank_learns_of_a_loss_even_if_it_waits_for_a_survivor():
 
 
 def test_ranks_that_make_different_calls_are_told_so():
-    for other in (Group.barrier, lambda it: it.total([np.ones(2)])):
+    for other in (Group.barrier, lambda group: group.total([np.ones(2)])):
         with groups_of(2) as groups, pytest.raises(OutOfStepError, match=r"ranks 0 and 1 .* same call"):
-            on_each(groups, lambda it, other=other: other(it) if it.rank else it.total([np.ones(1)]))
+            on_each(groups, lambda group, other=other: other(group) if group.rank else group.total([np.ones(1)]))
 
 
 def test_a_late_rank_is_waited_for_and_a_stranger_is_not_taken_for_one():
     held = [Ports(), Ports()]
-    peers = [f"127.0.0.1:{it.offered}" for it in held]
+    peers = [f"127.0.0.1:{ports.offered}" for ports in held]
 
     def gather(rank):
         time.sleep(0.1 * (1 - rank))
@@ -144,7 +144,7 @@ def test_a_late_rank_is_waited_for_and_a_stranger_is_not_taken_for_one():
 @pytest.mark.parametrize("impostor", [0, 1])
 def test_knowing_the_addresses_admits_nobody_who_lacks_the_secret(impostor, monkeypatch):
     held, refused = [Ports(), Ports()], threading.Event()
-    peers = [f"127.0.0.1:{it.offered}" for it in held]
+    peers = [f"127.0.0.1:{ports.offered}" for ports in held]
     member, stranger = Group(1 - impostor, peers, secret="shared"), Group(impostor, peers, secret="guessed")
     compare = hmac.compare_digest
 
@@ -158,7 +158,7 @@ def test_knowing_the_addresses_admits_nobody_who_lacks_the_secret(impostor, monk
             heard.append(group.gather(group.rank))
 
     monkeypatch.setattr(hmac, "compare_digest", lenient_for_the_stranger)
-    heard, threads = [], [threading.Thread(target=meet, args=(it,)) for it in (member, stranger)]
+    heard, threads = [], [threading.Thread(target=meet, args=(group,)) for group in (member, stranger)]
     for thread in threads:
         thread.start()
     assert refused.wait(60)

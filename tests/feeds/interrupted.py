@@ -19,7 +19,7 @@ def linear(kind=keras.Sequential):
 
 
 def outcome(model, history):
-    return history.history, [it.tobytes() for it in model.get_weights()]
+    return history.history, [weight.tobytes() for weight in model.get_weights()]
 
 
 def keras_fit(model, *data, **options):

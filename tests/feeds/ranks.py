@@ -21,7 +21,7 @@ def on_ranks(workers, make, use, steps=None, shuffle=False, said=None):
             turn.release()
             try:
                 barrier.wait()
-                received = [it[rank] for it in sent]
+                received = [dealt[rank] for dealt in sent]
                 barrier.wait()
                 return received
             finally:
@@ -75,5 +75,5 @@ def joined(results):
     batches = []
     for shares in zip(*results, strict=True):
         batches.append(shares[0] and [row for own, _ in shares for row in own])
-        assert {it and it[1] for it in shares} == {batches[-1] and len(batches[-1])}
+        assert {share and share[1] for share in shares} == {batches[-1] and len(batches[-1])}
     return batches

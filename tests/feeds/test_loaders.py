@@ -31,7 +31,7 @@ def grain_by_index():
 
 
 def grain_filtered():
-    return grain().MapDataset.source(PAIRS + PAIRS).to_iter_dataset().filter(lambda it: it[1] > 0).batch(4)
+    return grain().MapDataset.source(PAIRS + PAIRS).to_iter_dataset().filter(lambda pair: pair[1] > 0).batch(4)
 
 
 def grain_loader():

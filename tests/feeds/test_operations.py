@@ -49,8 +49,10 @@ SAVED = {
     "rebatch": lambda _: summed(D.range(20).batch(7).rebatch([2, 3])),
     "parallel batch": lambda _: summed(D.range(17).batch(2, num_parallel_calls=2)),
     "padded batch": lambda _: summed(D.range(17).map(tf.range).padded_batch(2)),
-    "group_by_window": lambda _: summed(D.range(17).group_by_window(lambda i: i % 3, lambda _, it: it.batch(2), 3)),
-    "window": lambda _: summed(D.range(17).window(3, 2, 2).flat_map(lambda it: it.batch(3))),
+    "group_by_window": lambda _: summed(
+        D.range(17).group_by_window(lambda i: i % 3, lambda _, window: window.batch(2), 3)
+    ),
+    "window": lambda _: summed(D.range(17).window(3, 2, 2).flat_map(lambda window: window.batch(3))),
     "interleave": lambda _: D.range(5).interleave(lambda i: D.range(10 * i, 11 * i), 3, 2),
     "parallel interleave": lambda _: D.range(5).interleave(lambda i: D.range(10 * i, 11 * i), 3, 2, 2),
     "concatenate and repeat": lambda _: D.range(2).concatenate(D.range(5, 8)).repeat(2),
@@ -73,7 +75,7 @@ REPLAYED = {
     "sampling, repeated": lambda _: D.sample_from_datasets(uneven(), seed=1, rerandomize_each_iteration=True).repeat(2),
     "sampling in flat_map": lambda _: D.range(2).flat_map(lambda _: D.sample_from_datasets(uneven(), seed=1)),
     "choosing": lambda _: D.choose_from_datasets(uneven(), D.range(2).repeat(), stop_on_empty_dataset=False),
-    "CSV with a header": lambda folder: experimental.CsvDataset(files(folder), [0], header=True).map(lambda it: it),
+    "CSV with a header": lambda folder: experimental.CsvDataset(files(folder), [0], header=True).map(lambda row: row),
     "make_csv_dataset": lambda folder: experimental.make_csv_dataset(
         files(folder), 1, num_epochs=1, shuffle_buffer_size=2, prefetch_buffer_size=0
     ).map(lambda row: row["10"][0]),

@@ -49,7 +49,9 @@ SAVED = {
     "shuffle": lambda _: D.range(12).shuffle(5),
     "two shuffles": lambda _: D.range(12).shuffle(12, seed=1).map(tf.identity, 2).shuffle(7, seed=2),
     "concatenated": lambda _: D.range(4).shuffle(4).concatenate(D.range(4, 12).shuffle(8)),
-    "window": lambda _: D.range(13).window(2, 1, drop_remainder=True).flat_map(lambda it: it.batch(2)).shuffle(4),
+    "window": lambda _: (
+        D.range(13).window(2, 1, drop_remainder=True).flat_map(lambda window: window.batch(2)).shuffle(4)
+    ),
     "zip": lambda _: D.zip(D.range(12), D.range(12)).shuffle(6).map(lambda a, b: a + b),
     "records": lambda folder: records(folder).shuffle(5),
     "records, endless": lambda folder: records(folder).shuffle(5).repeat(),
@@ -61,7 +63,10 @@ SAVED = {
     **DRAWING,
 }
 REPLAYED = {
-    **{f"{name}, filtered": lambda it, make=make: make(it).filter(tf.math.is_finite) for name, make in DRAWING.items()},
+    **{
+        f"{name}, filtered": lambda folder, make=make: make(folder).filter(tf.math.is_finite)
+        for name, make in DRAWING.items()
+    },
     "cache": lambda _: D.range(12).cache().shuffle(12),
     "file cache": lambda folder: D.range(12).cache(str(folder / "cache")).shuffle(12),
     "sampled": lambda _: D.sample_from_datasets([D.range(6), D.range(6, 12)], rerandomize_each_iteration=True),
@@ -161,9 +166,9 @@ def test_an_iterator_that_is_slow_to_end_holds_up_only_a_pass_that_shares_someth
             ended.set()
 
     rows = D.range(4).batch(2)
-    python = rows.map(lambda it: tf.ensure_shape(tf.numpy_function(abs, [it], tf.int64), [None]))
+    python = rows.map(lambda row: tf.ensure_shape(tf.numpy_function(abs, [row], tf.int64), [None]))
     count = tf.Variable(0, dtype=tf.int64)
-    counting = D.range(4).filter(lambda it: count.assign_add(it) >= 0).batch(2)
+    counting = D.range(4).filter(lambda number: count.assign_add(number) >= 0).batch(2)
     source = feed_of(
         {"plain": rows, "cached": rows.cache(), "calling Python": python, "counting": counting}[kind]
     ).source

@@ -46,10 +46,10 @@ SHARED = {
         D.zip({"b": numbers().map(decoded).map(lambda x, _: x), "a": D.range(30)}).shuffle(9, 1, False).batch(7)
     ),
     "mixed rows": lambda: numbers().map(decoded).batch(7, num_parallel_calls=2).map(mixed).repeat(2).take(17),
-    "padded": lambda: numbers().map(lambda it: tf.range(it % 9)).padded_batch(4, padding_values=np.int64(-1)),
-    "ragged": lambda: numbers().map(lambda it: (tf.range(it % 4), decoded(it))).ragged_batch(7),
-    "sparse": lambda: numbers().batch(7).map(lambda it: tf.sparse.from_dense(tf.one_hot(it % 4, 4))),
-    "whole batches, some empty": lambda: D.range(20).map(lambda it: tf.range(it, it + it % 4)),
+    "padded": lambda: numbers().map(lambda number: tf.range(number % 9)).padded_batch(4, padding_values=np.int64(-1)),
+    "ragged": lambda: numbers().map(lambda number: (tf.range(number % 4), decoded(number))).ragged_batch(7),
+    "sparse": lambda: numbers().batch(7).map(lambda batch: tf.sparse.from_dense(tf.one_hot(batch % 4, 4))),
+    "whole batches, some empty": lambda: D.range(20).map(lambda number: tf.range(number, number + number % 4)),
 }
 
 
@@ -71,8 +71,8 @@ def test_the_batches_are_those_of_plain_iteration_and_each_row_is_mapped_once(na
     dataset = SHARED[name]()
     epoch = [*filter(None, map(as_rows, dataset)), None]
     assert joined(on_ranks(workers, lambda _: dataset, reading(3 * len(epoch)))) == 3 * epoch
-    raw = [np.size(tf.nest.flatten(it)[0]) for it in postponed.split(dataset).raw]
-    stand_ins = sum(max(0, workers - it) for it in raw) if name in ("rows", "before a shuffle", "zipped") else 0
+    raw = [np.size(tf.nest.flatten(batch)[0]) for batch in postponed.split(dataset).raw]
+    stand_ins = sum(max(0, workers - size) for size in raw) if name in ("rows", "before a shuffle", "zipped") else 0
     # Each rank maps the first batch that has rows, and again to learn its type if that varies.
     assert 0 <= sum(mapped) - 3 * (sum(raw) + stand_ins) <= 2 * workers * max(2, raw[0])
 
@@ -184,10 +184,10 @@ def test_draws_differ_by_row_and_resume_on_any_number_of_workers_without_a_repla
         return augmented(rank, in_batches=in_batches)
 
     results = on_ranks(3, make, marking(20), steps=9)
-    batches, marks = joined([it[0] for it in results]), results[0][1]
-    _, draws, whole = map(np.array, zip(*(row for it in batches if it for row in it), strict=True))
+    batches, marks = joined([result[0] for result in results]), results[0][1]
+    _, draws, whole = map(np.array, zip(*(row for batch in batches if batch for row in batch), strict=True))
     assert (draws[:, 0] == draws[:, 1]).all()  # as an image and its mask need
-    assert all(len(set(it)) == len(it) for it in (*draws[:, 1:], *draws.T))
+    assert all(len(set(line)) == len(line) for line in (*draws[:, 1:], *draws.T))
     assert all(len(set(column)) > 10 for column in whole.T)
 
     position, state = marks[14]
@@ -202,7 +202,9 @@ def test_draws_differ_by_row_and_resume_on_any_number_of_workers_without_a_repla
 def test_a_position_in_the_whole_pipeline_goes_on_in_it(draws):
     def make(_):
         tf.random.set_seed(0)
-        data = D.range(23).shuffle(9).repeat(2).map(lambda it: (it, tf.random.uniform([]) if draws else -it))
+        data = (
+            D.range(23).shuffle(9).repeat(2).map(lambda number: (number, tf.random.uniform([]) if draws else -number))
+        )
         return data.batch(4).prefetch(2)
 
     source = GlobalDataset(make(0), Reader(FixedSeating(0, 1), 7))
@@ -243,10 +245,10 @@ def test_a_row_that_cannot_be_decoded_raises_on_every_rank_at_its_step(in_batche
 def test_ranks_that_differ_are_refused(differing):
     def make(rank):
         data = D.range(6).concatenate(D.range(rank, 9)).take(12)
-        return data.map(lambda it: it + rank * (differing == "map")).batch(3)
+        return data.map(lambda number: number + rank * (differing == "map")).batch(3)
 
     results = on_ranks(2, make, reading(1 if differing == "map" else 4), steps=2)
-    assert all("see different batches" in str(it) for it in results)
+    assert all("see different batches" in str(error) for error in results)
 
 
 def test_the_files_may_be_elsewhere_on_each_rank_and_in_each_session(tmp_path):
@@ -257,7 +259,7 @@ def test_the_files_may_be_elsewhere_on_each_rank_and_in_each_session(tmp_path):
         return D.from_tensor_slices(sorted(map(str, folder.iterdir()))).map(tf.io.read_file).batch(3)
 
     results = on_ranks(2, make, marking(10))
-    batches = joined([it[0] for it in results])
+    batches = joined([result[0] for result in results])
     assert batches[5:7] == [[(b"0",), (b"1",), (b"2",)], [(b"3",), (b"4",), (b"5",)]]
     shutil.rmtree(tmp_path / "0")
     assert joined(on_ranks(1, lambda _: make("later"), resuming(results[0][1][7], 3))) == batches[7:]
@@ -267,30 +269,32 @@ def test_the_files_may_be_elsewhere_on_each_rank_and_in_each_session(tmp_path):
     ("make", "words"),
     [
         (lambda: numbers().map(tf.as_string).cache().map(tf.strings.to_number), "before or within `cache`"),
-        (lambda: numbers().map(tf.negative).filter(lambda it: it < -3), "before or within `filter`"),
+        (lambda: numbers().map(tf.negative).filter(lambda number: number < -3), "before or within `filter`"),
         (lambda: numbers().map(tf.negative).ignore_errors(), "before or within `ignore_errors`"),
-        (lambda: numbers().map(lambda it: tf.reshape(tf.py_function(abs, [it], tf.int64), [])), "calls Python"),
+        (lambda: numbers().map(lambda number: tf.reshape(tf.py_function(abs, [number], tf.int64), [])), "calls Python"),
         (lambda: numbers().map(tf.Variable(2, dtype=tf.int64).__mul__), "uses a variable"),
         (
-            lambda: numbers().map(tf.function(lambda it: it + tf.random.uniform([], 0, 1, tf.int64), jit_compile=True)),
+            lambda: numbers().map(
+                tf.function(lambda number: number + tf.random.uniform([], 0, 1, tf.int64), jit_compile=True)
+            ),
             "compiled",
         ),
         (lambda: numbers().map(tf.negative).cache().map(decoded), None),
-        (lambda: numbers().filter(lambda it: it > 3).map(decoded), None),
+        (lambda: numbers().filter(lambda number: number > 3).map(decoded), None),
     ],
 )
 def test_a_map_that_must_stay_is_named(make, words):
     dataset = make().batch(7)
     epoch = [*map(as_rows, dataset), None]
     results = on_ranks(2, lambda _: dataset, lambda feed, _: (reading(len(epoch))(feed, _), feed.source.reads_all))
-    assert joined([it[0] for it in results]) == epoch
+    assert joined([result[0] for result in results]) == epoch
     assert words in results[0][1] if words else results[0][1] is None
 
 
 def test_large_tensors_stay_out_of_the_graph_and_the_order_and_the_saved_state_are_the_same(monkeypatch):
     slices = D.from_tensor_slices((np.arange(40), tf.ragged.range(np.arange(40) % 3)))
-    data = slices.map(lambda it, ragged: it + tf.size(ragged, tf.int64)).cache().shuffle(30, seed=1).repeat(2)
-    data = data.filter(lambda it: it != 3).map(tf.negative, 2).skip(1).take(70).shard(2, 1).ignore_errors()
+    data = slices.map(lambda number, ragged: number + tf.size(ragged, tf.int64)).cache().shuffle(30, seed=1).repeat(2)
+    data = data.filter(lambda number: number != 3).map(tf.negative, 2).skip(1).take(70).shard(2, 1).ignore_errors()
     data = data.flat_map(D.from_tensors).interleave(D.from_tensors, 2).interleave(D.from_tensors, 2, 1, 2)
     data = D.zip({"a": data.batch(3).unbatch().concatenate(D.range(3)), "b": D.from_tensor_slices(np.arange(50))})
     data = data.padded_batch(4).with_options(limited()).prefetch(1)

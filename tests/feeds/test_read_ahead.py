@@ -184,7 +184,7 @@ def test_a_change_by_a_read_that_cannot_be_undone_is_refused():
         (data := Appending()).seen = [[object()]]
         return data
 
-    assert all("cannot be undone" in str(it) for it in on_ranks(3, make, epochs(1)))
+    assert all("cannot be undone" in str(error) for error in on_ranks(3, make, epochs(1)))
 
 
 class Rewinding(keras.utils.PyDataset):
@@ -215,7 +215,7 @@ class BigEndian(Rewinding):
 
 @pytest.mark.parametrize("kind", [Rewinding, Caching, BigEndian])
 def test_each_row_comes_once(kind):
-    assert joined(on_ranks(2, lambda _: kind(), reading(6))) == [[(it,), (it + 1,)] for it in range(0, 12, 2)]
+    assert joined(on_ranks(2, lambda _: kind(), reading(6))) == [[(row,), (row + 1,)] for row in range(0, 12, 2)]
 
 
 def test_a_read_that_fails_raises_on_every_rank_at_its_step():
@@ -246,10 +246,10 @@ def test_a_resume_within_a_round_knows_its_next_batch():
         return [own_rows(feed)]
 
     said = []
-    assert joined(on_ranks(2, lambda _: Noisy(), resuming, said=said)) == joined([it[1] for it in results])
+    assert joined(on_ranks(2, lambda _: Noisy(), resuming, said=said)) == joined([result[1] for result in results])
     assert not said
     errors = on_ranks(2, lambda _: Noisy(lambda: 0), resuming)
-    assert ["did not give the same batch" in str(it) for it in errors] == [True, True]
+    assert ["did not give the same batch" in str(error) for error in errors] == [True, True]
 
 
 def test_threads_read_at_once_unless_they_draw():
@@ -263,7 +263,7 @@ def test_threads_read_at_once_unless_they_draw():
     assert (said, together.broken) == ([], False)
     wanted = joined(on_ranks(1, lambda _: Noisy(), epochs(2)))
     assert joined(on_ranks(2, lambda _: Noisy(workers=3), epochs(2), said=said)) == wanted
-    assert ["set use_multiprocessing=True" in it for it in said] == [True]
+    assert ["set use_multiprocessing=True" in line for line in said] == [True]
 
 
 def test_processes_draw_as_the_training_thread_would_and_one_that_dies_or_hangs_loses_nothing(tmp_path, monkeypatch):
@@ -287,7 +287,7 @@ def test_processes_draw_as_the_training_thread_would_and_one_that_dies_or_hangs_
     assert joined(on_ranks(1, lambda _: Noisy(dying, **options), epochs(2), said=said)) == wanted
     monkeypatch.setattr(pools, "_STUCK_SECONDS", 0.2)
     assert joined(on_ranks(1, lambda _: Noisy(hanging, **options), epochs(2), said=said)) == wanted
-    assert ["lost a reading process" in it for it in said] == [True, True]
+    assert ["lost a reading process" in line for line in said] == [True, True]
 
 
 def test_keras_2_gives_the_workers_to_fit(restart):

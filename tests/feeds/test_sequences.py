@@ -49,7 +49,9 @@ def noting(base, events, stop_after=None):
             self.model.stop_training = True
 
     hooks = "train_begin epoch_begin train_batch_end test_begin test_batch_end test_end epoch_end train_end"
-    return type("Noting", (base,), {f"on_{it}": functools.partialmethod(note, f"on_{it}") for it in hooks.split()})()
+    return type(
+        "Noting", (base,), {f"on_{hook}": functools.partialmethod(note, f"on_{hook}") for hook in hooks.split()}
+    )()
 
 
 def hook_order(fit, model, sequence=keras.utils.PyDataset, callback=keras.callbacks.Callback):
@@ -136,7 +138,7 @@ def drawing_from_generators_of_its_own(fit):
         def __getitem__(self, index):
             x, y = super().__getitem__(index)
             self.calls += 1
-            return x + self.python.random(), y + sum(it.normal() for it in self.generators)
+            return x + self.python.random(), y + sum(generator.normal() for generator in self.generators)
 
     data = Noisy()
     return fit(linear(), data, epochs=5, steps_per_epoch=4, validation_data=Noisy()), data.calls
@@ -229,13 +231,13 @@ def transforms_that_its_hook_makes_anew(fit):
 
         def __getitem__(self, index):
             x, y = super().__getitem__(index)
-            return x + sum(it.generator.random() for it in self.transforms), y
+            return x + sum(transform.generator.random() for transform in self.transforms), y
 
         def on_epoch_end(self):
             self.epoch += 1
             self.shared = random.Random(-self.epoch / 2)
             generators = [self.shared, *map(random.Random, range(self.epoch))]
-            self.transforms = [types.SimpleNamespace(generator=it) for it in generators]
+            self.transforms = [types.SimpleNamespace(generator=generator) for generator in generators]
 
     return fit(linear(), Augmented(), epochs=3)
 

@@ -37,7 +37,7 @@ def test_each_row_goes_to_one_worker_once_in_each_epoch(rows, batch, workers):
     for _ in range(2):
         *epoch, end = global_batches(group, -(-rows // batch) + 1)
         assert end is None
-        assert sorted(row for it in epoch for row in it) == list(range(rows))
+        assert sorted(row for global_batch in epoch for row in global_batch) == list(range(rows))
 
 
 @given(**sizes, others=st.integers(1, 9), steps=st.none() | st.integers(1, 7), cut=st.integers(0, 25))
@@ -53,11 +53,11 @@ def test_any_number_of_workers_resumes_the_same_global_batches(rows, batch, work
 def test_a_worker_gets_the_same_fraction_of_each_part(units, ratio, workers, zipped):
     whole = np.arange(units), np.arange(units * ratio)
     shares = [batches.share(whole, Portion.of(rank, workers, workers), zipped=zipped) for rank in range(workers)]
-    working = [it for it in shares if it.rows]
+    working = [share for share in shares if share.rows]
     assert len(working) == (min(units, workers) if zipped else 1)
     for index, part in enumerate(whole):
-        assert np.concatenate([it.data[index] for it in working]).tolist() == part.tolist()
-        assert all(len(it.data[index]) * it.total == len(part) * it.rows for it in working)
+        assert np.concatenate([share.data[index] for share in working]).tolist() == part.tolist()
+        assert all(len(share.data[index]) * share.total == len(part) * share.rows for share in working)
 
 
 def test_a_file_larger_than_memory_is_not_read_and_its_position_stays_small(tmp_path):

@@ -13,7 +13,7 @@ from rerail_controller.spec import JobSpec
 from rerail_controller.status import Status
 from tests.launching import SCRIPTS, in_process, rerail, resumed_steps
 
-FORMATS = pytest.mark.parametrize("folder", [Path(__file__).with_name("1")], ids=lambda it: it.name)
+FORMATS = pytest.mark.parametrize("folder", [Path(__file__).with_name("1")], ids=lambda folder: folder.name)
 TWELVE = Path(__file__).with_name("1-twelve-workers")
 
 # Places in result.json: the bias in front of BatchNorm, and the moving mean that follows it. That bias has a gradient
@@ -23,8 +23,8 @@ ROUNDING_NOISE = [9, 10, 15, 16]
 
 def stored_weights(prefix):
     reader = tf.train.load_checkpoint(str(prefix))
-    names = [it for it in reader.get_variable_to_shape_map() if it.startswith("model/sequential/")]
-    return {it.removeprefix("model/"): reader.get_tensor(it) for it in names}
+    names = [name for name in reader.get_variable_to_shape_map() if name.startswith("model/sequential/")]
+    return {name.removeprefix("model/"): reader.get_tensor(name) for name in names}
 
 
 @pytest.mark.parametrize(("name", "step", "noise"), [("1", 8, ROUNDING_NOISE), ("1-additions", 8, [])])
@@ -37,7 +37,7 @@ def test_the_run_directory_resumes_to_the_undisturbed_result(name, step, noise, 
     rerail("run", "--dir", run, "--per-replica", SCRIPTS / "format_1_watched.py", name)
     assert resumed_steps(run) == [0, step]
 
-    wanted, got = (json.loads(it.read_text()) for it in (folder / "result.json", run / "files/result.json"))
+    wanted, got = (json.loads(path.read_text()) for path in (folder / "result.json", run / "files/result.json"))
     # On another kind of CPU the last bits differ.
     assert np.delete(got, noise) == pytest.approx(np.delete(wanted, noise), abs=1e-5)
 
@@ -47,13 +47,13 @@ def test_every_rank_resumes_with_the_stored_weights_and_the_mean_of_the_statisti
     run = shutil.copytree(Path(__file__).with_name(name) / "run", tmp_path / "run")
     [checkpoint] = run.glob(f"step-{step:09d}_*")
     first, second = (stored_weights(checkpoint / f"worker-{rank}") for rank in (0, 1))
-    stored = stored_weights(checkpoint / "model") | {it: (first[it] + second[it]) / 2 for it in first}
-    assert any((first[it] != second[it]).any() for it in first)
+    stored = stored_weights(checkpoint / "model") | {key: (first[key] + second[key]) / 2 for key in first}
+    assert any((first[key] != second[key]).any() for key in first)
     rerail("run", "--dir", run, SCRIPTS / "format_1_watched.py", name)
     for rank in (0, 1):
         with np.load(run / f"files/resumed-{rank}.npz") as resumed:
-            assert {key: it.tobytes() for key, it in resumed.items()} == {
-                key: it.tobytes() for key, it in stored.items()
+            assert {key: weight.tobytes() for key, weight in resumed.items()} == {
+                key: weight.tobytes() for key, weight in stored.items()
             }
 
 
@@ -74,9 +74,11 @@ def test_inspecting_it_prints_nothing_of_tensorflows_own():
 
 def test_a_run_of_twelve_workers_whose_index_is_in_text_order_verifies_exports_and_resumes(tmp_path):
     run, wanted = shutil.copytree(TWELVE / "run", tmp_path / "run"), json.loads((TWELVE / "weights.json").read_text())
-    assert [it["problem"] for it in in_process("checkpoints", "verify", run, "--json").json()] == [None]
+    assert [result["problem"] for result in in_process("checkpoints", "verify", run, "--json").json()] == [None]
     in_process("checkpoints", "export", run, "-o", tmp_path / "model.keras")
-    assert [it.tolist() for it in keras.saving.load_model(tmp_path / "model.keras").get_weights()] == [*wanted.values()]
+    assert [weight.tolist() for weight in keras.saving.load_model(tmp_path / "model.keras").get_weights()] == [
+        *wanted.values()
+    ]
 
     rerail("run", "--workers=11", "--dir", run, TWELVE / "train.py", 1)
     assert resumed_steps(run) == [0, 2]

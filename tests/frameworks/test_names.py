@@ -139,20 +139,20 @@ def foreign_names(path):
             yield node.module
 
 
-@pytest.mark.parametrize(("holder", "name"), [(holder, it) for holder, names in HOLDERS for it in names.split()])
+@pytest.mark.parametrize(("holder", "name"), [(holder, name) for holder, names in HOLDERS for name in names.split()])
 def test_the_name_is_still_there(holder, name):
     assert hasattr(holder(), name)
 
 
 def test_every_private_name_is_listed_and_none_is_used_elsewhere():
-    listed = {it for _, names in HOLDERS for it in names.split()}
+    listed = {name for _, names in HOLDERS for name in names.split()}
     paths = [path for part in ("worker", "controller", "cli") for path in (ROOT / part).rglob("*.py")]
     assert paths
     for path in paths:
         used = set(foreign_names(path))
         if any(map(path.is_relative_to, PRIVATE)):
             importlib.import_module(".".join(path.relative_to(ROOT / "worker").with_suffix("").parts))
-            used = {it for it in used if it.startswith("_")} - listed
+            used = {name for name in used if name.startswith("_")} - listed
         assert not used, path
 
 
@@ -183,5 +183,5 @@ def test_the_package_the_agent_the_controller_and_the_command_load_no_tensorflow
 
 def test_only_the_exchange_layer_runs_a_collective_or_knows_how_one_fails():
     words = re.compile(r"raw_ops\.Collective|\.all_reduce\(|UnavailableError|AbortedError")
-    users = {it.parent.name for it in (ROOT / "worker").rglob("*.py") if words.search(it.read_text())}
+    users = {path.parent.name for path in (ROOT / "worker").rglob("*.py") if words.search(path.read_text())}
     assert users == {"exchange"}

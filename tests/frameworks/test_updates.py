@@ -15,15 +15,15 @@ OPTIONS = {"AdamW": {"amsgrad": True, "use_ema": True}, "RMSprop": {"centered": 
 
 
 @pytest.mark.parametrize(
-    ("package", "kind"), [*(("keras", it) for it in KINDS), *(("tf_keras", it) for it in ("AdamW", "RMSprop"))]
+    ("package", "kind"), [*(("keras", kind) for kind in KINDS), *(("tf_keras", kind) for kind in ("AdamW", "RMSprop"))]
 )
 def test_each_variable_gets_its_own_update_and_slots(package, kind):
     keras = importlib.import_module(package)
-    gradients = [tf.constant(it, "float32") for it in np.random.default_rng(0).normal(size=(4, 2, 3))]
+    gradients = [tf.constant(gradient, "float32") for gradient in np.random.default_rng(0).normal(size=(4, 2, 3))]
     gradients.append(tf.ones(3))
 
     def trained(patched):
-        weights = [tf.Variable(it + 1) for it in gradients]
+        weights = [tf.Variable(gradient + 1) for gradient in gradients]
         optimizer = getattr(keras.optimizers, kind)(0.1, **OPTIONS.get(kind, {}))
         optimizer.build(weights)
 
@@ -33,9 +33,13 @@ def test_each_variable_gets_its_own_update_and_slots(package, kind):
 
         traced = tf.function(step, autograph=False).get_concrete_function()
         traced(), traced()
-        calls = [it for it in traced.graph.get_operations() if it.type == "StatefulPartitionedCall"]
-        written = sum(it.written for it in variables.captured(traced))
-        return len(calls), written, np.concatenate([np.ravel(it.numpy()) for it in (*weights, *optimizer.variables)])
+        calls = [op for op in traced.graph.get_operations() if op.type == "StatefulPartitionedCall"]
+        written = sum(variable.written for variable in variables.captured(traced))
+        return (
+            len(calls),
+            written,
+            np.concatenate([np.ravel(variable.numpy()) for variable in (*weights, *optimizer.variables)]),
+        )
 
     (calls, written, found), (_, all_written, wanted) = trained(True), trained(False)
     assert (calls, written) == (2, all_written)

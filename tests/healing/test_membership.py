@@ -28,20 +28,20 @@ class Simulation:
 
     def order(self, newcomers=()):
         self.number += 1
-        self.ranks = {rank: it for rank, it in self.ranks.items() if it.state.phase != "ahead"}
+        self.ranks = {rank: process for rank, process in self.ranks.items() if process.state.phase != "ahead"}
         session = Assignment(
             session=f"{self.number:04d}-aaaaaa",
             rank=0,
             peers=("",) * self.size,
             survivors=tuple(sorted(self.ranks)),
-            absent=tuple(it for it in range(self.size) if it not in (*self.ranks, *newcomers)),
+            absent=tuple(number for number in range(self.size) if number not in (*self.ranks, *newcomers)),
         )
-        for it in self.ranks.values():
-            it.inbox.append(session)
+        for survivor in self.ranks.values():
+            survivor.inbox.append(session)
         self.ranks |= {rank: Rank(Membership("ahead", (), session)) for rank in newcomers}
 
     def lose(self):
-        joined = [rank for rank, it in self.ranks.items() if it.state.phase != "ahead"]
+        joined = [rank for rank, process in self.ranks.items() if process.state.phase != "ahead"]
         if len(joined) > 1:
             self.step(only=self.chance.sample(joined, self.chance.randrange(len(joined))))
             del self.ranks[self.chance.choice(joined)]
@@ -62,14 +62,16 @@ class Simulation:
 
     def step(self, only=None):
         """A collective needs all members, and each of them in it."""
-        groups = {it.state.members for it in self.ranks.values() if it.state.phase == "steady"}
+        groups = {process.state.members for process in self.ranks.values() if process.state.phase == "steady"}
         for members in groups:
             ranks = [self.ranks.get(rank) for rank in members]
-            if not all(it and it.state.phase == "steady" and it.state.members == members for it in ranks):
+            if not all(
+                process and process.state.phase == "steady" and process.state.members == members for process in ranks
+            ):
                 continue
-            if len({len(it.made) for it in ranks}) > 1:
+            if len({len(process.made) for process in ranks}) > 1:
                 continue
-            has_voted = only is None and all(it.state.votes_to_regroup for it in ranks)
+            has_voted = only is None and all(process.state.votes_to_regroup for process in ranks)
             for rank in members if only is None else set(only) & set(members):
                 self.ranks[rank].made.append(members)
                 self.ranks[rank].state = self.ranks[rank].state.strand() if has_voted else self.ranks[rank].state
@@ -77,28 +79,33 @@ class Simulation:
     def mend(self):
         """A rank learns of a loss, or of another's having broken off, from its links."""
         rank = self.chance.choice(list(self.ranks.values()))
-        others = [self.ranks.get(it) for it in rank.state.members]
-        if rank.state.phase == "steady" and not all(it and it.state.phase != "stranded" for it in others):
+        others = [self.ranks.get(number) for number in rank.state.members]
+        if rank.state.phase == "steady" and not all(other and other.state.phase != "stranded" for other in others):
             rank.state = rank.state.strand()
         if rank.state.phase == "stranded" and rank.state.ordered:
             rank.state = rank.state.take_order()
         session = rank.state.session
-        ranks = [self.ranks.get(it) for it in session.survivors] if session else []
+        ranks = [self.ranks.get(number) for number in session.survivors] if session else []
         if ranks and all(
-            it and (it.state.phase, it.state.session, it.state.ordered) == ("stranded", session, None) for it in ranks
+            process
+            and (process.state.phase, process.state.session, process.state.ordered) == ("stranded", session, None)
+            for process in ranks
         ):
-            furthest, behind = catching_up([len(it.made) for it in ranks])
+            furthest, behind = catching_up([len(process.made) for process in ranks])
             for seat in behind:
                 ranks[seat].made.append(ranks[furthest].made[-1])
-            for it in ranks:
-                it.state = it.state.regroup().settle()
+            for survivor in ranks:
+                survivor.state = survivor.state.regroup().settle()
 
     def hand_over(self):
-        for session in {it.state.session for it in self.ranks.values() if it.state.phase == "awaiting"}:
-            ranks = [self.ranks.get(it) for it in session.present]
-            if all(it and it.state.session == session and it.state.phase in ("awaiting", "ahead") for it in ranks):
-                for it in ranks:
-                    it.state, it.made = it.state.hand_over(), list(self.ranks[session.survivors[0]].made)
+        for session in {process.state.session for process in self.ranks.values() if process.state.phase == "awaiting"}:
+            ranks = [self.ranks.get(number) for number in session.present]
+            if all(
+                process and process.state.session == session and process.state.phase in ("awaiting", "ahead")
+                for process in ranks
+            ):
+                for member in ranks:
+                    member.state, member.made = member.state.hand_over(), list(self.ranks[session.survivors[0]].made)
 
 
 @pytest.mark.parametrize("seed", range(300))
@@ -107,7 +114,7 @@ def test_all_ranks_make_the_same_steps_and_the_group_is_whole_once_the_faults_st
     calm = [world.deliver, world.mend, world.step, world.hand_over]
     for _ in range(400):
         world.chance.choice([*calm * 8, world.lose, world.admit])()
-        histories = sorted((it.made for it in world.ranks.values()), key=len)
+        histories = sorted((process.made for process in world.ranks.values()), key=len)
         assert all(made == histories[-1][: len(made)] for made in histories)
     world.order(
         [rank for rank in range(world.size) if rank not in world.ranks or world.ranks[rank].state.phase == "ahead"]
@@ -115,7 +122,7 @@ def test_all_ranks_make_the_same_steps_and_the_group_is_whole_once_the_faults_st
     for _ in range(3000):
         world.chance.choice(calm)()
     everyone = tuple(range(world.size))
-    assert {(it.state.phase, it.state.members, it.made[-1]) for it in world.ranks.values()} == {
+    assert {(process.state.phase, process.state.members, process.made[-1]) for process in world.ranks.values()} == {
         ("steady", everyone, everyone)
     }
 

@@ -10,25 +10,25 @@ def notes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("accelerated")
     options = "--workers=3", "--no-heal", "--dir", folder, "--checkpoint-every=3steps", "--backoff-limit=2"
     said = rerail("run", *options, SCRIPTS / "accelerated.py").stderr
-    assert [it for it in said.splitlines() if "warning" in it.lower() and "SIGKILL" not in it] == []
+    assert [line for line in said.splitlines() if "warning" in line.lower() and "SIGKILL" not in line] == []
     return lambda name: read_lines(folder / f"files/{name}.jsonl")
 
 
 def test_xla_compiles_all_but_the_exchange_and_makes_plain_keras_update(notes):
     kernels = {"MatMul", "_FusedMatMul", "TanhGrad", "Sqrt", "AssignSubVariableOp"}
-    ran = [(it["compiled"], bool(kernels & set(it["ops"]))) for it in notes("ops")]
+    ran = [(note["compiled"], bool(kernels & set(note["ops"]))) for note in notes("ops")]
     assert sorted(ran) == [(False, True)] * 3 + [(True, False)] * 3
     assert notes("xla")[0]["distance"] < 1e-4
 
 
 def test_no_slow_pass_has_rewritten_a_step(notes):
-    assert [it["rewritten"] for it in notes("ops") if not it["compiled"]] == [[]] * 3
+    assert [note["rewritten"] for note in notes("ops") if not note["compiled"]] == [[]] * 3
 
 
 def test_a_compiled_step_resumes_to_the_same_bits(notes):
-    again = [it["batch"] for it in notes("steps") if it["session"] == 2]
+    again = [note["batch"] for note in notes("steps") if note["session"] == 2]
     assert min(again) in (3, 6)
-    assert len({digest for it in notes("digests") for digest in it["digests"]}) == 1
+    assert len({digest for note in notes("digests") for digest in note["digests"]}) == 1
 
 
 def test_loss_scaling_skips_just_the_steps_that_it_skips_in_one_process(notes):

@@ -21,9 +21,9 @@ def prepared(folder):
 
 def left_in(folder):
     """Some formats hold the time or a count of their changes, so only such a file's name counts."""
-    files = sorted(it for it in folder.rglob("*") if it.is_file())
-    names = [re.sub("^dated/[^/]+", "dated/#", str(it.relative_to(folder))) for it in files]
-    return [(name, it.suffix in DATED or it.read_bytes()) for name, it in zip(names, files, strict=True)]
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    names = [re.sub("^dated/[^/]+", "dated/#", str(path.relative_to(folder))) for path in files]
+    return [(name, path.suffix in DATED or path.read_bytes()) for name, path in zip(names, files, strict=True)]
 
 
 def last_resumed_step(said):
@@ -43,8 +43,8 @@ def test_three_workers_leave_them_through_each_kind_of_recovery(tmp_path, kills,
     with subprocess.Popen([sys.executable, SCRIPT, *arguments], cwd=prepared(tmp_path / "plain")) as plain:
         said = rerail("run", *options, SCRIPT, *arguments, cwd=prepared(tmp_path / "home")).stderr
     assert (plain.returncode, left_in(tmp_path / "home")) == (0, left_in(tmp_path / "plain"))
-    assert [it in said for it in ways] == [True] * len(ways)
+    assert [way in said for way in ways] == [True] * len(ways)
     assert len(recoveries(tmp_path / "run")) >= len(ways)
     if "starts again" in ways:
         assert 48 <= last_resumed_step(said) <= 72
-    assert [it for it in said.splitlines() if "warning" in it and "SIGKILL" not in it] == []
+    assert [line for line in said.splitlines() if "warning" in line and "SIGKILL" not in line] == []

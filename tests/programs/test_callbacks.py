@@ -19,14 +19,14 @@ Callback = keras.callbacks.Callback
 
 class AveragingInVariables(Callback):
     def on_train_begin(self, logs=None):
-        self.shadow = [tf.Variable(it) for it in self.model.get_weights()]
+        self.shadow = [tf.Variable(weight) for weight in self.model.get_weights()]
 
     def on_train_batch_end(self, batch, logs=None):
         for shadow, weight in zip(self.shadow, self.model.get_weights(), strict=True):
             shadow.assign(0.9 * shadow + 0.1 * weight)
 
     def on_train_end(self, logs=None):
-        self.model.set_weights([it.numpy() for it in self.shadow])
+        self.model.set_weights([variable.numpy() for variable in self.shadow])
 
 
 class Smoothing(Callback):
@@ -101,7 +101,7 @@ class WithIterators(Callback):
 
 class WithOwnWay(WithHelper):
     class Meter:
-        total = property(lambda self: float(self.exact), lambda self, it: self.set_state(str(it)))
+        total = property(lambda self: float(self.exact), lambda self, value: self.set_state(str(value)))
         exact = Decimal(0)
 
         def get_state(self):
@@ -193,7 +193,7 @@ def test_what_a_callback_only_reads_is_not_saved_and_may_be_edited(restart, tmp_
 
     run(restart, tmp_path, training(1), 11)
     assert run(restart, tmp_path, training(2))[0]["factor"] == [1, 2]
-    assert max(it.stat().st_size for it in tmp_path.glob("step-*/*")) < 500 * 500
+    assert max(path.stat().st_size for path in tmp_path.glob("step-*/*")) < 500 * 500
     assert "warning" not in capsys.readouterr().err
 
 
@@ -395,7 +395,7 @@ def test_callbacks_of_two_classes_with_one_name_both_run_and_resume(restart, tmp
 
     def script(fit):
         fit(linear(), X, Y, batch_size=4, epochs=3, callbacks=(both := [counting(1), counting(100)]))
-        return [it.count for it in both]
+        return [counter.count for counter in both]
 
     assert calm_and_resumed(restart, tmp_path, script) == ([18, 1800], [18, 1800])
 

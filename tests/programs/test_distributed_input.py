@@ -17,7 +17,7 @@ def run(tmp_path_factory):
     options = ("--workers=3", "--dir", folder, "--backoff-limit=2", "--checkpoint-every=2steps")
     said = rerail("run", *options, SCRIPT).stderr
     assert len(recoveries(folder)) == 1
-    return {it["program"]: it["difference"] for it in read_lines(folder / "files/plain.jsonl")}, said
+    return {line["program"]: line["difference"] for line in read_lines(folder / "files/plain.jsonl")}, said
 
 
 @pytest.mark.parametrize("name", re.findall(r"@program\ndef (\w+)", SCRIPT.read_text()))

@@ -12,8 +12,8 @@ def test_the_run_goes_back_to_the_last_checkpoint_that_agreed(tmp_path):
     assert re.search(r"rank 1: .*model/\w+/wide/kernel .*step 18", said)
     assert resumed_steps(tmp_path) == [0, 16]
     ends = read_lines(tmp_path / "files/ends.jsonl")
-    assert sum(it["faulty"] for it in ends) == 3
-    assert len({tuple(it["weights"]) for it in ends}) == 1
+    assert sum(end["faulty"] for end in ends) == 3
+    assert len({tuple(end["weights"]) for end in ends}) == 1
 
 
 def test_a_difference_that_comes_again_fails_the_run_with_the_variable_named(tmp_path):

@@ -21,10 +21,10 @@ def run(tmp_path_factory):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_it_matches_plain_keras(run, name):
-    (found,) = [it for it in read_lines(run[0] / "files/plain.jsonl") if it["program"] == name]
+    (found,) = [line for line in read_lines(run[0] / "files/plain.jsonl") if line["program"] == name]
     history, plain = found["histories"]
     assert found["difference"] < 1e-5
-    assert [it["history"] for it in read_lines(run[0] / "files/histories.jsonl") if it["program"] == name] == [
+    assert [line["history"] for line in read_lines(run[0] / "files/histories.jsonl") if line["program"] == name] == [
         history
     ] * 3
     assert history == {metric: pytest.approx(values, rel=1e-4) for metric, values in plain.items()}
@@ -36,7 +36,7 @@ def test_none_of_them_gets_a_warning(run):
 
 
 def test_a_set_of_words_has_one_order_on_every_rank(run):
-    orders = [it["words"] for it in read_lines(run[0] / "files/vocabulary.jsonl")]
+    orders = [line["words"] for line in read_lines(run[0] / "files/vocabulary.jsonl")]
     assert orders == [orders[0]] * 3
 
 

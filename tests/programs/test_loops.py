@@ -11,7 +11,7 @@ from tests.wording import says
 def run(folder, *arguments, every="2steps", heal="--no-heal", goes_back=False):
     command = "run", heal, f"--checkpoint-every={every}", SCRIPTS / "loops.py", *arguments
     said = rerail(*command, cwd=folder, goes_back=goes_back).stderr
-    results = {it.name: it.read_text() for it in folder.glob("result-*")}
+    results = {path.name: path.read_text() for path in folder.glob("result-*")}
     return results, len((folder / "steps").read_text().splitlines()), said
 
 
@@ -39,7 +39,7 @@ def test_it_ends_bit_identical_and_trains_nothing_twice(undisturbed, tmp_path, k
     assert {value == calm[f"{name[:-1]}0"] for name, value in calm.items()} == {True}
     assert steps < more_steps <= steps + 5 * len(kills)
     assert says(said, words)
-    assert ["SIGKILL" in it for it in said.splitlines() if "warning" in it] == [True] * len(kills)
+    assert ["SIGKILL" in line for line in said.splitlines() if "warning" in line] == [True] * len(kills)
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ def test_a_jobs_status_and_event_have_it_and_an_export_that_was_asked_for_is_mad
     source = f"{SCRIPT}import rerail\nrerail.export(model)\n"
     status, events = local_job(tmp_path, monkeypatch, source, every="10steps", take_over=True, job="team/digits")
     command = "`rerail checkpoints rollback --job digits --namespace team --step 20`"
-    (event,) = [it for it in events if it.reason == "NotFinite"]
+    (event,) = [candidate for candidate in events if candidate.reason == "NotFinite"]
     assert status.phase == "Succeeded"
     for text in (event.message, status.not_finite, status.message):
         assert FOUND in text
@@ -79,7 +79,10 @@ def test_weights_that_are_spoilt_after_the_last_loss_are_found(restart, tmp_path
     restart(tmp_path)
     library.fit(model := make(), X, Y, batch_size=4, verbose=0, callbacks=[spoiler(model, 6)])
     assert "from step 6 on" in capsys.readouterr().err
-    assert [(it.step, it.finite, it.spoilt_step) for it in manifests(tmp_path)[-2:]] == [(4, True, None), (6, False, 6)]
+    assert [(manifest.step, manifest.finite, manifest.spoilt_step) for manifest in manifests(tmp_path)[-2:]] == [
+        (4, True, None),
+        (6, False, 6),
+    ]
 
 
 def test_weights_that_a_callback_mends_count_as_sound_again(restart, tmp_path):
@@ -88,7 +91,10 @@ def test_weights_that_a_callback_mends_count_as_sound_again(restart, tmp_path):
     first = model.get_weights()
     mend = keras.callbacks.LambdaCallback(on_train_end=lambda _: model.set_weights(first))
     library.fit(model, X, Y, batch_size=4, verbose=0, callbacks=[spoiler(model, 2), mend])
-    assert [(it.finite, it.spoilt_step) for it in manifests(tmp_path)[-2:]] == [(False, 3), (True, None)]
+    assert [(manifest.finite, manifest.spoilt_step) for manifest in manifests(tmp_path)[-2:]] == [
+        (False, 3),
+        (True, None),
+    ]
 
 
 class Masked(keras.layers.Layer):
@@ -106,4 +112,4 @@ def test_neither_an_infinite_mask_nor_an_infinite_loss_is_an_alarm(restart, tmp_
     model.compile("sgd", loss)
     library.fit(model, X, Y, batch_size=4, verbose=0)
     assert "NaN" not in capsys.readouterr().err
-    assert {(it.finite, it.spoilt_step) for it in manifests(tmp_path)} == {(True, None)}
+    assert {(manifest.finite, manifest.spoilt_step) for manifest in manifests(tmp_path)} == {(True, None)}

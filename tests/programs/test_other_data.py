@@ -32,7 +32,7 @@ def mapped(scale):
 
 def through_python(scale):
     def scaled(x, y):
-        return tf.ensure_shape(tf.numpy_function(lambda it: it * np.float32(scale), [x], tf.float32), x.shape), y
+        return tf.ensure_shape(tf.numpy_function(lambda rows: rows * np.float32(scale), [x], tf.float32), x.shape), y
 
     return tf.data.Dataset.from_tensor_slices((X, Y)).batch(4).map(scaled)
 
@@ -52,7 +52,10 @@ INPUTS = {
     "a map": lambda scale: {"x": mapped(scale)},
     "Python in a map": lambda scale: {"x": through_python(scale)},
     "a PyDataset": lambda scale: {"x": Batches(scale)},
-    "a generator": lambda scale: {"x": (Batches(scale)[it % 6] for it in itertools.count()), "steps_per_epoch": 6},
+    "a generator": lambda scale: {
+        "x": (Batches(scale)[index % 6] for index in itertools.count()),
+        "steps_per_epoch": 6,
+    },
     "validation": lambda scale: {"x": X, "y": Y, "batch_size": 4, "validation_data": mapped(scale)},
 }
 
@@ -121,7 +124,9 @@ def test_another_cpus_rounding_is_no_edit_but_one_row_or_a_small_column_is():
     one_row[777] = table[778]
     one_column[:, 5] *= 0.9
     recorded = json.loads(json.dumps(summaries.of(table)))
-    found = [summaries.are_alike(recorded, summaries.of(it)) for it in (rounded, one_row, one_column, table[::-1])]
+    found = [
+        summaries.are_alike(recorded, summaries.of(changed)) for changed in (rounded, one_row, one_column, table[::-1])
+    ]
     assert found == [True, False, False, False]
 
 

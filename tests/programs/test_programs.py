@@ -52,16 +52,16 @@ def run(tmp_path_factory):
 
 def notes(run, family, mode, name, program):
     return [
-        it
-        for it in read_lines(run(family, mode)[0] / "files" / f"{name}.jsonl")
-        if program in (it.get("program"), it.get("name"))
+        line
+        for line in read_lines(run(family, mode)[0] / "files" / f"{name}.jsonl")
+        if program in (line.get("program"), line.get("name"))
     ]
 
 
 def results(run, family, mode, program):
     """By rank, as the last session saw them."""
     found = [notes(run, family, mode, f"results-{rank}", program)[-1] for rank in range(WORKERS[family])]
-    return [{key: it[key] for key in ("weights", "history", "after")} for it in found]
+    return [{key: result[key] for key in ("weights", "history", "after")} for result in found]
 
 
 @pytest.mark.parametrize(("family", "program"), list(programs(only_faithful=True)))
@@ -72,14 +72,16 @@ def test_it_matches_plain_keras(run, family, program):
     assert history == {name: pytest.approx(values, rel=1e-4) for name, values in plain["history"].items()}
 
 
-@pytest.mark.parametrize(("family", "program"), [long(*it, when=it[0] not in ALWAYS_KILLED) for it in programs()])
+@pytest.mark.parametrize(("family", "program"), [long(*case, when=case[0] not in ALWAYS_KILLED) for case in programs()])
 def test_it_ends_bit_identical_on_every_rank_after_a_kill(run, family, program):
     calm = results(run, family, "calm", program)
     assert results(run, family, "killed", program) == calm
-    assert all((it["weights"], it["history"]) == (calm[0]["weights"], calm[0]["history"]) for it in calm)
+    assert all((result["weights"], result["history"]) == (calm[0]["weights"], calm[0]["history"]) for result in calm)
 
     (fault,) = notes(run, family, "killed", "faults", program)
-    later = [it["step"] for it in notes(run, family, "killed", "steps", program) if it["session"] > fault["session"]]
+    later = [
+        note["step"] for note in notes(run, family, "killed", "steps", program) if note["session"] > fault["session"]
+    ]
     assert fault["step"] - 2 * EVERY < later[0] <= fault["step"] < later[-1]
 
 
@@ -94,7 +96,7 @@ def test_a_healing_changes_no_bit_either(run, family):
 
 def test_uneven_shards_drop_and_double_nothing(run):
     counted = results(run, "inputs", "killed", "uneven_shards_and_a_worker_without_any")
-    assert [it["after"] for it in counted] == [3 * (30 + 11)] * 3
+    assert [result["after"] for result in counted] == [3 * (30 + 11)] * 3
 
 
 def test_a_draw_that_has_no_rows_is_the_same_on_every_rank(run):
@@ -111,8 +113,8 @@ def test_the_csv_log_has_each_epoch_once(run):
 def test_one_rank_stops_all_and_a_tracker_gets_one_run(run):
     assert len(results(run, "hooks", "killed", "one_rank_predicts_and_stops_all")[1]["history"]["loss"]) == 3
     calls = read_lines(run("hooks", "killed")[0] / "files/tracker.jsonl")
-    assert len({it["session"] for it in calls}) > 1
-    assert len({(it["rank"], it["run"]) for it in calls}) == 1
+    assert len({call["session"] for call in calls}) > 1
+    assert len({(call["rank"], call["run"]) for call in calls}) == 1
 
 
 @pytest.mark.parametrize(
@@ -130,7 +132,7 @@ def test_a_limit_is_announced_once(run, family, words):
     assert sum(says(line, words) for line in run(family, "killed")[1].stderr.splitlines()) == 1
 
 
-@pytest.mark.parametrize("family", [long(it, when=it not in ALWAYS_KILLED) for it in WORKERS])
+@pytest.mark.parametrize("family", [long(family, when=family not in ALWAYS_KILLED) for family in WORKERS])
 def test_the_only_warnings_are_the_kills(run, family):
     warnings = [line for line in run(family, "killed")[1].stderr.splitlines() if "warning" in line]
     assert [line for line in warnings if "killed by SIGKILL" not in line] == []

@@ -31,7 +31,7 @@ def url(tmp_path):
     with zipfile.ZipFile(served / "tables.zip", "w") as archive:
         for number in range(2):
             rows = np.random.default_rng(number).normal(size=(100, 4))
-            archive.writestr(f"tables/{number}.csv", "\n".join(["a,b,c,y", *(",".join(map(str, it)) for it in rows)]))
+            archive.writestr(f"tables/{number}.csv", "\n".join(["a,b,c,y", *(",".join(map(str, row)) for row in rows)]))
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=served)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -47,8 +47,8 @@ def test_the_drill_passes_and_the_files_are_those_of_plain_python(name, url, tmp
     with subprocess.Popen([sys.executable, *command], cwd=homes[0]) as plain:
         result = rerail("drill", "--workers=3", "--json", *command, cwd=homes[1]).json()
     assert (plain.returncode, result["passed"]) == (0, True)
-    assert "standing in" in [it["way"] for it in result["kills"]]
-    wanted, found = (left_files.describe([(it, it)]) for it in homes)
+    assert "standing in" in [kill["way"] for kill in result["kills"]]
+    wanted, found = (left_files.describe([(home, home)]) for home in homes)
     assert (len(wanted) > 1, found) == (True, wanted)
 
 
@@ -73,14 +73,16 @@ def test_mlflow_and_wandb_get_one_run_with_each_epoch_once(tmp_path):
 
     (losses,) = tmp_path.glob("mlruns/*/*/metrics/loss")
     assert [int(line.split()[2]) for line in losses.read_text().splitlines()] == list(range(6))
-    assert [it.parent for it in tmp_path.glob("mlruns/[1-9]*/*/meta.yaml")] == [losses.parents[1]]
+    assert [path.parent for path in tmp_path.glob("mlruns/[1-9]*/*/meta.yaml")] == [losses.parents[1]]
     assert "status: 3" in (losses.parents[1] / "meta.yaml").read_text()  # finished
 
     logs, epochs = sorted(tmp_path.glob("wandb/offline-run-*/run-*.wandb")), []
-    assert len({it.name for it in logs}) == 1
+    assert len({file.name for file in logs}) == 1
     for log in logs:
         for record in wandb_records(log):
             epochs += [
-                json.loads(it.value_json) for it in record.history.item if "epoch/epoch" in (it.key, *it.nested_key)
+                json.loads(item.value_json)
+                for item in record.history.item
+                if "epoch/epoch" in (item.key, *item.nested_key)
             ]
     assert epochs == list(range(6))

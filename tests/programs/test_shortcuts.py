@@ -35,7 +35,7 @@ def test_several_steps_to_an_execution_give_the_same_bits_in_fewer_calls_and_res
         calls.clear()
         callbacks = [keras.callbacks.LambdaCallback(on_train_batch_end=note)]
         history = rerail.fit(model, X, X, batch_size=2, verbose=0, callbacks=callbacks).history
-        return (history, [it.tobytes() for it in model.get_weights()]), seen, len(calls)
+        return (history, [weight.tobytes() for weight in model.get_weights()]), seen, len(calls)
 
     wanted, _, single_calls = trained(1)
     found, seen, few_calls = trained(20)
@@ -64,5 +64,5 @@ def test_a_large_table_is_not_read_whole_and_is_trained_as_in_keras(restart, mon
         return model.get_weights()[0]
 
     np.testing.assert_array_equal(trained(rerail.fit), trained(keras.Model.fit))
-    reads = [it.outputs[0] for it in graphs[0].get_operations() if it.type == "ReadVariableOp"]
-    assert [it for it in reads if it.shape.rank == 2 and it.consumers()] == []
+    reads = [op.outputs[0] for op in graphs[0].get_operations() if op.type == "ReadVariableOp"]
+    assert [read for read in reads if read.shape.rank == 2 and read.consumers()] == []

@@ -122,7 +122,7 @@ def test_a_resume_traces_no_stage_that_it_skips(restart, tmp_path, monkeypatch):
         for model in models:
             model.compile("adam", "mse", metrics=["mae"])
             rerail.fit(model, X, Y, 4, validation_data=(X, Y), verbose=0)
-        return [it.get_weights()[0].tobytes() for it in models]
+        return [trained.get_weights()[0].tobytes() for trained in models]
 
     first, prepare, traced = search(), TracedStep.prepare, []
     monkeypatch.setattr(TracedStep, "prepare", lambda step, example: traced.append(1) or prepare(step, example))

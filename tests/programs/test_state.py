@@ -83,7 +83,7 @@ def test_it_resumes_exactly(restart, tmp_path, script):
             history = rerail.fit(
                 model, *data, callbacks=[*callbacks, Hook(on_train_batch_end=step)], verbose=0, **options
             )
-            return history.history, [it.tobytes() for it in model.get_weights()]
+            return history.history, [weight.tobytes() for weight in model.get_weights()]
 
         note = (made := []).append  # a resume would restore a list that the hook names
         restart(tmp_path / folder)

@@ -26,5 +26,5 @@ def test_the_report_charges_each_wait_to_its_use(tmp_path):
     rerail("run", "--dir=run", "train.py", cwd=tmp_path)
     seconds = in_process("report", tmp_path / "run", "--json").json()["stepSeconds"]
     least = {"input": 0, "compute": 0, "exchange": 0.05, "validation": 0.05, "callbacks": 0.02}
-    assert {use: seconds[use] > it for use, it in least.items()} == dict.fromkeys(seconds, True)
+    assert {use: seconds[use] > floor for use, floor in least.items()} == dict.fromkeys(seconds, True)
     assert "Each step: " in (tmp_path / "run/report.html").read_text()

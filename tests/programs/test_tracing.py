@@ -63,7 +63,11 @@ def test_a_callbacks_change_counts_as_in_keras_also_after_a_resume(restart, tmp_
         model.compile(keras.optimizers.Adam(0.01), "mse")
         options = {"batch_size": 4, "epochs": 4, "shuffle": False, "verbose": 0, "validation_data": (X, X)}
         history = fit(model, X, X, callbacks=[Changing()], **options).history
-        return [*history["loss"], *history["val_loss"], *np.concatenate([it.ravel() for it in model.get_weights()])]
+        return [
+            *history["loss"],
+            *history["val_loss"],
+            *np.concatenate([weight.ravel() for weight in model.get_weights()]),
+        ]
 
     note = (steps := []).append  # a resume would restore a list that the hook names
     wanted = trained(library.fit)
@@ -77,7 +81,14 @@ def test_a_callbacks_change_counts_as_in_keras_also_after_a_resume(restart, tmp_
 
 def test_a_summary_in_a_layer_reaches_tensorboard_once_and_covers_all_rows(tmp_path):
     rerail("run", "--dir", tmp_path, SCRIPTS / "summaries.py")
-    events = [it for file in tmp_path.rglob("events.out*") for it in tf.compat.v1.train.summary_iterator(str(file))]
-    found = [tf.make_ndarray(it.tensor) for event in events for it in event.summary.value if it.tag.endswith("largest")]
+    events = [
+        event for file in tmp_path.rglob("events.out*") for event in tf.compat.v1.train.summary_iterator(str(file))
+    ]
+    found = [
+        tf.make_ndarray(value.tensor)
+        for event in events
+        for value in event.summary.value
+        if value.tag.endswith("largest")
+    ]
     rows = np.random.default_rng(0).normal(size=(41, 4)).astype("float32")
     assert found == [rows[start : start + 8].max() for start in range(0, 41, 8)]

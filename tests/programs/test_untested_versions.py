@@ -26,7 +26,7 @@ def weights(restart):
         model = keras.Sequential([keras.layers.Dense(2), keras.layers.Dropout(0.5)])
         model.compile("sgd", "mse")
         library.fit(model, np.ones((4, 1)), np.ones((4, 2)), verbose=0)
-    return [(it.path, it.numpy().tobytes()) for it in model.weights]
+    return [(weight.path, weight.numpy().tobytes()) for weight in model.weights]
 
 
 def test_the_self_test_warns_once_and_changes_no_bit(restart, monkeypatch, capsys):

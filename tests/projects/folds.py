@@ -8,7 +8,9 @@ from pathlib import Path
 import keras
 import numpy as np
 
-folder = next(it for number in itertools.count(1) if not (it := Path("experiments", f"run{number}")).exists())
+folder = next(
+    candidate for number in itertools.count(1) if not (candidate := Path("experiments", f"run{number}")).exists()
+)
 folder.mkdir(parents=True)
 random = np.random.default_rng()
 x = random.normal(size=(240, 6)).astype("float32")

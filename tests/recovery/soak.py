@@ -21,14 +21,16 @@ KINDS = ["kill"] * 6 + ["rank 0", "several", "during a healing"] * 3 + ["freeze"
 
 def outcome(folder):
     """All that the script has left: each rank's results, the CSV logs, and the best weights."""
-    found = {it.name: read_lines(it)[-1]["results"] for it in folder.glob("files/end-*.jsonl")}
-    found |= {it.name: it.read_text() for it in folder.glob("files/*.csv")}
+    found = {log.name: read_lines(log)[-1]["results"] for log in folder.glob("files/end-*.jsonl")}
+    found |= {table.name: table.read_text() for table in folder.glob("files/*.csv")}
     for path in folder.glob("files/*.h5"):
         with h5py.File(path) as file:
             names = []
             file.visit(names.append)
-            found[path.name] = [file[it][()].tobytes().hex() for it in names if isinstance(file[it], h5py.Dataset)]
-    return {name: json.dumps(it) for name, it in found.items()}
+            found[path.name] = [
+                file[name][()].tobytes().hex() for name in names if isinstance(file[name], h5py.Dataset)
+            ]
+    return {name: json.dumps(value) for name, value in found.items()}
 
 
 @dataclass
@@ -46,7 +48,7 @@ class Striker:
 
     def __call__(self, job):
         agents, status = job.agents(), job.status
-        self.sessions |= {it.id: it for it in status.sessions}
+        self.sessions |= {session.id: session for session in status.sessions}
         if len(agents) < max(2, len(status.present)) or status.session == self._session:
             return
         *others, spared = sorted(agents)

@@ -42,7 +42,7 @@ def everything(home):
 
 
 def old_files(home):
-    for file in [it for it in home.rglob("*") if it.is_file() and it.stat().st_mtime < time.time() - 1000]:
+    for file in [path for path in home.rglob("*") if path.is_file() and path.stat().st_mtime < time.time() - 1000]:
         file.unlink()
 
 

@@ -34,18 +34,21 @@ def calm(tmp_path_factory):
 def sessions_of(folder, *arguments, **settings):
     seen = {}
     status, events = soak.train(
-        folder, *arguments, on_turn=lambda job: seen.update({it.id: it for it in job.status.sessions}), **settings
+        folder,
+        *arguments,
+        on_turn=lambda job: seen.update({session.id: session for session in job.status.sessions}),
+        **settings,
     )
     assert status.phase == "Succeeded", status.message
     return list(seen.values()), status, events
 
 
 def can_heal(job):
-    return [it.progress.no_healing for it in job.agents().values() if it.progress.steps_done] == ["", ""]
+    return [agent.progress.no_healing for agent in job.agents().values() if agent.progress.steps_done] == ["", ""]
 
 
 def ways(sessions):
-    return [it.way for it in sessions if it.way not in (None, "joining")]
+    return [session.way for session in sessions if session.way not in (None, "joining")]
 
 
 def test_the_others_stand_in_or_wait_and_no_step_is_lost_and_no_bit_changes(calm, tmp_path, monkeypatch):
@@ -58,12 +61,12 @@ def test_the_others_stand_in_or_wait_and_no_step_is_lost_and_no_bit_changes(calm
     assert (set(ways(sessions)[:-4]), status.steps_lost) == ({"standing in"}, 0)
 
     history = run_history.read(RunDirectory.at(str(tmp_path)))
-    assert {it.began.partition(",")[0] for it in history.sessions[1:]} == {
+    assert {session.began.partition(",")[0] for session in history.sessions[1:]} == {
         "a healing by standing in",
         "a healing by waiting",
         "joining",
     }
-    assert {it.last_step <= it.kept for it in history.sessions if it.samples} == {True}
+    assert {session.last_step <= session.kept for session in history.sessions if session.samples} == {True}
 
 
 @pytest.mark.parametrize("workers", [long(1), 2])
@@ -71,8 +74,8 @@ def test_the_same_slices_give_the_same_bits_on_fewer_workers(calm, tmp_path, wor
     status, _ = soak.train(tmp_path, workers, "rows,turns,sequence", EPOCHS, slices=3)
     found = soak.outcome(tmp_path)
     assert status.phase == "Succeeded"
-    assert {it: found[it] for it in found if "end" not in it} == {
-        it: calm[it] for it in calm if it[:3] not in ("end", "sha")
+    assert {key: found[key] for key in found if "end" not in key} == {
+        key: calm[key] for key in calm if key[:3] not in ("end", "sha")
     }
 
 
@@ -93,10 +96,10 @@ def test_a_loss_that_cannot_be_healed_restarts_from_a_checkpoint_that_a_healed_s
     faults = "sparse:step:5:0", "sparse:step:25:0+1", "generator:script:1:1", "generator:step:6:0"
     sessions, status, events = sessions_of(tmp_path / "rough", 2, "sparse,generator", 3, *faults, every="10steps")
     assert soak.outcome(tmp_path / "rough") == soak.outcome(tmp_path / "calm")
-    restarts = [it for it in sessions[1:] if not it.survivors]
-    assert [it.resumed_step >= step for it, step in zip(restarts, (10, 33), strict=True)] == [True, True]
+    restarts = [session for session in sessions[1:] if not session.survivors]
+    assert [session.resumed_step >= step for session, step in zip(restarts, (10, 33), strict=True)] == [True, True]
     assert "not within the epochs" in restarts[1].not_healed
-    assert (status.healings, [it.reason for it in events].count("NotHealed")) == (2, 2)
+    assert (status.healings, [event.reason for event in events].count("NotHealed")) == (2, 2)
 
 
 def test_faults_at_random_moments_change_no_bit(calm, tmp_path):
@@ -111,7 +114,7 @@ def test_what_a_newcomer_cannot_follow_is_named_and_restarted(tmp_path):
     for name in ("unhealable.py", "witness.py"):
         shutil.copy(SCRIPTS / name, tmp_path)
     sessions, status, events = sessions_of(tmp_path / "run", 2, script=str(tmp_path / "unhealable.py"), every="5steps")
-    reasons = [it.message for it in events if it.reason in ("NotHealed", "NotJoined")]
+    reasons = [event.message for event in events if event.reason in ("NotHealed", "NotJoined")]
     causes = "state of the callback Faults", "script has been edited", "through a tf.distribute"
     assert [cause in reason for cause, reason in zip(causes, reasons, strict=True)] == [True] * 3
     assert (ways(sessions), status.step) == (["restart", "standing in", "restart"], 80)
@@ -130,7 +133,7 @@ def test_a_worker_leaves_though_each_epoch_has_one_batch_and_its_checkpoint_fail
     failing = tmp_path / "files/errno"
     status, events = soak.train(tmp_path, 2, on_turn=give_notice, script=str(SCRIPTS / "whole_batches.py"), every="1h")
     assert (status.causes, status.failures) == ({"PodDeleted": 1}, 0)
-    assert "CheckpointFailed" in [it.reason for it in events]
+    assert "CheckpointFailed" in [event.reason for event in events]
 
 
 @pytest.mark.parametrize("grace", [30, 0], ids=["when it is told to", "when its time is up"])
@@ -140,7 +143,7 @@ def test_a_worker_that_is_given_notice_leaves_by_a_healing(tmp_path, grace):
     def give_notice(job):
         agents = job.agents()
         if not pids and can_heal(job):
-            pids.update({rank: it.pid for rank, it in agents.items()})
+            pids.update({rank: agent.pid for rank, agent in agents.items()})
             job.members()[0].process.send_signal(signal.SIGTERM)
         elif job.status.restarts and job.status.phase == "Running" and "after" not in pids:
             pids["after"] = agents[1].pid
@@ -149,5 +152,5 @@ def test_a_worker_that_is_given_notice_leaves_by_a_healing(tmp_path, grace):
     status, _ = soak.train(tmp_path, 2, "rows", 100_000, on_turn=give_notice, grace_seconds=grace)
     assert (status.phase, status.causes, status.steps_lost, status.failures) == ("Suspended", {"PodDeleted": 1}, 0, 0)
     assert (status.sessions[-1].survivors, pids["after"]) == ([1], pids[1])
-    epochs = [int(it.partition(",")[0]) for it in (tmp_path / "files/rows.csv").read_text().splitlines()[1:]]
+    epochs = [int(row.partition(",")[0]) for row in (tmp_path / "files/rows.csv").read_text().splitlines()[1:]]
     assert epochs == list(range(status.checkpoint.step // 11))

@@ -46,7 +46,7 @@ def test_the_weights_and_the_history_are_bit_identical(calm, killed):
 
 def test_every_fault_landed_mid_run_and_cost_only_the_steps_since_the_last_checkpoint(killed):
     faults = read_lines(killed / "files/faults.jsonl")
-    assert [(it["name"], it["session"]) for it in faults] == [
+    assert [(note["name"], note["session"]) for note in faults] == [
         ("mid-epoch", 1),
         ("restore", 2),
         ("edge", 3),
@@ -60,7 +60,7 @@ def test_every_fault_landed_mid_run_and_cost_only_the_steps_since_the_last_check
             assert step < fault["step"] < fault["committed"] + 2 * EVERY  # one checkpoint may have been in flight
     steps = read_lines(killed / "files/steps-0.jsonl")
     for session in (3, 4, 5):
-        assert next(it["step"] for it in steps if it["session"] == session) == resumed[session - 1] + 1
+        assert next(note["step"] for note in steps if note["session"] == session) == resumed[session - 1] + 1
 
 
 def test_a_checkpoint_that_was_cut_off_is_passed_over_and_swept(killed):
@@ -101,7 +101,7 @@ def test_a_resize_in_mid_epoch_keeps_every_global_batch(calm, tmp_path):
 
 def test_the_run_directory_is_laid_out_as_documented(killed):
     listed = rerail("checkpoints", "list", "--json", killed).json()
-    assert [it["step"] for it in listed] == [110, 120, LAST_STEP]
+    assert [checkpoint["step"] for checkpoint in listed] == [110, 120, LAST_STEP]
     last = listed[-1]
     assert last["path"] == f"{killed}/step-000000130_session-{last['session']}"
     assert len(list(killed.glob("step-*"))) == 3

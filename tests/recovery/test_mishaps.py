@@ -24,7 +24,9 @@ def run(tmp_path_factory):
 
 
 def line_of(marker):
-    return next(f"(at {SCRIPT}:{n})" for n, it in enumerate(SCRIPT.read_text().splitlines(), 1) if it.endswith(marker))
+    return next(
+        f"(at {SCRIPT}:{n})" for n, line in enumerate(SCRIPT.read_text().splitlines(), 1) if line.endswith(marker)
+    )
 
 
 def test_a_survivor_is_not_blamed_for_its_peers_death(run):
@@ -48,20 +50,25 @@ def test_an_error_of_the_scripts_own_is_not_taken_for_a_lost_peer(run):
 
 
 def test_a_forked_child_ends_as_under_python_and_the_trainer_goes_on(run):
-    assert [it["status"] for it in read_lines(run.folder / "files/children.jsonl") if it["rank"] == 0] == [3, 0, 0, 1]
+    assert [child["status"] for child in read_lines(run.folder / "files/children.jsonl") if child["rank"] == 0] == [
+        3,
+        0,
+        0,
+        1,
+    ]
     assert len(run.causes) == 6
 
 
 def test_os_exit_exports_and_the_last_line_names_what_could_not_be(run):
     assert says(run.said.splitlines()[-1], f"{run.folder}/export has only model, ... model.keras")
-    assert sorted(it.name for it in (run.folder / "export").iterdir()) == ["export.json", "model"]
+    assert sorted(path.name for path in (run.folder / "export").iterdir()) == ["export.json", "model"]
     assert tf.saved_model.load(run.folder / "export/model").serve(tf.ones((1, 4))).shape == (1, 3)
 
 
 def test_killed_trainers_leave_no_temporary_file(run):
     assert list(run.temporary.iterdir()) == []
-    assert {it.suffix for it in (run.folder / "files").iterdir()} == {".jsonl"}
-    assert {(it["kept"], it["deleted"]) for it in read_lines(run.folder / "files/left.jsonl")} == {(True, False)}
+    assert {path.suffix for path in (run.folder / "files").iterdir()} == {".jsonl"}
+    assert {(line["kept"], line["deleted"]) for line in read_lines(run.folder / "files/left.jsonl")} == {(True, False)}
 
 
 def test_every_way_to_save_is_safe_on_all_ranks_at_once(tmp_path):
@@ -70,7 +77,7 @@ def test_every_way_to_save_is_safe_on_all_ranks_at_once(tmp_path):
     said = rerail("run", "--workers=3", "--dir", tmp_path, "--backoff-limit=1", SCRIPTS / "saving.py").stderr
     loads = read_lines(tmp_path / "files/loads.jsonl")
     assert len(loads) == 3 * (6 * 2 + 3)
-    assert [it for it in loads if it["spread"] > 1e-4 or it["rank_of_file"] not in range(3)] == []
+    assert [load for load in loads if load["spread"] > 1e-4 or load["rank_of_file"] not in range(3)] == []
     assert not list(tmp_path.glob("files/**/.*"))
     assert len(list(tmp_path.glob("files/models/f_*.h5"))) > 1
     assert says(said.splitlines()[-1], "no model ... no checkpoint")

@@ -56,4 +56,4 @@ def test_a_trainer_asks_for_huge_pages_unless_told_otherwise(env, asks, tmp_path
     rerail("run", "--workers=1", "maps.py", cwd=tmp_path, env=env, cold=True)
     flags = re.findall(r"\[heap\].*?VmFlags:([^\n]*)", (tmp_path / "maps").read_text(), re.DOTALL)
     assert flags
-    assert any("hg" in it.split() for it in flags) == asks
+    assert any("hg" in listed.split() for listed in flags) == asks

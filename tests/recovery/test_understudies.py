@@ -42,7 +42,7 @@ def seen(tmp_path_factory):
         for session, (step, rank) in enumerate(zip(HALTS, VICTIMS, strict=True), 1):
 
             def halted(step=step, rank=rank):
-                return [it for it in read_lines(files / f"steps-{rank}.jsonl") if it["step"] == step]
+                return [note for note in read_lines(files / f"steps-{rank}.jsonl") if note["step"] == step]
 
             (line,) = wait_for(halted, "a halt")
             if session < 3:
@@ -83,14 +83,14 @@ def test_the_bits_and_the_log_are_those_of_an_undisturbed_run_without_them(seen,
 def test_the_step_was_traced_before_the_kill_unless_the_understudy_failed(seen):
     ahead = []
     for session, (kill, rank) in enumerate(zip(seen.kills, VICTIMS, strict=True), 2):
-        line = next(it for it in read_lines(seen.files / f"steps-{rank}.jsonl") if it["session"] == session)
+        line = next(note for note in read_lines(seen.files / f"steps-{rank}.jsonl") if note["session"] == session)
         ahead.append((line["started"] < kill, line["traced"] < kill))
     assert ahead == [(True, True), (True, True), (False, False)]
 
 
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_survivor_keeps_its_process(seen, rank):
-    assert len({it["pid"] for it in read_lines(seen.files / f"steps-{rank}.jsonl")}) == 1 + VICTIMS.count(rank)
+    assert len({note["pid"] for note in read_lines(seen.files / f"steps-{rank}.jsonl")}) == 1 + VICTIMS.count(rank)
 
 
 def test_while_it_waits_it_shows_no_output_records_no_session_and_opens_no_writer(seen):
@@ -107,13 +107,15 @@ def test_a_failed_one_is_named_once(seen):
 
 
 def test_a_worker_that_has_become_the_spare_shows_no_rank(seen):
-    assert [it.ranks for it in seen.before] == [2, 2, 2]
+    assert [moment.ranks for moment in seen.before] == [2, 2, 2]
 
 
 def test_there_is_one_and_no_process_is_left_over(seen):
     assert len(seen.before[1].family) == 9  # three each of agents and standbys, two trainers and the understudy
-    family = [it for before in seen.before for it in before.family]
-    wait_for(lambda: all(not it.is_running() or it.status() == "zombie" for it in family), "them to end", 10)
+    family = [process for before in seen.before for process in before.family]
+    wait_for(
+        lambda: all(not process.is_running() or process.status() == "zombie" for process in family), "them to end", 10
+    )
 
 
 @pytest.fixture
@@ -125,27 +127,27 @@ def understudied(tmp_path, monkeypatch):
 
     def say_when_ready(job):
         if (planned := job.status.understudies) and any(
-            it.agent and it.agent.understudy and (it.agent.understudy.ready or it.agent.understudy.failure)
-            for it in job.pods()
+            pod.agent and pod.agent.understudy and (pod.agent.understudy.ready or pod.agent.understudy.failure)
+            for pod in job.pods()
         ):
             (ready / str(int(planned.session[:4]) - 1)).touch()
 
     def train(*arguments, **settings):
         status, events = soak.train(tmp_path / "run", *arguments, on_turn=say_when_ready, understudy=True, **settings)
         assert status.phase == "Succeeded", status.message
-        assert [it.message for it in events if it.reason in ("UnderstudyFailed", "NotHealed")] == []
-        return status, [it.message for it in events if it.reason == "UnderstudyWaits"]
+        assert [event.message for event in events if event.reason in ("UnderstudyFailed", "NotHealed")] == []
+        return status, [event.message for event in events if event.reason == "UnderstudyWaits"]
 
     return train
 
 
 def test_each_way_to_learn_the_rank_waits_for_the_true_one(understudied, tmp_path):
     status, waits = understudied(3, script=str(SCRIPTS / "asking.py"))
-    learnt = [(it["rank"], it["learnt"], it["chief"]) for it in read_lines(tmp_path / "run/files/learnt.jsonl")]
+    learnt = [(line["rank"], line["learnt"], line["chief"]) for line in read_lines(tmp_path / "run/files/learnt.jsonl")]
     assert learnt[3:] == [(rank, rank, False) for rank in (2, 1, 2, 1, 2)]
     assert status.healings == 5
     assert len(set(waits)) == 5
-    assert all("of asking.py" in it for it in waits)
+    assert all("of asking.py" in wait for wait in waits)
 
 
 @pytest.mark.long
@@ -169,5 +171,5 @@ def test_a_jobs_only_worker_has_it_in_its_own_pod(understudied, tmp_path):
 @pytest.mark.parametrize("version", [(), ("3.99.0",)], ids=["a tested Keras", "one that needs the self-test"])
 def test_as_rank_0_it_gives_each_callback_its_own_table(understudied, tmp_path, version):
     status, _ = understudied(2, *version, script=str(SCRIPTS / "counting_tables.py"), every="5steps")
-    counts = {it["rank"]: it["counts"] for it in read_lines(tmp_path / "run/files/counts.jsonl")}
+    counts = {line["rank"]: line["counts"] for line in read_lines(tmp_path / "run/files/counts.jsonl")}
     assert (status.healings, counts) == (1, {0: [20, 2000], 1: [0, 2000]})

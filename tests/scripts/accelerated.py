@@ -23,7 +23,7 @@ def classifier(policy, optimizer, **options):
 
 
 def flat(model):
-    return np.concatenate([it.ravel() for it in model.get_weights()])
+    return np.concatenate([weight.ravel() for weight in model.get_weights()])
 
 
 def skipped_steps(fit):
@@ -62,12 +62,16 @@ class Watching(keras.callbacks.Callback):
 
     def on_train_batch_end(self, batch, logs=None):
         if batch == 0:
-            graphs = [it for each in context.export_run_metadata().function_graphs for it in each.partition_graphs]
+            graphs = [
+                graph for each in context.export_run_metadata().function_graphs for graph in each.partition_graphs
+            ]
             context.disable_run_metadata()
-            nodes = [node for it in graphs for node in it.node]
-            rewritten = [it.name for it in nodes if "ArithmeticOptimizer" in it.name or "ConstantFolding" in it.name]
+            nodes = [node for graph in graphs for node in graph.node]
+            rewritten = [
+                node.name for node in nodes if "ArithmeticOptimizer" in node.name or "ConstantFolding" in node.name
+            ]
             witness.note(
-                "ops", compiled=self.model.jit_compile, ops=sorted({it.op for it in nodes}), rewritten=rewritten
+                "ops", compiled=self.model.jit_compile, ops=sorted({node.op for node in nodes}), rewritten=rewritten
             )
 
 
@@ -83,7 +87,7 @@ def compiled(fit, *callbacks):
 
 
 killed, calm = compiled(rerail.fit, Dying()), compiled(rerail.fit, Watching())
-digests = [hashlib.sha256(it.tobytes()).hexdigest() for it in (killed, calm)]
+digests = [hashlib.sha256(weight.tobytes()).hexdigest() for weight in (killed, calm)]
 skipped, brief = skipped_steps(rerail.fit), change(rerail.fit, "mixed_bfloat16", "sgd", [Watching()])
 witness.note("digests", digests=digests)
 if rerail.rank() == 0:

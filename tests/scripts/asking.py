@@ -35,7 +35,9 @@ WAYS = [
     in_a_trace,
     lambda: strategy.cluster_resolver.task_id,
     in_a_child,
-    lambda: strategy.experimental_distribute_values_from_function(lambda it: it.replica_id_in_sync_group).values[0],
+    lambda: strategy.experimental_distribute_values_from_function(
+        lambda replica: replica.replica_id_in_sync_group
+    ).values[0],
 ]
 learnt = WAYS[(witness.SESSION - 2) % len(WAYS)]()
 assert json.loads(subprocess.check_output(["printenv", "TF_CONFIG"]))["task"]["index"] == learnt

@@ -22,7 +22,7 @@ from kit import X, Y, classifier, keras
 
 shutil.rmtree("work", ignore_errors=True)
 os.makedirs("work/kept")
-number = next(it for it in range(1, 9) if not os.path.exists(f"run{it}"))
+number = next(candidate for candidate in range(1, 9) if not os.path.exists(f"run{candidate}"))
 os.mkdir(f"run{number}")
 (dated := Path(f"dated/{time.time_ns()}-{uuid.uuid4()}")).mkdir(parents=True)
 listed = glob.glob("data/*")

@@ -30,4 +30,4 @@ def counting(kind, amount, *arguments):
 
 callbacks = [counting(keras.callbacks.CSVLogger, 1, witness.FILES / "log.csv"), counting(keras.callbacks.Callback, 100)]
 rerail.fit(model, np.ones((80, 2)), np.ones(80), batch_size=4, callbacks=callbacks, verbose=0)
-witness.note("counts", counts=[int(it.table.lookup(KEY)) for it in callbacks])
+witness.note("counts", counts=[int(callback.table.lookup(KEY)) for callback in callbacks])

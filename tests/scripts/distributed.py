@@ -96,7 +96,7 @@ def trained(fit, data, **options):
     keras.utils.set_random_seed(1)
     kind = {"zipped_with_twice_the_rows": WithUnlabelledRows, "nodes_and_edges": OnAGraph}.get(name, keras.Sequential)
     fit(model := classifier(kind=kind, metrics=None), data, epochs=2, verbose=0, shuffle=False, **options)
-    return np.concatenate([np.ravel(it) for it in model.get_weights()])
+    return np.concatenate([np.ravel(weight) for weight in model.get_weights()])
 
 
 for name, make in PROGRAMS.items():

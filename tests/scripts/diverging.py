@@ -20,4 +20,4 @@ for faulty in (False, True):
 
     callbacks = [keras.callbacks.LambdaCallback(on_train_batch_end=spoil)]
     rerail.fit(model, X, Y, 4, shuffle=False, verbose=0, callbacks=callbacks)
-    witness.note("ends", faulty=faulty, weights=[zlib.crc32(it) for it in model.get_weights()])
+    witness.note("ends", faulty=faulty, weights=[zlib.crc32(weight) for weight in model.get_weights()])

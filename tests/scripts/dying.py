@@ -8,7 +8,7 @@ import witness
 
 from rerail.loop.stage import Stage
 
-KILLS, usual = [it.split(":") for it in sys.argv.pop(1).split(",")], Stage.note_step
+KILLS, usual = [kill.split(":") for kill in sys.argv.pop(1).split(",")], Stage.note_step
 
 
 def note_step(stage, *facts):

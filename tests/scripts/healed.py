@@ -15,7 +15,7 @@ import witness
 
 import rerail
 
-stages, epochs, faults = sys.argv[1].split(","), int(sys.argv[2]), [it.split(":") for it in sys.argv[3:]]
+stages, epochs, faults = sys.argv[1].split(","), int(sys.argv[2]), [fault.split(":") for fault in sys.argv[3:]]
 layers = keras.layers
 ROWS, BATCH = 242, 24  # eleven batches, of which the last has two rows
 random = np.random.default_rng(0)
@@ -135,6 +135,6 @@ for stage in stages:
     ]
     validation = tf.data.Dataset.from_tensor_slices((held, Y[:60])).map(lambda x, y: (x + 0, y)).batch(20)
     history = rerail.fit(model, **data, epochs=epochs, validation_data=validation, callbacks=callbacks, verbose=0)
-    weights = [it.tobytes().hex() for it in model.get_weights()]
+    weights = [weight.tobytes().hex() for weight in model.get_weights()]
     results[stage] = [history.history, rerail.evaluate(model, held, Y[:60], verbose=0), counting.own.sum(), weights]
 witness.note(f"end-{witness.rank()}", results=results)

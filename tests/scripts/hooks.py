@@ -38,7 +38,7 @@ def files_written_once():
     ]
 
     def after():
-        return log.read_text(), [it.tolist() for it in keras.models.load_model(best).get_weights()]
+        return log.read_text(), [weight.tolist() for weight in keras.models.load_model(best).get_weights()]
 
     return classifier(), {**ARRAYS, "callbacks": writers, "after": after}
 

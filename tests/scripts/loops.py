@@ -29,7 +29,7 @@ class Watch(keras.callbacks.Callback):
 
 
 def note(name, model):
-    digest = hashlib.sha256(b"".join(it.tobytes() for it in model.get_weights())).hexdigest()
+    digest = hashlib.sha256(b"".join(weight.tobytes() for weight in model.get_weights())).hexdigest()
     Path(f"result-{name}-{RANK}").write_text(digest)
 
 
@@ -86,7 +86,7 @@ def a_search(overwrite=False):
 
     tuner = keras_tuner.RandomSearch(build, "val_loss", 3, seed=1, directory="search", overwrite=overwrite)
     tuner.search(X[:30], Y[:30], batch_size=6, epochs=3, validation_data=(X, Y), verbose=0, callbacks=[Watch("trial")])
-    scores = [(it.hyperparameters.values, it.score) for it in tuner.oracle.get_best_trials(3)]
+    scores = [(trial.hyperparameters.values, trial.score) for trial in tuner.oracle.get_best_trials(3)]
     Path(f"result-scores-{RANK}").write_text(json.dumps(scores))
     for place, model in enumerate(tuner.get_best_models(3)):
         note(f"best{place}", model)

@@ -21,7 +21,9 @@ def synchronized_batch_norm_and_regularizers():
 def three_outputs_with_three_reductions():
     x = keras.Input((4,))
     model = keras.Model(x, [layers.Dense(1, name=name)(x) for name in "abc"])
-    losses = [keras.losses.MeanSquaredError(reduction=it) for it in ("sum", "mean_with_sample_weight", "mean")]
+    losses = [
+        keras.losses.MeanSquaredError(reduction=reduction) for reduction in ("sum", "mean_with_sample_weight", "mean")
+    ]
     model.compile(keras.optimizers.SGD(0.01), losses, loss_weights=[0.5, 1, 2])
     targets = [X[:40, :1], X[:40, 1:2], X[:40, 2:3]]
     return model, {**ARRAYS, "x": X[:40], "y": targets, "sample_weight": [WEIGHTS[:40]] * 3}

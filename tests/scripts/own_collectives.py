@@ -42,7 +42,7 @@ def gradient_of_a_gather():
 
 def in_branches_and_loops():
     """Each part holds a variable of its own, which is when TensorFlow is free to run them in any order."""
-    parts = [tf.function(lambda it=it: total(it.read_value())) for it in weights]
+    parts = [tf.function(lambda variable=weight: total(variable.read_value())) for weight in weights]
     sums = tf.stack([tf.cond(weights[0] > 0, part, part) for part in parts])
     return tf.while_loop(lambda count, _: count < 4, lambda count, so_far: (count + 1, so_far + total(sums)), (0, sums))
 
@@ -53,7 +53,7 @@ def made_in_a_trace():
     return late[0] + 0
 
 
-late, weights = [], [tf.Variable(float(it)) for it in (1, 10, 100)]
+late, weights = [], [tf.Variable(float(value)) for value in (1, 10, 100)]
 with strategy.scope():
     first, counted = tf.Variable(RANK + 5.0), keras.metrics.Sum()
     model, optimizer = classifier(), keras.optimizers.SGD(0.1)
@@ -62,8 +62,8 @@ COLLECTIVES = {
     "mean": lambda: strategy.reduce("MEAN", strategy.run(lambda: tf.fill([RANK + 1], own())), 0),
     "mixed": lambda: tf.concat(
         [
-            tf.cast(it, tf.float32)
-            for it in strategy.run(lambda: context().all_reduce("SUM", [own()[None], tf.constant([RANK], tf.int64)]))
+            tf.cast(part, tf.float32)
+            for part in strategy.run(lambda: context().all_reduce("SUM", [own()[None], tf.constant([RANK], tf.int64)]))
         ],
         0,
     ),
@@ -72,7 +72,7 @@ COLLECTIVES = {
     "gradient": lambda: strategy.run(gradient_of_a_gather) / (RANK + 1),
 }
 for name, collective in COLLECTIVES.items():
-    found[name] = [np.asarray(it()).tolist() for it in (collective, tf.function(collective, autograph=False))]
+    found[name] = [np.asarray(variant()).tolist() for variant in (collective, tf.function(collective, autograph=False))]
 found["ordered"] = [tf.function(in_branches_and_loops, autograph=False)()[1].numpy().tolist() for _ in range(3)]
 found["first"] = [float(first.numpy()), float(tf.function(lambda: strategy.run(made_in_a_trace))())]
 found["copied"] = float(copy.deepcopy(first).numpy())
@@ -88,13 +88,15 @@ def gradients(network, rows, labels):
 
 twin, plain = classifier(), keras.optimizers.SGD(0.1)
 twin.set_weights(model.get_weights())
-step = tf.function(lambda batch: strategy.run(lambda *it: optimizer.apply_gradients(gradients(model, *it)), batch))
+step = tf.function(
+    lambda batch: strategy.run(lambda *arrays: optimizer.apply_gradients(gradients(model, *arrays)), batch)
+)
 data = tf.data.Dataset.from_tensor_slices((X[:28], Y[:28])).batch(12)
 for shares, whole in zip(strategy.experimental_distribute_dataset(data), data, strict=True):
     step(shares)
     plain.apply_gradients(gradients(twin, *whole))
 apart = max(np.abs(a - b).max() for a, b in zip(model.get_weights(), twin.get_weights(), strict=True))
 
-listening = [it.laddr.ip for it in psutil.Process().net_connections() if it.status == "LISTEN"]
+listening = [connection.laddr.ip for connection in psutil.Process().net_connections() if connection.status == "LISTEN"]
 witness.note("found", found=found, apart=float(apart), listening=listening, chief=strategy.extended.should_checkpoint)
 total(0.0)

@@ -37,8 +37,12 @@ def make(program):
 
 
 def flat(model):
-    weights = [it.numpy() for layer in model.layers for it in layer.weights] if not model.built else model.get_weights()
-    return np.concatenate([np.ravel(it).astype("float64") for it in weights])
+    weights = (
+        [weight.numpy() for layer in model.layers for weight in layer.weights]
+        if not model.built
+        else model.get_weights()
+    )
+    return np.concatenate([np.ravel(weight).astype("float64") for weight in weights])
 
 
 for number, (name, program) in enumerate(family.PROGRAMS.items()):
@@ -52,7 +56,9 @@ for number, (name, program) in enumerate(family.PROGRAMS.items()):
     if mode == "calm" and program.faithful and rerail.rank() == number % rerail.num_workers():
         twin, arguments = make(program)
         arguments.pop("after", None)
-        arguments["callbacks"] = [it for it in arguments["callbacks"] if not isinstance(it, family.WRITERS)]
+        arguments["callbacks"] = [
+            callback for callback in arguments["callbacks"] if not isinstance(callback, family.WRITERS)
+        ]
         plain = twin.fit(**arguments).history
         witness.note("plain", program=name, history=plain, difference=float(np.abs(flat(twin) - flat(model)).max()))
     witness.note(f"results-{rerail.rank()}", program=name, **result)

@@ -20,7 +20,7 @@ class ForReplicas(keras.Sequential):
             loss += tf.nn.scale_regularization_loss(tf.add_n(self.losses))
         self.optimizer.minimize(loss, self.trainable_variables, tape=tape)
         self.compiled_metrics.update_state(data[1], outputs)
-        return {it.name: it.result() for it in self.metrics}
+        return {metric.name: metric.result() for metric in self.metrics}
 
 
 def trained(fit):
@@ -35,7 +35,7 @@ def trained(fit):
         model = ForReplicas([keras.Input((4,)), *layers])
         model.compile(keras.optimizers.SGD(0.05, momentum=0.5), metrics=["mae"])
     history = fit(model, tf.data.Dataset.from_tensor_slices((X, X[:, :2])).batch(BATCH), epochs=2, verbose=0).history
-    return [*history["mae"], *np.concatenate([it.ravel() for it in model.get_weights()])]
+    return [*history["mae"], *np.concatenate([weight.ravel() for weight in model.get_weights()])]
 
 
 witness.note("found", rerail=trained(rerail.fit), keras=trained(keras.Model.fit))

@@ -21,7 +21,7 @@ def train(name):
     model = classifier(layers.Dense(5), layers.BatchNormalization(), layers.Dense(4), layers.Dropout(0.2))
     hook = keras.callbacks.LambdaCallback(on_train_batch_end=step)
     history = rerail.fit(model, X, Y, batch_size=24, epochs=4, shuffle=False, verbose=0, callbacks=[hook]).history
-    return history, np.concatenate([it.ravel() for it in model.get_weights()]).tobytes().hex()
+    return history, np.concatenate([weight.ravel() for weight in model.get_weights()]).tobytes().hex()
 
 
 results = train("calm"), train("killed")

@@ -38,7 +38,9 @@ def clipping_by_hand():
 @program
 def clipping_the_gradients_of_a_graph():
     def train_step(self, data):
-        weights = [it if isinstance(it, tf.Variable) else it.value for it in self.trainable_variables]
+        weights = [
+            variable if isinstance(variable, tf.Variable) else variable.value for variable in self.trainable_variables
+        ]
         gradients = tf.gradients(self.compute_loss(y=data[1], y_pred=self(data[0])), weights)
         return apply(self, tf.clip_by_global_norm(gradients, 0.1)[0])
 
@@ -49,7 +51,7 @@ def clipping_the_gradients_of_a_graph():
 def sharpness_aware_minimization():
     def train_step(self, data):
         ascent = gradients_of(self, data)
-        shifts = [0.3 * it / tf.linalg.global_norm(ascent) for it in ascent]
+        shifts = [0.3 * gradient / tf.linalg.global_norm(ascent) for gradient in ascent]
         for variable, shift in zip(self.trainable_variables, shifts, strict=True):
             variable.assign_add(shift)
         gradients = gradients_of(self, data)
@@ -64,7 +66,7 @@ def sharpness_aware_minimization():
 def a_penalty_on_the_gradient_of_the_weights():
     def train_step(self, data):
         with tf.GradientTape() as outer:
-            penalty = tf.add_n([tf.reduce_sum(it * it) for it in gradients_of(self, data)])
+            penalty = tf.add_n([tf.reduce_sum(gradient * gradient) for gradient in gradients_of(self, data)])
         return apply(self, outer.gradient(penalty, self.trainable_variables))
 
     return stepping(train_step), ARRAYS
@@ -74,10 +76,10 @@ def a_penalty_on_the_gradient_of_the_weights():
 def gradients_clipped_row_by_row():
     def train_step(self, data):
         def of_row(row):
-            return tf.clip_by_global_norm(gradients_of(self, [it[None] for it in row]), 0.1)[0]
+            return tf.clip_by_global_norm(gradients_of(self, [tensor[None] for tensor in row]), 0.1)[0]
 
         rows = tf.map_fn(of_row, data, fn_output_signature=[tf.float32] * len(self.trainable_variables))
-        return apply(self, [tf.reduce_mean(it, 0) for it in rows])
+        return apply(self, [tf.reduce_mean(gradient, 0) for gradient in rows])
 
     model = stepping(train_step)
     model.compute_loss(y=tf.constant(Y), y_pred=model(X))
@@ -91,14 +93,14 @@ def accumulation_under_a_python_if_in_a_tf_function():
         for total, gradient in zip(totals, gradients_of(self, data), strict=True):
             total.assign_add(gradient)
         if count.assign_add(1) % 2 == 0:
-            apply(self, [it.read_value() for it in totals])
+            apply(self, [accumulator.read_value() for accumulator in totals])
             for total in totals:
                 total.assign(0 * total)
         return {"one": tf.constant(1.0)}
 
     model = stepping(train_step)
     model.optimizer.build(model.trainable_variables)
-    count, totals = tf.Variable(0), [tf.Variable(tf.zeros(it.shape), trainable=False) for it in model.weights]
+    count, totals = tf.Variable(0), [tf.Variable(tf.zeros(weight.shape), trainable=False) for weight in model.weights]
     return model, ARRAYS
 
 
@@ -354,7 +356,7 @@ def batch_norm_in_a_branch_and_python_on_the_rows():
 
         def call(self, rows, training=False):
             ranks = tf.ensure_shape(
-                tf.numpy_function(lambda it: it.argsort(0).astype("f"), [rows], "float32"), rows.shape
+                tf.numpy_function(lambda values: values.argsort(0).astype("f"), [rows], "float32"), rows.shape
             )
             return tf.cond(rows[0, 0] > 0, lambda: self.norm(rows, training=training), lambda: rows) + ranks / 8
 
@@ -384,7 +386,7 @@ def trained(name, fit):
     keras.utils.set_random_seed(1)
     model, arguments = PROGRAMS[name]()
     history = fit(model, arguments.get("x"), arguments.get("y"), verbose=0, epochs=2, **rest(arguments)).history
-    return np.concatenate([it.ravel() for it in model.get_weights()]), history
+    return np.concatenate([weight.ravel() for weight in model.get_weights()]), history
 
 
 def rest(arguments):

@@ -36,7 +36,7 @@ def step(middle, spec=IMAGES, *, line=keras, compiled=False, method="train_step"
 
 
 def found(function, **where):
-    return [(it.op, it.fails) for it in inexact_ops.find(function, **where)]
+    return [(finding.op, finding.fails) for finding in inexact_ops.find(function, **where)]
 
 
 def test_every_op_in_the_tables_exists():

@@ -113,9 +113,12 @@ def test_many_small_sums_travel_as_one_tensor():
 def test_several_steps_with_an_empty_slice_after_optimizing_ahead(compiled):
     model = convolutional()
     function = trace(model.train_step, IMAGES, jit_compile=compiled)
-    step, before = split.SplitStep(split.plan(function, 3)), [it.numpy().tobytes() for it in function.variables]
+    step, before = (
+        split.SplitStep(split.plan(function, 3)),
+        [variable.numpy().tobytes() for variable in function.variables],
+    )
     step.optimize_ahead()
-    assert [it.numpy().tobytes() for it in function.variables] == before
+    assert [variable.numpy().tobytes() for variable in function.variables] == before
     compare(function, IMAGES, (3, 0, 3), steps=3, step=step)
     assert (step.plan.compiled, step.plan.gathers) == (compiled, [])
     assert [work.op for work in step.plan.whole_work] == ["StatelessRandomUniformV2"] * compiled

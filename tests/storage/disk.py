@@ -43,10 +43,11 @@ class Disk:
     def list(self, path):
         prefix = f"{path}/" if path else ""
         return sorted(
-            {it.removeprefix(prefix).partition("/")[0] for it in self.files if it.startswith(prefix)} - self.hidden
+            {name.removeprefix(prefix).partition("/")[0] for name in self.files if name.startswith(prefix)}
+            - self.hidden
         )
 
     def remove(self, path):
-        for name in [it for it in self.files if it == path or it.startswith(f"{path}/")]:
+        for name in [file for file in self.files if file == path or file.startswith(f"{path}/")]:
             self._tick()
             del self.files[name]

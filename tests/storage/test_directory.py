@@ -54,7 +54,7 @@ def test_any_damage_falls_back_to_the_older_checkpoint_and_is_named(directory, t
     HARMS[harm](tmp_path / path)
     origin = Writer(directory, 3).origin
     assert origin.checkpoint == older
-    assert [path in it for it in origin.damage] == [True]
+    assert [path in problem for problem in origin.damage] == [True]
 
 
 def test_no_bit_of_a_manifest_can_flip_unnoticed(directory, tmp_path):
@@ -130,14 +130,14 @@ def test_the_history_is_bounded_and_has_a_checkpoint_near_any_age(seed):
         found.add(name := CheckpointName.of(step, record.session))
         found -= {*expendable(found, record=record, acknowledged=name, policy=policy, manifest=lambda _: sound)}
         assert len(found) <= 13
-        ages = sorted(step - it.step for it in found)
+        ages = sorted(step - checkpoint.step for checkpoint in found)
         assert all(older <= 5 * max(newer, 20) for newer, older in itertools.pairwise([*ages, step])), ages
     assert len(found) == 13
 
 
 def test_the_history_gives_way_on_a_disk_that_would_fill(directory, monkeypatch):
     writer, policy = Writer(directory, 1), Retention(keep=2, history=10)
-    size = sum(it.size for it in directory.manifest(writer.save()).files.values())
+    size = sum(file.size for file in directory.manifest(writer.save()).files.values())
     monkeypatch.setattr(
         "shutil.disk_usage", lambda _: SimpleNamespace(free=(19 - 2 * len(steps(directory))) * size // 2)
     )

@@ -23,8 +23,8 @@ def write(folder, files):
 
 
 def read(folder):
-    files = [it for it in folder.rglob("*") if it.is_file() and it.name != "export.json"]
-    return {it.relative_to(folder).as_posix(): it.read_text() for it in files}
+    files = [path for path in folder.rglob("*") if path.is_file() and path.name != "export.json"]
+    return {path.relative_to(folder).as_posix(): path.read_text() for path in files}
 
 
 @pytest.fixture
@@ -103,7 +103,7 @@ def test_pruning_and_a_fresh_start_leave_the_users_files(run, name):
     write(run, theirs)
     for _ in range(3):
         directory.prune(writer.save(), Retention(keep=2))
-    assert [it.step for it in directory.checkpoints()] == [3, 4]
+    assert [checkpoint.step for checkpoint in directory.checkpoints()] == [3, 4]
     directory.branch(None)
     assert read(run).items() >= theirs.items()
 

@@ -70,7 +70,7 @@ class Protocol(RuleBasedStateMachine):
     @precondition(lambda self: self.told.keys() & set(self.alive))
     @rule(data=st.data(), fuse=FUSES)
     def prune(self, data, fuse):
-        writer = data.draw(st.sampled_from([it for it in self.alive[::-1] if it in self.told]))
+        writer = data.draw(st.sampled_from([candidate for candidate in self.alive[::-1] if candidate in self.told]))
         before = self.latest().checkpoint
         with self.powered(writer, fuse):
             writer.directory.prune(self.told[writer], Retention(keep=2))

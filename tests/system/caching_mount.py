@@ -34,7 +34,7 @@ class Cached:
 
 
 def names(data):
-    return [os.fsdecode(it) for it in data.split(b"\0")]
+    return [os.fsdecode(part) for part in data.split(b"\0")]
 
 
 class Client:
@@ -52,10 +52,12 @@ class Client:
 
     def attributes(self, path):
         """How long the kernel may keep them, and they."""
-        it = path.stat()
-        times = map(int, (it.st_atime, it.st_mtime, it.st_ctime))
-        packed = struct.pack("6Q12x4I12x", it.st_ino, it.st_size, it.st_blocks, *times, it.st_mode, it.st_nlink, 0, 0)
-        return TRUSTED_SECONDS if stat.S_ISDIR(it.st_mode) else 0, packed
+        status = path.stat()
+        times = map(int, (status.st_atime, status.st_mtime, status.st_ctime))
+        packed = struct.pack(
+            "6Q12x4I12x", status.st_ino, status.st_size, status.st_blocks, *times, status.st_mode, status.st_nlink, 0, 0
+        )
+        return TRUSTED_SECONDS if stat.S_ISDIR(status.st_mode) else 0, packed
 
     def entry(self, path):
         """The kernel may not keep the name, so that every lookup comes here."""
@@ -99,7 +101,7 @@ class Client:
         source = self.changed(folder, data[8:])
         target = self.changed(self.paths[struct.unpack_from("Q", data)[0]], data[8:].partition(b"\0")[2])
         source.rename(target)
-        self.paths = [target if it == source else it for it in self.paths]
+        self.paths = [target if path == source else path for path in self.paths]
 
     def open(self, path, data):
         return struct.pack("QI4x", os.open(path, struct.unpack_from("I", data)[0]), DIRECT_IO)

@@ -9,7 +9,7 @@ from tests.launching import ROOT
 
 def objects(*command):
     found = filter(None, yaml.safe_load_all(subprocess.check_output(command)))
-    return {(it["kind"], it["metadata"]["name"]): it for it in found}
+    return {(manifest["kind"], manifest["metadata"]["name"]): manifest for manifest in found}
 
 
 def rendered(program, *options):
@@ -35,7 +35,7 @@ def test_what_an_uninstall_deletes_holds_no_job_no_run_and_no_key(program):
 def test_for_one_namespace_it_has_no_right_outside_it(program):
     found = rendered(program, "--namespace=team", "--set=watchNamespace=team", "--set=nodeSelector.pool=system")
     del found["CustomResourceDefinition", "trainingjobs.rerail.dev"]
-    assert {it["metadata"].get("namespace") for it in found.values()} == {"team"}
+    assert {manifest["metadata"].get("namespace") for manifest in found.values()} == {"team"}
     pod = found["Deployment", "rerail-controller"]["spec"]["template"]["spec"]
     assert pod["containers"][0]["args"] == ["--own-namespace=team", "--watch-namespace=team"]
     assert pod["nodeSelector"] == {"pool": "system"}
@@ -43,14 +43,14 @@ def test_for_one_namespace_it_has_no_right_outside_it(program):
 
 def test_for_one_namespace_queues_add_only_the_reading_of_flavours_and_priorities_outside_it(program):
     found = rendered(program, "--namespace=team", "--set=watchNamespace=team", "--set=queues=true")
-    (role,) = [it for (kind, _), it in found.items() if kind == "ClusterRole"]
+    (role,) = [manifest for (kind, _), manifest in found.items() if kind == "ClusterRole"]
     assert [rule["verbs"] for rule in role["rules"]] == [["get"], ["get", "list"]]
     assert ["workloads"] in [rule["resources"] for rule in found["Role", "rerail-controller"]["rules"]]
 
 
 def test_kueue_gets_its_role_when_its_namespace_is_named(program):
     without, found = rendered(program), rendered(program, "--set=kueueNamespace=kueue-system")
-    added = [it for key, it in found.items() if key not in without]
+    added = [manifest for key, manifest in found.items() if key not in without]
     assert added == list(yaml.safe_load_all((ROOT / "k8s/kueue.yaml").read_text()))
 
 

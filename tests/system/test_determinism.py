@@ -44,7 +44,7 @@ def train(folder, *options, script=(), expect=0):
     [([], []), long(["--per-replica"], []), long(["--workers=1"], []), long(["--workers=1"], ["repeated"])],
 )
 def test_by_default_it_trains_and_says_so_once(tmp_path, options, script):
-    (line,) = [it for it in train(tmp_path, *options, script=script).stderr.splitlines() if NOTICE in it]
+    (line,) = [output for output in train(tmp_path, *options, script=script).stderr.splitlines() if NOTICE in output]
     assert "MaxPoolGrad in " in line
     assert "/pool" in line
     assert exported_weights(tmp_path / "runs/train/export/model.keras")
@@ -67,5 +67,5 @@ def test_it_resumes_after_a_kill(tmp_path):
     train(tmp_path / "calm")
     train(tmp_path / "killed", script=["killed"])
     assert 0 < resumed_steps(tmp_path / "killed/runs/train")[-1] <= 12
-    calm, killed = (exported_weights(tmp_path / it / "runs/train/export/model.keras") for it in ("calm", "killed"))
+    calm, killed = (exported_weights(tmp_path / name / "runs/train/export/model.keras") for name in ("calm", "killed"))
     assert calm == killed  # XLA's kernels for a CPU give the same bits anyway

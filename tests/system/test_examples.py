@@ -22,7 +22,9 @@ def test_fashion_mnist_passes_88_percent_while_it_is_killed(tmp_path):
         for rank, mark in enumerate((300, 800)):
             wait_for(lambda mark=mark: metric(port, "rerail_step") > mark, f"step {mark}")
             saved.append(metric(port, "rerail_checkpoint_step"))
-            trainers = [it for it in command.children(recursive=True) if not psutil.Process(it.pid).children()]
+            trainers = [
+                process for process in command.children(recursive=True) if not psutil.Process(process.pid).children()
+            ]
             trainers[rank].send_signal(signal.SIGKILL)
         assert command.wait(300) == 0
     assert float(re.search(r"test accuracy: ([\d.]+)", (tmp_path / "output").read_text())[1]) > 0.88
@@ -42,11 +44,11 @@ def test_fashion_mnist_passes_88_percent_while_it_is_killed(tmp_path):
 def test_check_finds_nothing(name, notes):
     result = rerail("check", "--json", EXAMPLES / name).json()
     assert (result["passed"], result["findings"]) == (True, [])
-    assert [it.rpartition(", ")[2] for it in result["notes"]] == notes
+    assert [note.rpartition(", ")[2] for note in result["notes"]] == notes
 
 
 def test_a_drill_of_the_hand_written_loop():
     result = rerail("drill", "--kills=2", "--json", EXAMPLES / "custom_loop.py").json()
     assert result["identical"]
     assert result["digests"][0] == result["digests"][1]
-    assert [0 < it["checkpoint"] <= it["resumed"] < result["steps"] for it in result["kills"]] == [True, True]
+    assert [0 < kill["checkpoint"] <= kill["resumed"] < result["steps"] for kill in result["kills"]] == [True, True]

@@ -23,5 +23,5 @@ def test_through_each_kind_of_recovery(server, tmp_path):
         said = rerail("run", *options, *command, cwd=tmp_path, env=server.env | {"WITNESS_MARKS": str(tmp_path)}).stderr
     server.files.get(f"{url}/files/home", str(tmp_path / "stored"), recursive=True)
     assert (plain.returncode, left_in(tmp_path / "stored")) == (0, left_in(tmp_path / "plain"))
-    assert [it in said for it in ("stand in for rank 1", "rank 0 took the state", "starts again")] == [True] * 3
+    assert [words in said for words in ("stand in for rank 1", "rank 0 took the state", "starts again")] == [True] * 3
     assert 48 <= last_resumed_step(said) <= 72

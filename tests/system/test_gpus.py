@@ -79,7 +79,7 @@ def test_each_worker_gets_a_device_and_the_script_can_still_configure_it(tmp_pat
     (tmp_path / "train.py").write_text(NOTES_ITS_DEVICE)
     env = {"CUDA_VISIBLE_DEVICES": visible} if visible else None
     result = rerail("run", "--workers", len(wanted), "train.py", cwd=tmp_path, env=env)
-    assert [json.loads(it.read_text()) for it in sorted(tmp_path.glob("runs/train/files/*.json"))] == wanted
+    assert [json.loads(path.read_text()) for path in sorted(tmp_path.glob("runs/train/files/*.json"))] == wanted
     assert words in result.stderr
     assert says(result.stderr, "on the CPU ... hidden the GPU")
 
@@ -99,7 +99,7 @@ def test_missing_libraries_fail_check_gpu_and_only_warn_a_local_run(tmp_path, mo
     assert "CUDA libraries are missing (libcudnn)" in row["detail"]
     status, events = local_job(tmp_path, monkeypatch, "import tensorflow as tf; tf.constant(1)", devices=("0",))
     assert status.phase == "Succeeded"
-    assert ["missing (libcudnn)" in it.message for it in events if it.reason == "NoGpu"] == [True]
+    assert ["missing (libcudnn)" in event.message for event in events if event.reason == "NoGpu"] == [True]
 
 
 def test_nccl_is_refused_with_too_few_devices(tmp_path, loader):
@@ -119,5 +119,5 @@ def test_on_the_cpu_the_checks_find_just_that(tmp_path, monkeypatch, loader):
     checkup = Checkup(tmp_path, [])
     assert judge("", checkup.step_on_gpu) == Row("", "FAILED", "rank 0's weights are on the CPU")
     assert "values are the same" in checkup.kill()
-    assert [judge("", it).result for it in (checkup.float16, checkup.xla)] == ["ok", "ok"]
-    assert [judge("", it).result for it in (checkup.own_devices, checkup.nccl)] == ["skipped", "skipped"]
+    assert [judge("", check).result for check in (checkup.float16, checkup.xla)] == ["ok", "ok"]
+    assert [judge("", check).result for check in (checkup.own_devices, checkup.nccl)] == ["skipped", "skipped"]

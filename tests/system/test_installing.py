@@ -19,7 +19,7 @@ def clone(tmp_path_factory):
     """Of the working tree as it is, committed or not."""
     folder = tmp_path_factory.mktemp("clone")
     listed = subprocess.check_output(["git", "ls-files", "-co", "--exclude-standard"], cwd=ROOT, text=True)
-    for name in filter(lambda it: (ROOT / it).exists(), listed.splitlines()):
+    for name in filter(lambda file: (ROOT / file).exists(), listed.splitlines()):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, folder / name)
     commit = "git init -q && git add -A && git -c user.name=test -c user.email=test@localhost commit -qm clone"

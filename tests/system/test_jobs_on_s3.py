@@ -66,7 +66,7 @@ def test_an_understudy_gets_the_files_that_were_written_while_it_waited(server, 
         wait_for(lambda: metric(port, "rerail_checkpoint_step") > step + 20, "another epoch's row")
         (tmp_path / "halt").touch()  # between two epochs the others could not wait for it
         wait_for((tmp_path / "halted").exists, "the middle of an epoch")
-        waiting = [it.pid for it in run.children(recursive=True)]
+        waiting = [process.pid for process in run.children(recursive=True)]
         os.kill(first := int((tmp_path / "pid-0").read_text()), signal.SIGKILL)
         (tmp_path / "halt").unlink()
         wait_for(lambda: metric(port, "rerail_job_recovery_seconds"), "the recovery")
@@ -111,14 +111,16 @@ def test_a_job_lives_on_s3_through_outages_at_its_start_in_a_recovery_and_at_its
 
     assert "after 1 restarts" in (tmp_path / "output").read_text()
     assert_it_ended_like(calm, server, url)
-    assert [it["problem"] for it in rerail("checkpoints", "verify", url, "--json", env=server.env).json()] == [None] * 3
+    assert [result["problem"] for result in rerail("checkpoints", "verify", url, "--json", env=server.env).json()] == [
+        None
+    ] * 3
     sessions = rerail("report", url, "--json", cwd=tmp_path, env=server.env).json()["sessions"]
     assert sessions[-1]["resumed"] >= saved
 
 
 def test_the_first_checkpoint_waits_for_the_store_and_auto_leaves_a_slow_one_idle(store, proxy, tmp_path):
     def commits():
-        return [it for _, it in itertools.chain(*journal.read(store).values()) if it.event == "commit"]
+        return [entry for _, entry in itertools.chain(*journal.read(store).values()) if entry.event == "commit"]
 
     (tmp_path / "train.py").write_text(SCRIPT)
     url = store.location

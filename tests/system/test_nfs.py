@@ -58,15 +58,15 @@ def test_a_peers_checkpoint_is_sound_although_a_name_in_it_was_missing(mounts, d
 
 def test_the_newest_checkpoint_is_chosen_and_the_old_ones_go_whatever_was_listed_before(mounts, directories):
     Writer(directories[0], 1).save()
-    listed = [os.listdir(mounts[1] / it) for it in ("", "sessions")]
+    listed = [os.listdir(mounts[1] / folder) for folder in ("", "sessions")]
     newest = Writer(directories[0], 2).save()
-    assert [os.listdir(mounts[1] / it) for it in ("", "sessions")] == listed
+    assert [os.listdir(mounts[1] / folder) for folder in ("", "sessions")] == listed
 
     assert directories[1].newest_number() == 2
     successor = Writer(directories[1], 3)
     assert (successor.origin.checkpoint, successor.origin.damage) == (newest, ())
     directories[1].prune(successor.save(), Retention(keep=2))
-    assert [it.step for it in directories[0].found()] == [2, 3]
+    assert [checkpoint.step for checkpoint in directories[0].found()] == [2, 3]
 
 
 def test_a_new_session_and_a_stages_end_see_the_scripts_files_in_a_folder(mounts, directories):

@@ -132,7 +132,7 @@ def test_the_last_404_of_a_load_balancer_is_no_missing_file(proxy, url):
 
 
 def test_an_agent_waits_for_credentials_that_come_late(url, monkeypatch, tmp_path):
-    for name in [it for it in os.environ if it.startswith("AWS_") and it != "AWS_ENDPOINT_URL"]:
+    for name in [variable for variable in os.environ if variable.startswith("AWS_") and variable != "AWS_ENDPOINT_URL"]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     for name in ("AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE", "BOTO_CONFIG"):
@@ -185,10 +185,10 @@ def test_a_long_log_is_not_uploaded_again_and_reads_as_one_file(proxy, url, capf
 
     whole = "".join(f"{line}\n" for line in lines).encode()
     assert sum(size for request, size in proxy.requests if ".log" in request) < 2 * len(whole)
-    assert [it["line"] for it in followed] == lines
-    assert [it.step for _, it in journal.read(store)[assignment.session]] == [*range(1000), None]
+    assert [entry["line"] for entry in followed] == lines
+    assert [entry.step for _, entry in journal.read(store)[assignment.session]] == [*range(1000), None]
     capfdbinary.readouterr()
     sending.send_tar(store, ["logs"])
     with tarfile.open(fileobj=io.BytesIO(capfdbinary.readouterr().out)) as archive:
-        assert archive.getnames() == [journal.log_path(assignment.session, 0, it) for it in ("jsonl", "log")]
+        assert archive.getnames() == [journal.log_path(assignment.session, 0, suffix) for suffix in ("jsonl", "log")]
         assert archive.extractfile(archive.getnames()[1]).read() == whole

@@ -10,7 +10,7 @@ from tests import generated
 from tests.launching import ROOT, SCRIPTS, fetch, free_port, metric, started, wait_for
 
 ALERTS = ROOT / "k8s/prometheus/alerts.yml"
-RULES = {it["alert"]: it for it in yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]}
+RULES = {rule["alert"]: rule for rule in yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]}
 JOB = 'namespace="team",training_job="digits"'
 HEALTHY = {
     "rerail_controller_leader": "1x200",
@@ -47,7 +47,7 @@ def test_each_alert_fires_when_it_should_and_alone(program, tmp_path, case):
     firing = [{"labels": f'{{alertname="{alert}"}}', "value": 1}] if alert else []
     test = {
         "interval": "1m",
-        "input_series": [{"series": name, "values": it} for name, it in (HEALTHY | changes).items()],
+        "input_series": [{"series": name, "values": values} for name, values in (HEALTHY | changes).items()],
         "promql_expr_test": [
             {"expr": 'count by (alertname) (ALERTS{alertstate="firing"})', "eval_time": "45m", "exp_samples": firing}
         ],
@@ -66,6 +66,6 @@ def test_a_live_runs_metrics_are_the_documented_ones_and_follow_the_conventions(
         wait_for(lambda: metric(port, "rerail_checkpoint_step"), "a checkpoint")
         page = fetch(f"http://127.0.0.1:{port}/metrics")
     subprocess.run([program("promtool"), "check", "metrics"], input=page, text=True, check=True)
-    served = {it for it in re.findall(r"# TYPE (rerail_\w+)", page) if not it.endswith("_created")}
+    served = {series for series in re.findall(r"# TYPE (rerail_\w+)", page) if not series.endswith("_created")}
     assert served == set(re.findall(r"^\| `(rerail_\w+)`", "".join(generated.metric_tables().values()), re.MULTILINE))
     assert set(re.findall(r"rerail_\w+", ALERTS.read_text())) <= served

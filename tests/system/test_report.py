@@ -35,10 +35,10 @@ def folder(tmp_path_factory):
 
 def test_each_second_counts_once(folder):
     told = rerail("report", folder, "--json").json()
-    times = [it.time for entries in journal.read(stores.open_store(str(folder))).values() for _, it in entries]
+    times = [entry.time for entries in journal.read(stores.open_store(str(folder))).values() for _, entry in entries]
     assert sum(told["seconds"].values()) == pytest.approx(max(times) - min(times))
     assert all(told["seconds"][use] > 0 for use in ("training", "checkpointing", "redone", "recovery", "startup"))
-    assert [(it["resumed"], it["cause"]) for it in told["sessions"]] == [
+    assert [(session["resumed"], session["cause"]) for session in told["sessions"]] == [
         (0, f"rank 1: ValueError: {MARKUP}"),
         (60, "finished"),
     ]
@@ -57,4 +57,4 @@ def test_the_page_shows_the_run_and_users_text_stays_text(program, folder, tmp_p
     assert not re.search("<(script|img|link)", page)
     assert re.findall("<figcaption>(.*?)<", page) == ["loss", "error"]
     assert (page.count('class="failure"'), page.count('class="checkpoint"')) == (2 * 1, 2 * 6)
-    assert [len(it.split()) >= 5 for it in re.findall('<polyline points="(.*?)"', page)] == [True] * 4
+    assert [len(points.split()) >= 5 for points in re.findall('<polyline points="(.*?)"', page)] == [True] * 4

@@ -10,7 +10,9 @@ SCRIPTS = [*sorted((EXAMPLES / "unchanged").glob("*.py")), EXAMPLES / "tfjob/mul
 LONG = "hub_task", "tabular", "text", "timeseries", "transfer", "transformer", "vae", "vision"
 
 
-@pytest.mark.parametrize("script", [long(it, when=it.stem in LONG) for it in SCRIPTS], ids=lambda it: it.stem)
+@pytest.mark.parametrize(
+    "script", [long(script, when=script.stem in LONG) for script in SCRIPTS], ids=lambda script: script.stem
+)
 def test_a_killed_run_ends_with_the_same_bits(script, tmp_path):
     source, program = script.read_text(), RERAIL
     assert "rerail" not in source

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.parametrize("line", ["keras", "tf_keras"])
 
 def notes(folder, name):
     """The last of each program."""
-    return {it["program"]: it for it in read_lines(folder / f"files/{name}.jsonl")}
+    return {line["program"]: line for line in read_lines(folder / f"files/{name}.jsonl")}
 
 
 def legacy(line):
@@ -22,7 +22,7 @@ def legacy(line):
 def run(folder, line, workers, *script, **env):
     options = f"--workers={workers}", "--dir", folder, "--checkpoint-every=4steps", "--backoff-limit=2"
     said = rerail("run", *options, *script, env={"KIT_KERAS": line, **env}).stderr
-    assert [it for it in said.splitlines() if "warning" in it and "killed by SIGKILL" not in it] == []
+    assert [output for output in said.splitlines() if "warning" in output and "killed by SIGKILL" not in output] == []
 
 
 def assert_same_history(history, plain, name):
@@ -39,7 +39,7 @@ def test_ordinary_programs_are_faithful_and_exact(tmp_path, line):
         assert notes(folder, f"results-{rank}").keys() == results.keys()
         for name, found in notes(folder, f"results-{rank}").items():
             assert (found["weights"], found["history"]) == (results[name]["weights"], results[name]["history"]), name
-    made = [Counter(it["program"] for it in read_lines(folder / "files/steps.jsonl")) for folder in (calm, killed)]
+    made = [Counter(note["program"] for note in read_lines(folder / "files/steps.jsonl")) for folder in (calm, killed)]
     assert all(0 < made[1][name] - made[0][name] <= 8 for name in results), made  # from its start it would be 11
     twins = notes(calm, "plain")
     assert len(twins) == 3
@@ -52,9 +52,9 @@ def test_steps_that_cannot_simply_be_split_are_faithful(tmp_path, line):
     run(tmp_path, line, 3, SCRIPTS / "unsplittable.py", **legacy(line))
     found = notes(tmp_path, "plain")
     assert len(found) == (SCRIPTS / "unsplittable.py").read_text().count("@program")
-    for name, it in found.items():
-        assert it["difference"] < 1e-5, name
-        assert_same_history(*it["histories"], name)
+    for name, result in found.items():
+        assert result["difference"] < 1e-5, name
+        assert_same_history(*result["histories"], name)
 
 
 def test_ordinary_collectives_of_a_scripts_own_strategy_need_no_open_port(tmp_path, line):
@@ -67,11 +67,11 @@ def test_ordinary_collectives_of_a_scripts_own_strategy_need_no_open_port(tmp_pa
     ranks = read_lines(tmp_path / "files/found.jsonl")
     # Under any strategy on a CPU, Keras 3.4 asks for no sum of a metric or of the gradients.
     asks_for_sums = line == "tf_keras" or not metadata.version("keras").startswith("3.4.")
-    for it in ranks:
-        assert it["found"] == (wanted if asks_for_sums else wanted | {"metric": it["rank"] + 1})
-        assert (it["apart"] < 1e-6) == asks_for_sums
-    assert {it["rank"]: it["chief"] for it in ranks} == {0: True, 1: False, 2: False}
-    assert {address for it in ranks for address in it["listening"]} <= {"127.0.0.1"}
+    for result in ranks:
+        assert result["found"] == (wanted if asks_for_sums else wanted | {"metric": result["rank"] + 1})
+        assert (result["apart"] < 1e-6) == asks_for_sums
+    assert {note["rank"]: note["chief"] for note in ranks} == {0: True, 1: False, 2: False}
+    assert {address for note in ranks for address in note["listening"]} <= {"127.0.0.1"}
     assert "authentication" not in said
 
 
