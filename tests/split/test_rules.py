@@ -142,7 +142,31 @@ def _products(rows, weight):
         tf.einsum("...a,ab->b...", rows, weight),
         tf.linalg.solve(square, square[..., :1] ** 2),
         tf.einsum("abc,adc->bd", rows, rows),
-        *(tf.linalg.band_part(rows, 1, 0), tf.linalg.inv(square), tf.stop_gradient(tf.linalg.cholesky(square))),
+        *(tf.linalg.band_part(rows, 1, 0), tf.linalg.inv(square), tf.linalg.cholesky(square)),
+    ]
+
+
+@differentiates("MatrixTriangularSolve", CUBES, uniform(4, 4))
+def _triangular_systems(rows, weight):
+    """Each row has its own matrix, or all share one, or the rows are the columns of one right-hand side."""
+    own, shared = rows[:, :4] + 2 * tf.eye(4), weight + 2 * tf.eye(4)
+    return [
+        tf.linalg.triangular_solve(own, rows[:, 2:, :3]),
+        tf.linalg.triangular_solve(own, weight, lower=False, adjoint=True),
+        tf.linalg.triangular_solve(shared, rows[:, 2:]),
+        tf.linalg.triangular_solve(shared[None], rows[:, 2:]),
+        tf.linalg.triangular_solve(shared, tf.transpose(rows[:, 0])),
+    ]
+
+
+@differentiates("MatrixDiagV3 MatrixDiagPartV3 MatrixSetDiagV3", CUBES)
+def _diagonals(rows):
+    """A band of diagonals has one axis more than a single one."""
+    band = tf.linalg.diag_part(rows, k=(-1, 1))
+    return [
+        *(tf.linalg.diag(rows[:, 0]), tf.linalg.diag(rows, k=(1, 1)), tf.linalg.diag(band, k=(-1, 1), num_rows=5)),
+        *(band, tf.linalg.diag_part(rows), tf.linalg.diag_part(rows, k=-3)),
+        *(tf.linalg.set_diag(rows, rows[:, 0] ** 2), tf.linalg.set_diag(rows, rows[:, 1, 1:], k=1)),
     ]
 
 
@@ -283,6 +307,13 @@ def _transforms_2d(rows):
     return [tf.math.real(tf.signal.fft2d(tf.complex(rows, tf.zeros_like(rows))))]
 
 
+@differentiates("RFFT2D IRFFT2D", CUBES)
+def _real_transforms_2d(rows):
+    """As a Fourier neural operator filters its input."""
+    spectrum = tf.signal.rfft2d(rows)
+    return [tf.math.imag(spectrum), tf.signal.irfft2d(spectrum * spectrum) / 100]
+
+
 @cuts("StatelessRandomUniformV2 StatelessRandomNormalV2 StatelessRandomUniformIntV2", CUBES)
 def _draws(rows):
     shape, first = [tf.shape(rows)[0], 3], rows[:, 0, :3]
@@ -340,6 +371,39 @@ def test_the_gradient_of_a_gather_for_each_row_is_cut_only_where_the_rows_come_f
     batch = normal(ROWS, 5), integers(5, ROWS, 5)
     plan = compare(trace(function, batch, open_axes), batch)
     assert bool(plan.gathers) != rows_first
+
+
+@pytest.mark.parametrize("open_axes", [(0,), ()])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda rows: tf.signal.irfft2d(tf.signal.rfft2d(rows)),
+        lambda rows: tf.linalg.triangular_solve(rows + 2 * tf.eye(ROWS), rows),
+        lambda rows: tf.linalg.diag(rows[:, 0]),
+        lambda rows: tf.linalg.diag(tf.ensure_shape(rows, [ROWS, ROWS]), k=(-2, 3)),
+        lambda rows: tf.linalg.diag_part(rows, k=(-2, 3)),
+        lambda rows: tf.linalg.set_diag(rows, rows[:, 0]),
+    ],
+    ids=["transform", "solve", "diagonal", "band", "part", "set"],
+)
+def test_a_matrix_that_spans_the_rows_is_made_whole(function, open_axes):
+    batch = uniform(ROWS, ROWS)
+    assert gathered_for(compare(trace(function, batch, open_axes), batch))
+
+
+def test_a_band_of_diagonals_is_set_in_each_slice():
+    """TensorFlow can trace this only for a fixed number of rows."""
+    function = with_gradients(lambda rows: [tf.linalg.set_diag(rows, rows[:, :3] ** 2, k=(-1, 1))])
+    assert_divided(compare(trace(function, CUBES, ()), CUBES))
+
+
+def test_diagonals_whose_offset_is_found_at_run_time_are_made_whole():
+    def function(rows):
+        offset = tf.cast(tf.reduce_max(rows) > 0, tf.int32)
+        diagonals = tf.linalg.diag_part(rows, k=offset)
+        return tf.linalg.diag(tf.ensure_shape(diagonals, [None, 3]), k=offset)
+
+    assert "MatrixDiagPartV3" in gathered_for(compare(trace(function, CUBES), CUBES))
 
 
 def test_blocks_that_meet_another_op_than_a_convolution_are_made_whole():

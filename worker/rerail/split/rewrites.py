@@ -118,10 +118,24 @@ def _batch_norm_gradient(build: Builder, node: Node) -> Sequence[Tensor] | None:
     return [for_images, for_scale, for_offset, *[build.constant([], tf.float32)] * 2]
 
 
+def _filled_diagonals(build: Builder, node: Node) -> Sequence[Tensor] | None:
+    """The gradient of `set_diag` clears diagonals with zeros whose rank only a conditional tells, at run time.
+
+    They must have the shape of the diagonals that they replace, so this takes it from those.
+    """
+    matrices, diagonals, offsets = node.inputs
+    if diagonals.dims is not None or diagonals.node.op != "Fill" or matrices.dims is None:
+        return None
+    value = diagonals.node.inputs[1]
+    shape = build.op("Shape", build.op("MatrixDiagPartV3", matrices, offsets, value))
+    return build.copy(node, [matrices, build.op("Fill", shape, value), offsets]).outputs
+
+
 REWRITES: dict[str, Rewrite] = {
     "Reshape": _undone_broadcast,
     "FusedBatchNormV3": _batch_norm,
     "FusedBatchNormGradV3": _batch_norm_gradient,
+    "MatrixSetDiagV3": _filled_diagonals,
 }
 
 

@@ -1,9 +1,10 @@
-"""Products of matrices, and einsums."""
+"""Products of matrices, einsums, and other ops on batches of matrices."""
 
 from collections.abc import Hashable, Mapping, Sequence
 
 import tensorflow as tf
 
+from rerail.split import values
 from rerail.split.graph import Combine, Node, Tensor
 from rerail.split.rules.table import HEAVY, Slice, Ways, keeping, labelled, rule
 
@@ -63,3 +64,34 @@ def _by_matrix(node: Node) -> Ways:
     """The output has the shape of the last input that holds matrices."""
     places = [place for place, tensor in enumerate(node.inputs) if tensor.rank]
     return keeping(node, places, range(node.inputs[0].rank - 2), [node.inputs[places[-1]].shape])
+
+
+@rule("MatrixTriangularSolve", HEAVY)
+def _triangular_solve(node: Node) -> Ways:
+    """Unlike MatrixSolve, it broadcasts. Each column of the right-hand side is solved by itself."""
+    left, right = (range(2 - tensor.rank, 0) for tensor in node.inputs)
+    inputs = {0: [*left, *"mm"], 1: [*right, *"mn"]}
+    return labelled(node, inputs, [[*max(left, right, key=len), *"mn"]], broadcasts=True)
+
+
+@rule("MatrixDiagV3")
+def _from_diagonals(node: Node) -> Ways | None:
+    """One diagonal takes the input's last axis, and a band of them its last two."""
+    if (offsets := values.numbers(node.inputs[1])) is None:
+        return None
+    leading = node.inputs[0].shape[: -len(set(offsets))]
+    return keeping(node, [0], range(len(leading)), [[*leading, None, None]])
+
+
+@rule("MatrixDiagPartV3")
+def _diagonals(node: Node) -> Ways | None:
+    if (offsets := values.numbers(node.inputs[1])) is None:
+        return None
+    leading = node.inputs[0].shape[:-2]
+    return keeping(node, [0], range(len(leading)), [[*leading, *[None] * len(set(offsets))]])
+
+
+@rule("MatrixSetDiagV3")
+def _with_diagonals(node: Node) -> Ways:
+    matrices = node.inputs[0]
+    return keeping(node, [0, 1], range(matrices.rank - 2), [matrices.shape])

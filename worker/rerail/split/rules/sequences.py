@@ -12,6 +12,12 @@ def _fourier_transform(node: Node) -> Ways:
     return keeping(node, [0], range(len(leading)), [shape], empty.never_empty)
 
 
+@rule("RFFT2D IRFFT2D", HEAVY)
+def _real_fourier_transform_2d(node: Node) -> Ways:
+    leading = node.inputs[0].shape[:-2]
+    return keeping(node, [0], range(len(leading)), [[*leading, None, None]], empty.never_empty)
+
+
 @rule("ReverseSequence")
 def _reverse_sequences(node: Node) -> Ways:
     given, rows = node.inputs[0], node.attrs["batch_dim"].i
