@@ -94,7 +94,10 @@ RANKLESS: set[str] = set()
 
 
 def rule(ops: str, *groups: set[str]) -> Callable[[Rule], Rule]:
-    """Enters a function as the rule for these ops, whose names are separated by spaces."""
+    """Enters a function as the rule for these ops, whose names are separated by spaces.
+
+    It is asked only if the rank of every input is known, unless the ops are `RANKLESS`.
+    """
 
     def enter(function: Rule) -> Rule:
         for op in ops.split():
@@ -125,6 +128,7 @@ def labelled(
     """The ways of an op whose axes are labelled as in an einsum, where the label None marks an axis that stays whole.
 
     An output that lacks a label is partial where that label is cut, and such a cut is allowed only with `combine`.
+    A label that one input has twice stays whole too, but unlike None it passes its size on to the outputs.
     """
     places: dict[Hashable, list[tuple[int, int, Size]]] = {}
     for place, labels in inputs.items():
