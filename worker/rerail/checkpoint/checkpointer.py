@@ -18,6 +18,7 @@ from rerail.checkpoint.writer import WRITE_ERRORS, Receipt
 from rerail.exchange.ballot import Ballot, Tally
 from rerail.exchange.group import Group
 from rerail.messages import Committed
+from rerail.outside.course import Course
 from rerail.protocol import Commit
 from rerail.rundir import outages
 from rerail.rundir.records import Manifest
@@ -32,11 +33,11 @@ class SaveFailedError(OSError):
 class Checkpointer:
     """Sees each of a stage's checkpoints through, one at a time, and tells its `Policy` what has happened."""
 
-    def __init__(self, recorder: Recorder, session: Session, group: Group) -> None:
+    def __init__(self, recorder: Recorder, session: Session, group: Group, course: Course) -> None:
         """The step at which the stage stands needs no checkpoint."""
         self._recorder, self._recorded = recorder, session.id if not group.alone else ""
         self._recording: Future[None] | None = None
-        self._directory, self._session, self._group = recorder.directory, session, group
+        self._directory, self._session, self._group, self._course = recorder.directory, session, group, course
         self._pace = Pace(session.settings.every, time.monotonic())
         self._policy = Policy(self._pace.steps, session.cursor.step)
         self._thread = ThreadPoolExecutor(
@@ -198,7 +199,9 @@ class Checkpointer:
             (manifest, snapshot), self._held = self._held, None
             self._writing = (
                 manifest,
-                self._thread.submit(writer.write, self._directory, self._session, manifest, snapshot, self._group.seat),
+                self._thread.submit(
+                    writer.write, self._directory, self._session, self._course, manifest, snapshot, self._group.seat
+                ),
             )
 
     def wait_for_commit(self) -> None:

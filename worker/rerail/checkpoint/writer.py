@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from rerail.checkpoint import bundle, heap
 from rerail.feeds.tfdata import iterators
+from rerail.outside.course import Course
 from rerail.rundir import outages, stores
 from rerail.rundir.directory import RunDirectory
 from rerail.rundir.names import shard_name
@@ -38,7 +39,9 @@ class Receipt(Typed):
     """The folder for temporary files, if the error came from there and not from the run directory."""
 
 
-def write(directory: RunDirectory, session: Session, manifest: Manifest, snapshot: Snapshot, seat: int) -> Receipt:
+def write(
+    directory: RunDirectory, session: Session, course: Course, manifest: Manifest, snapshot: Snapshot, seat: int
+) -> Receipt:
     """TensorFlow writes to local scratch first: it renames files, never syncs them, and knows few kinds of storage."""
     started, uploading = time.thread_time(), None
     try:
@@ -48,7 +51,7 @@ def write(directory: RunDirectory, session: Session, manifest: Manifest, snapsho
             sources[shard_name(seat, manifest.workers)] = bundle.only_shard(scratch / "part")
             uploading = time.monotonic()
             files = _upload(directory, manifest, sources)
-            session.push_files()
+            course.push_files()
             store_seconds = time.monotonic() - uploading
             index = (scratch / "part.index").read_bytes()
     except WRITE_ERRORS as error:

@@ -60,10 +60,10 @@ def rank_zero_first() -> Iterator[None]:
     if session.rank > 0:
         with run.course.unseen(), run.course.ending_if_a_peer_is_lost():
             run.group.barrier()
-            session.folders.pull_files()
+            run.course.pull_files()
     with run.course.followed(by_rank=True):
         yield
     if session.rank == 0:
         with run.course.unseen(), run.course.ending_if_a_peer_is_lost():
-            session.push_files()
+            run.course.push_files()
             run.group.barrier()

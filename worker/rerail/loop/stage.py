@@ -40,7 +40,7 @@ class Stage:
         self._said_slow_replay = False
         self.checkpointer = self.handover = None
         if run.past.recorder and resume.plan.action in ("start", "resume"):
-            self.checkpointer = Checkpointer(run.past.recorder, self._session, run.group)
+            self.checkpointer = Checkpointer(run.past.recorder, self._session, run.group, run.course)
         if run.group.healer and self.state.callbacks and self.checkpointer and run.open_calls == 1:
             self.handover = Handover(run.session, run.group, run.course, self.state, self.feed)
         self._joined_batch: Batch | None = None
@@ -223,8 +223,8 @@ class Stage:
             manifest = self._take_checkpoint(inputs, self.comparison.diverged(), finished=True)
             self.checkpointer.flush()
             self._run.stages.note_end(manifest.name)
-            self._session.folders.pull_files()
             self._run.course.pull_files()
+            self._run.course.pull_carried()
         self._weights.tell()
         self.state.variables.unite_seeds()
         cursor = self.cursor

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import functools
 import os
 from collections.abc import Iterator, Mapping
 from typing import NoReturn
@@ -50,13 +49,11 @@ class Course:
         record.load(self._horizon)
         files = Files(record, disks, folders.scratch() / "sinks", self._is_first)
         files.is_guest = session.is_understudy or (session.is_newcomer and session.rank > 0)
-        self.dealings = dealings = Dealings(files, self._relay, self._scope, session.give_up)
-        folders.pushing = functools.partial(self._pushing, files)
-        folders.is_copy = lambda: dealings.is_led and not self._is_first()
+        self.dealings = Dealings(files, self._relay, self._scope, session.give_up)
         if not (latest or session.is_newcomer or session.is_understudy):
             self.settle({}, 0)
         os.register_at_fork(after_in_child=self._leave)
-        return dealings
+        return self.dealings
 
     def _is_first(self) -> bool:
         return not self._session.is_understudy and self._session.rank == 0
@@ -77,15 +74,28 @@ class Course:
     def end_for_loss(self, lost: PeerLost) -> NoReturn:
         self._session.line.end(Exit(kind="peer", message=str(lost)))
 
-    @contextlib.contextmanager
-    def _pushing(self, files: Files) -> Iterator[None]:
-        changes = files.own_disk_changes
-        with self.unseen():
-            if self._is_first():
-                files.copies.push_carried()
-            files.record.sync()
-        yield
+    @property
+    def _only_follows(self) -> bool:
+        """Whether this rank's mirror of the script's files is a copy of rank 0's, of which nothing is to be stored."""
+        return bool(self.dealings and self.dealings.is_led and not self._is_first())
+
+    def push_files(self) -> None:
+        """Stores the script's files. An understudy's stay on its machine, since its session may never begin."""
+        if self._session.is_understudy:
+            return
+        changes = self.own_disk()[0]
+        if self.dealings:
+            with self.unseen():
+                if self._is_first():
+                    self.dealings.files.copies.push_carried()
+                self.dealings.files.record.sync()
+        if not self._only_follows:
+            self._session.folders.push_files()
         self._stored_changes = changes
+
+    def pull_files(self) -> None:
+        """Brings the script's files in the run directory up to date with what other ranks have stored."""
+        self._session.folders.pull_files(outdated=self._only_follows)
 
     def own_disk(self) -> tuple[int, bool]:
         """How often the script has changed this worker's own disk, and whether that would be lost with it."""
@@ -97,7 +107,7 @@ class Course:
         if self._is_first() and self.own_disk()[1]:
             self.flush()
             with contextlib.suppress(OSError), outages.briefly():
-                self._session.push_files()
+                self.push_files()
 
     def before_stage(self, stage: int) -> None:
         if self.dealings:
@@ -173,7 +183,7 @@ class Course:
             files.copies.carried |= files.carried_paths()
             self._sent = collections.Counter(marks.get("sent", {}))
             if self._is_first():
-                self.pull_files()
+                self.pull_carried()
                 ends = marks.get("ends", self._adopted) if goes_back else None
                 files.growth.return_to(ends, is_complete=bool(files.record.store.local))
                 files.copies.undo_since(step, restore=ends is not None)
@@ -186,14 +196,15 @@ class Course:
             dealings.writings.has_sunk = False
 
     def _follow_rank_zeros_disk(self, dealings: Dealings) -> None:
-        dealings.in_turn(Site("settled", False, False), self._session.push_files)
+        dealings.in_turn(Site("settled", False, False), self.push_files)
         if not self._is_first():
-            self._session.folders.reset_copy()
+            if self._only_follows:
+                self._session.folders.reset_mirror()
             if dealings.is_led and not self._group.alone:  # only a restart takes files back
                 dealings.files.copies.drop_unless_carried()
-            self.pull_files()
+            self.pull_carried()
 
-    def pull_files(self) -> None:
+    def pull_carried(self) -> None:
         """Brings this worker's own disk up to date with what rank 0's callbacks have written to theirs."""
         if self.dealings and self._session.settings.shared is not None:
             self.dealings.files.copies.pull_carried(only_missing=self._is_first() or self.dealings.knows_rank)

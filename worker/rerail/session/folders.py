@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import os
 import shutil
-from collections.abc import Callable
 from pathlib import Path
 
 from rerail.rundir import nfs, scratch, stores
@@ -19,10 +18,6 @@ class Folders:
         self._home, self._session = home, session
         self._mirror: Mirror | None = None
         self._shared: Path | None = None
-        self.pushing: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
-        """A scope that is entered around each push of the script's files."""
-        self.is_copy: Callable[[], bool] = lambda: False
-        """Whether the mirror only follows rank 0's, so that nothing of it is to be stored."""
 
     @property
     def home(self) -> Path:
@@ -54,18 +49,16 @@ class Folders:
         return self._mirror.folder
 
     def push_files(self) -> None:
-        with self.pushing():
-            if self._mirror and not self.is_copy():
-                self._mirror.push()
+        if self._mirror:
+            self._mirror.push()
 
-    def reset_copy(self) -> None:
-        """Resets a mirror that only follows rank 0's, once rank 0 has pushed its files."""
-        if self._mirror and self.is_copy():
+    def reset_mirror(self) -> None:
+        if self._mirror:
             self._mirror.reset()
 
     def pull_files(self, *, outdated: bool = False) -> None:
         if self._mirror:
-            self._mirror.pull(outdated=outdated or self.is_copy())
+            self._mirror.pull(outdated=outdated)
         elif self._shared:
             nfs.refresh_tree(self._shared)
 

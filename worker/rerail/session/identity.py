@@ -146,11 +146,6 @@ class Session:
         else:
             self._deferred.append(action)
 
-    def push_files(self) -> None:
-        """Stores the script's files. An understudy's stay on its machine, since its session may never begin."""
-        if not self.is_understudy:
-            self.folders.push_files()
-
     def give_up(self, reason: str) -> NoReturn:
         """Ends this process and any healing, in favour of a restart from a checkpoint."""
         self.line.end(Exit(kind="unhealed", message=reason))

@@ -64,7 +64,7 @@ def _finish() -> None:
                 "NothingTrained", f"the script never called rerail.fit{other}, so nothing was checkpointed"
             )
         folder = run.exporter.after_script()
-        session.push_files()
+        run.course.push_files()
     run.course.follow_exit_handlers()
     session.line.send(Ended(exit=Exit(kind="finished", export=folder)))
 
