@@ -22,14 +22,14 @@ class Indexed(Source):
         return self._cut(self._whole(index))
 
     def read(self) -> rows.Batch | None:
-        return self.share(self._index - 1) if self._advance() else None
+        return self.share(self._index - 1) if self.advance() else None
 
     def resume(self, position: Position, state: bytes | None) -> Nest:
         self.open(position.number)
         self._index = position.index
         return None
 
-    def _advance(self) -> bool:
+    def advance(self) -> bool:
         """Counts the next batch as read, unless the pass has ended."""
         if self.length is not None and self._index >= self.length:
             return False

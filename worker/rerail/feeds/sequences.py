@@ -174,10 +174,10 @@ class Sequence(Indexed):
         generator = np.random.default_rng(self.seed)
         self._order = generator.permutation(length) if self._shuffle and length else None
 
-    def _advance(self) -> bool:
+    def advance(self) -> bool:
         if not self._index:
             self._plan_pass(self._count())
-        if advanced := super()._advance():
+        if advanced := super().advance():
             self.journal.note_read(self._number, self._pass_length, self._index - 1)
         return advanced
 
@@ -236,7 +236,7 @@ class Sequence(Indexed):
         self.open(number)
         self._call(_BEGIN, self.seed)
         last = None
-        while self._index != count and (count or not self.endless) and self._advance():
+        while self._index != count and (count or not self.endless) and self.advance():
             if self._reads_change_it or self._index == count:
                 last = self._whole(self._index - 1)
         return last
