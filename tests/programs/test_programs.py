@@ -11,6 +11,12 @@ from tests.wording import says
 EVERY = 4
 WORKERS = {"inputs": 3, "pipelines": 2, "losses": 3, "optimizers": 2, "hooks": 2}
 ALWAYS_KILLED = "inputs", "pipelines", "hooks"
+NOT_HEALED = {
+    "inputs": ["the step on its own rows"],  # the shards that are padded to lengths of their own
+    "optimizers": ["between two epochs"],  # a kill in an epoch's last batch hook
+    "hooks": ["state of tracked 'tracker'"],  # which changes on rank 0 alone
+}
+"""For each family, why those of its losses restart that cannot be healed."""
 
 
 def programs(only_faithful=False):
@@ -91,7 +97,9 @@ def test_a_healing_changes_no_bit_either(run, family):
     names = [name for own, name in programs() if own == family]
     for name in names:
         assert results(run, family, "healed", name) == results(run, family, "calm", name), name
-    assert run(family, "healed")[1].stderr.count("took the state from the others") == len(names)
+    told, causes = run(family, "healed")[1].stderr, NOT_HEALED.get(family, [])
+    assert told.count("took the state from the others") == len(names) - len(causes)
+    assert [cause for cause in causes if cause not in told] == []
 
 
 def test_uneven_shards_drop_and_double_nothing(run):

@@ -132,10 +132,12 @@ def understudied(tmp_path, monkeypatch):
         ):
             (ready / str(int(planned.session[:4]) - 1)).touch()
 
-    def train(*arguments, **settings):
+    def train(*arguments, not_healed=(), **settings):
         status, events = soak.train(tmp_path / "run", *arguments, on_turn=say_when_ready, understudy=True, **settings)
         assert status.phase == "Succeeded", status.message
-        assert [event.message for event in events if event.reason in ("UnderstudyFailed", "NotHealed")] == []
+        troubles = [event.message for event in events if event.reason in ("UnderstudyFailed", "NotHealed")]
+        assert len(troubles) == len(not_healed), troubles
+        assert all(cause in trouble for cause, trouble in zip(not_healed, troubles, strict=True)), troubles
         return status, [event.message for event in events if event.reason == "UnderstudyWaits"]
 
     return train
@@ -169,7 +171,9 @@ def test_a_jobs_only_worker_has_it_in_its_own_pod(understudied, tmp_path):
 
 @pytest.mark.long
 @pytest.mark.parametrize("version", [(), ("3.99.0",)], ids=["a tested Keras", "one that needs the self-test"])
-def test_as_rank_0_it_gives_each_callback_its_own_table(understudied, tmp_path, version):
-    status, _ = understudied(2, *version, script=str(SCRIPTS / "counting_tables.py"), every="5steps")
+def test_a_table_of_rank_0_alone_means_a_restart_that_gives_each_callback_its_own(understudied, tmp_path, version):
+    script = str(SCRIPTS / "counting_tables.py")
+    status, _ = understudied(2, *version, script=script, every="5steps", not_healed=["lookup table"])
     counts = {line["rank"]: line["counts"] for line in read_lines(tmp_path / "run/files/counts.jsonl")}
-    assert (status.healings, counts) == (1, {0: [20, 2000], 1: [0, 2000]})
+    assert (status.restarts, counts) == (1, {0: [20, 2000], 1: [0, 2000]})
+    assert 5 <= status.sessions[-1].resumed_step <= 13

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from rerail.aliases import Json, NestSpec
 from rerail.errors import RerailError
-from rerail.feeds import rows, summaries
+from rerail.feeds import rows, summaries, turns
 from rerail.feeds.guard import Announce, Guard, empty
 from rerail.feeds.passes import Passes
 from rerail.feeds.position import Position
@@ -46,7 +46,7 @@ class Feed:
         """What tells its data from other data, once that is known."""
         self._summary_due = self._followed_journal = False
         self._example: rows.Batch | None = None
-        self._spec = source.spec()
+        self._spec = self._unweighted_spec = source.spec()
         if self._spec is None:
             raise empty(self.name)
         if class_weight is not None:
@@ -142,6 +142,10 @@ class Feed:
         batch = self._next()
         assert batch
         return batch
+
+    def take_whole(self, message: bytes) -> rows.Batch:
+        """The batch that another rank has read, and has sent as `turns.encode_whole` makes it."""
+        return self._weighted(turns.decode_whole(message, self._unweighted_spec))
 
     def rows_ahead(self) -> tuple[int, bool]:
         """This worker's part of the next batch's `Shards`, where the others cannot know it. All go to `expect`."""

@@ -82,7 +82,7 @@ class Resume:
                 f"the {feed.name} did not give the same batches again, so the run cannot go on: seed all that it draws"
             )
         elif isinstance(saved, LiveStage):
-            return saved.whole_batch(feed.spec())
+            return feed.take_whole(saved.batch)
         return None
 
     def _read_own_input_to(self, position: Position) -> None:

@@ -8,7 +8,6 @@ import numpy as np
 import tensorflow as tf
 
 from rerail import typed
-from rerail.aliases import NestSpec
 from rerail.checkpoint.reader import SavedState
 from rerail.feeds import turns
 from rerail.feeds.rows import Batch, Shards
@@ -40,6 +39,8 @@ class LiveStage(SavedState):
         self.manifest = typed.read(Manifest, sent["manifest"])
         self.record = typed.read(RankRecord, sent["record"])
         self.shards = sent["shards"] and Shards(tuple(sent["shards"][0]), sent["shards"][1])
+        self.batch: bytes = sent["batch"]
+        """All rows of the step's batch, unless each rank reads `shards` of its own."""
         self.of_first: np.ndarray = sent["of first"]
         """The state of the callbacks that only rank 0 runs, as it has last shared it."""
         self.disks: list[Any] = sent["disks"]
@@ -47,9 +48,6 @@ class LiveStage(SavedState):
 
     def iterator(self) -> bytes | None:
         return None if self._sent["iterator"] is None else bytes(self._sent["iterator"])
-
-    def whole_batch(self, like: NestSpec) -> Batch:
-        return turns.decode_whole(self._sent["batch"], like)
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Copies, since the script will change them."""
