@@ -56,6 +56,8 @@ class Pod:
     """False once its node is lost, or its agent fails the kubelet's probe."""
     started: datetime | None = None
     """When its container began to run."""
+    copying_since: datetime | None = None
+    """Since when an init container has been copying rerail into it, if it still is."""
     probed: bool = False
     """Whether its agent passed the kubelet's last probe. Unlike `ready`, that stays so when its node is lost."""
     waiting: str | None = None

@@ -11,6 +11,7 @@ from aiohttp.test_utils import TestServer as Server
 from rerail.protocol import AgentState
 from rerail_controller import agents
 from rerail_controller.kubernetes.pod_events import why_waiting
+from rerail_controller.kubernetes.pod_reader import read_pod
 from rerail_controller.model import Pod
 from tests.controller.world import START, World
 from tests.wording import says
@@ -70,6 +71,24 @@ def test_a_slow_spare_is_kept_and_its_limits_are_named():
     assert (world.wait(20).status.message, world.made) == ("", 2)
     world.hear(spare, warm=False, problem="the import ran out of memory")
     assert says(world.decide().status.message, f"short of pods ... {spare.name} ... out of memory")
+
+
+def test_a_pod_that_is_slow_to_get_its_copy_of_rerail_is_named_with_its_limits():
+    world = World(workers=1)
+    world.start_seconds = 1000
+    world.decide()
+    (pod,) = world.pods.values()
+    now = world.now.isoformat()
+    status = {
+        "initContainerStatuses": [{"name": "rerail", "state": {"running": {"startedAt": now}}}],
+        "containerStatuses": [{"name": "trainer", "state": {"waiting": {"reason": "PodInitializing"}}}],
+    }
+    metadata = {"name": pod.name, "uid": pod.uid, "creationTimestamp": now}
+    seen = read_pod({"metadata": metadata, "spec": {"containers": []}, "status": status})
+    world.change(pod, copying_since=seen.copying_since, waiting=seen.waiting, host=seen.host, cpu_limit="30m")
+    assert "PodInitializing" in world.wait(15).status.message
+    assert says(world.wait(10).status.message, "being copied ... (cpu 30m)")
+    assert world.reasons().count("SlowStart") == 1
 
 
 def test_pods_that_fall_silent_while_they_import_get_longer_each_time():

@@ -9,7 +9,7 @@ from typing import Self
 from rerail import kit
 from rerail_controller.kubernetes.api import Api, ApiError, Object, path
 
-VOLUME = "rerail-kit"
+VOLUME, CONTAINER = "rerail-kit", "rerail"
 _NOTE = "rerail-kit"
 _RETRY_SECONDS = 30
 
@@ -62,7 +62,7 @@ class Kit:
         """
         parts = ["agent", *([url.partition(":")[0]] if url else [])]
         return {
-            "name": "rerail",
+            "name": CONTAINER,
             "image": self.image,
             "imagePullPolicy": self.pull_policy,
             "command": ["python", "-m", "rerail.kit", *parts, *([f"--release={self.release}"] if self.release else [])],

@@ -4,7 +4,7 @@ import re
 from datetime import datetime
 
 from rerail.protocol import AGENT_PORT
-from rerail_controller.kubernetes import workloads
+from rerail_controller.kubernetes import kits, workloads
 from rerail_controller.kubernetes.manifests import (
     CONTAINER,
     FOLLOWS_ANNOTATION,
@@ -20,11 +20,9 @@ def read_pod(item: Object) -> Pod:
     metadata, spec, status = item["metadata"], item["spec"], item.get("status", {})
     labels = metadata.get("labels", {})
     conditions = {condition["type"]: condition for condition in status.get("conditions", [])}
-    state: Object = next(
-        (entry["state"] for entry in status.get("containerStatuses", []) if entry["name"] == CONTAINER), {}
-    )
+    state = _state_of(CONTAINER, status.get("containerStatuses", []))
     container: Object = next((entry for entry in spec["containers"] if entry["name"] == CONTAINER), {})
-    limits, started = container.get("resources", {}).get("limits", {}), state.get("running", {}).get("startedAt")
+    limits = container.get("resources", {}).get("limits", {})
     scheduling = conditions.get("PodScheduled", {})
     placed = scheduling.get("lastTransitionTime") or metadata["creationTimestamp"]
     ended = _ending(status, state, disrupted=conditions.get("DisruptionTarget", {}).get("status") == "True")
@@ -38,7 +36,8 @@ def read_pod(item: Object) -> Pod:
         agent_port=AGENT_PORT,
         rank_label=int(labels[RANK_LABEL]) if labels.get(RANK_LABEL, "").isdecimal() else None,
         ready=conditions.get("Ready", {}).get("status") == "True",
-        started=datetime.fromisoformat(started) if started else None,
+        started=_running_since(state),
+        copying_since=_running_since(_state_of(kits.CONTAINER, status.get("initContainerStatuses", []))),
         probed=conditions.get("ContainersReady", {}).get("status") == "True",
         waiting=None if ended else _reason(scheduling) if scheduling.get("status") == "False" else _waiting(status),
         unschedulable=scheduling.get("status") == "False" and scheduling.get("reason") != "SchedulingGated",
@@ -55,6 +54,15 @@ def read_pod(item: Object) -> Pod:
         cpu_limit=limits.get("cpu"),
         memory_limit=limits.get("memory"),
     )
+
+
+def _state_of(name: str, containers: list[Object]) -> Object:
+    return next((container["state"] for container in containers if container["name"] == name), {})
+
+
+def _running_since(state: Object) -> datetime | None:
+    started = state.get("running", {}).get("startedAt")
+    return datetime.fromisoformat(started) if started else None
 
 
 def _reason(holder: Object) -> str:

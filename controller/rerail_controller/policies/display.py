@@ -94,8 +94,11 @@ def _message(turn: Turn) -> str:
 
 
 def _reason(turn: Turn, pods: list[Pod]) -> str:
-    reasons = ((pod, pod.waiting or (pod.agent and pod.agent.problem) or slowness.why_slow(turn, pod)) for pod in pods)
-    return turn.observed.obstacle or next((f"pod {pod.name}: {why}" for pod, why in reasons if why), "")
+    def why(pod: Pod) -> str | None:
+        slow = slowness.why_slow(turn, pod)
+        return (pod.copying_since and slow) or pod.waiting or (pod.agent and pod.agent.problem) or slow
+
+    return turn.observed.obstacle or next((f"pod {pod.name}: {reason}" for pod in pods if (reason := why(pod))), "")
 
 
 def _just_starting(turn: Turn, pod: Pod) -> bool:

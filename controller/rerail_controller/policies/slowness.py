@@ -12,6 +12,8 @@ _REMEMBERED_FOR = timedelta(hours=3)
 
 def why_slow(turn: Turn, pod: Pod) -> str | None:
     """Why a running pod is not warm yet, if it should be. The text has no time in it, since each change is a write."""
+    if pod.copying_since and not pod.ended and turn.now - pod.copying_since >= _USUAL_ANSWER:
+        return f"{SLOW}, and rerail is still being copied into it{_resources(pod)}"
     if not pod.host or pod.ended or (pod.agent and (pod.agent.warm or pod.agent.session)):
         return None
     age = turn.now - (pod.started or pod.created)
