@@ -11,11 +11,11 @@ def limited(**limits):
 
 @pytest.mark.long
 def test_a_pod_that_needs_long_to_answer_is_named_kept_and_gets_to_train(namespace):
-    job = namespace.start("starved", "--hurry", "--epochs=1", workers=1, template=limited(cpu="30m"))
+    job = namespace.start("starved", "--hurry", "--epochs=1", workers=1, template=limited(cpu="10m"))
     (first,) = wait_for(job.pods, "the pod")
     status = job.until(lambda state: "slow to start" in state["message"], "the reason", 60)
-    assert "cpu 30m" in status["message"]
-    assert "cpu 30m" in wait_for(lambda: dict(job.events()).get("SlowStart"), "the event", 30)
+    assert "cpu 10m" in status["message"]
+    assert "cpu 10m" in wait_for(lambda: dict(job.events()).get("SlowStart"), "the event", 30)
     job.until(lambda state: "has not answered" in state["message"], "the end of rerail's copying", 200)
     job.until(lambda state: "importing TensorFlow" in state["message"], "the agent's first answer", 200)
 
