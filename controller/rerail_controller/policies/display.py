@@ -95,8 +95,7 @@ def _message(turn: Turn) -> str:
 
 def _reason(turn: Turn, pods: list[Pod]) -> str:
     def why(pod: Pod) -> str | None:
-        slow = slowness.why_slow(turn, pod)
-        return (pod.copying_since and slow) or pod.waiting or (pod.agent and pod.agent.problem) or slow
+        return (pod.agent and pod.agent.problem) or slowness.why_slow(turn, pod) or pod.waiting
 
     return turn.observed.obstacle or next((f"pod {pod.name}: {reason}" for pod in pods if (reason := why(pod))), "")
 

@@ -35,7 +35,9 @@ class Checkpointer:
 
     def __init__(self, recorder: Recorder, session: Session, group: Group, course: Course) -> None:
         """The step at which the stage stands needs no checkpoint."""
-        self._recorder, self._recorded = recorder, session.id if not group.alone else ""
+        self._recorder = recorder
+        self._followed_session = "" if group.alone else session.id
+        """A later one needs a record, and then a checkpoint. A newcomer is alone until it takes its place."""
         self._recording: Future[None] | None = None
         self._directory, self._session, self._group, self._course = recorder.directory, session, group, course
         self._pace = Pace(session.settings.every, time.monotonic())
@@ -86,8 +88,8 @@ class Checkpointer:
             return False
         self._changes, self._held, self._writing = self._group.changes, None, None
         self._policy, self._copies = self._policy.after_regrouping(), {}
-        if self._group.leads and self._recorded != self._session.id:
-            self._recorded, self._recording = self._session.id, self._thread.submit(self._try_to_record)
+        if self._group.leads and self._followed_session != self._session.id:
+            self._followed_session, self._recording = self._session.id, self._thread.submit(self._try_to_record)
         return True
 
     def _try_to_record(self) -> None:

@@ -92,6 +92,11 @@ def gather(links: Links, own: np.ndarray) -> list[np.ndarray]:
     return _all_to_all(links, _Purpose.GATHER, [own] * links.workers)
 
 
+def barrier(links: Links) -> None:
+    """Returns once every worker has called it."""
+    gather(links, np.zeros(0, "uint8"))
+
+
 def _all_to_all(links: Links, purpose: _Purpose, parts: Sequence[np.ndarray]) -> list[np.ndarray]:
     others = _others(links)
     received = links.swap(purpose, {seat: _bytes(parts[seat]) for seat in others}, dict.fromkeys(others))

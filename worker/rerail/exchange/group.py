@@ -251,7 +251,8 @@ class Group:
 
         def swap(links: Links) -> Results:
             received[:] = collectives.deal(links, arrays)
-            return collectives.gather(links, np.zeros(0, "uint8"))
+            collectives.barrier(links)
+            return []
 
         with contextlib.suppress(Regrouped):
             self.make(swap)

@@ -52,8 +52,11 @@ class Healer:
     def set_obstacle_to_waiting(self, reason: str | None) -> None:
         """Why a loss that the survivors cannot stand in for would mean a restart just now."""
         self._obstacle_to_waiting = reason
-        if reason and self.state.must_wait:
-            self._session.give_up(reason)
+        self._give_up_if_unable_to_wait()
+
+    def _give_up_if_unable_to_wait(self) -> None:
+        if self._obstacle_to_waiting and self.state.must_wait:
+            self._session.give_up(self._obstacle_to_waiting)
 
     def rule_out(self, reason: str) -> None:
         """Any loss means a restart, for the rest of this process's life."""
@@ -123,7 +126,7 @@ class Healer:
         if self.state.phase != "regrouped":
             return False
         self._move(Membership.settle)
-        self.set_obstacle_to_waiting(self._obstacle_to_waiting)
+        self._give_up_if_unable_to_wait()
         return True
 
     def hand_over(self, parcel: Mapping[str, object] | None) -> bool:
@@ -132,7 +135,7 @@ class Healer:
         try:
             with line.waiting_for_peers():
                 self._relink(assignment.present, _OF_ALL)
-                collectives.gather(channel.links, parcels.pack(None))
+                collectives.barrier(channel.links)
                 for rank in assignment.newcomers if parcel else ():
                     sent = [parcel, channel.count, line.progress.calls]
                     parcels.send(channel.links, assignment.present.index(rank), sent)
@@ -148,7 +151,7 @@ class Healer:
         self.state = Membership("ahead", (), self._session.assignment)
         assignment = self._assignment()
         links = self._links(assignment.present, _OF_ALL)
-        collectives.gather(links, parcels.pack(None))
+        collectives.barrier(links)
         parcel, count, calls = parcels.receive(links, assignment.present.index(assignment.survivors[0]))
         self._arrival = links, count, calls
         return dict(parcel)

@@ -58,14 +58,18 @@ class Run:
 
         Joining makes a lone worker's understudy wait for its session. With `defer_join` it can trace its step first.
         """
-        line, before, is_outermost = self.session.line, self.session.line.progress.activity, not self.open_calls
-        # By the count, the controller sees a rank that has ended while the others wait in a call.
-        line.report(calls=line.progress.calls + is_outermost, activity="restoring")
-        with self.course.unseen(), contextlib.ExitStack() as stack, self.course.ending_if_a_peer_is_lost():
-            stack.callback(line.report, activity=before)
+        line, course, is_outermost = self.session.line, self.course, not self.open_calls
+        with (
+            line.busy_with("restoring"),
+            course.unseen(),
+            contextlib.ExitStack() as stack,
+            course.ending_if_a_peer_is_lost(),
+        ):
+            # By the count, the controller sees a rank that has ended while the others wait in a call.
+            line.report(calls=line.progress.calls + is_outermost)
             if is_outermost:
                 stack.enter_context(replaced(self._patches_under_python()))
-                stack.callback(lambda: self.course.before_stage(self.cursor.stage))
+                stack.callback(lambda: course.before_stage(self.cursor.stage))
             self.past.note_code()
             if defer_join and not self.group.alone:
                 self.session.when_ranked(self.past.join)
