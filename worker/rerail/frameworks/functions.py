@@ -73,17 +73,6 @@ def _with_few_passes(usual: context.FunctionCallOptions, compiled: bool) -> cont
     return context.FunctionCallOptions(usual.executor_type, config)
 
 
-def in_this_thread() -> contextlib.AbstractContextManager[None]:
-    """A function that is called inside wakes no other thread. It must call no function itself, and have no loop."""
-    return _calling_with(_single_threaded(context.context().function_call_options))
-
-
-@functools.lru_cache(2)
-def _single_threaded(usual: context.FunctionCallOptions) -> context.FunctionCallOptions:
-    config = tf.compat.v1.ConfigProto.FromString(usual.config_proto_serialized)
-    return context.FunctionCallOptions("SINGLE_THREADED_EXECUTOR", config)
-
-
 def prepare(function: Traced, *, compiled: bool = False) -> None:
     """Has TensorFlow optimize the graph, as it does in a first call."""
     slots = function.inputs[: len(function.inputs) - len(function.captured_inputs)]

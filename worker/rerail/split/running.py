@@ -1,6 +1,5 @@
 """Running a plan on one worker."""
 
-import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -11,7 +10,7 @@ from rerail.aliases import Nest
 from rerail.frameworks import functions
 from rerail.split import graph_protos, sizes, writing
 from rerail.split.exchanging import Request
-from rerail.split.graph import READS, Combine, Tensor
+from rerail.split.graph import Combine, Tensor
 from rerail.split.planning import Plan
 from rerail.split.schedule import Exchanges, Phase
 
@@ -26,10 +25,8 @@ class SplitStep:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        one_core = tf.config.threading.get_intra_op_parallelism_threads() == 1
-        alone = one_core and not plan.compiled and not tf.config.get_visible_devices("GPU")
         self.functions = {
-            place: _Function(stage, compiled=plan.compiles(stage), alone=alone)
+            place: _Function(stage, compiled=plan.compiles(stage))
             for place, stage in enumerate(plan.stages)
             if isinstance(stage, Phase)
         }
@@ -44,7 +41,7 @@ class SplitStep:
 
     def optimize_ahead(self) -> None:
         """Has TensorFlow optimize each phase, as it does in a first step."""
-        captured = dict(zip(self.plan.arguments[::-1], self.plan.function.captured_inputs[::-1], strict=False))
+        captured = dict(zip(self.plan.arguments[::-1], self.captured[::-1], strict=False))
         for function in self.functions.values():
             function.optimize(captured)
 
@@ -117,34 +114,21 @@ class Computation:
 
 
 class _Function:
-    """A phase that TensorFlow can run. With `alone`, the process gains nothing from TensorFlow's pool of threads."""
+    """A phase, for TensorFlow's usual executor. The single-threaded one slows real models, even on one core."""
 
-    def __init__(self, phase: Phase, *, compiled: bool, alone: bool) -> None:
+    def __init__(self, phase: Phase, *, compiled: bool) -> None:
         self._graph, self._per_slice, self._compiled = phase.graph, phase.per_slice, compiled
         self._registered = writing.register(phase.graph, compiled=compiled)
-        self._in_this_thread = alone and not any(node.callees or "PyFunc" in node.op for node in phase.graph.nodes)
-
-    def run(self, values: Values) -> None:
-        try:
-            with self._executor():
-                return self._call_for(values)
-        except tf.errors.OpError:
-            if not self._in_this_thread or any(node.stateful and node.op not in READS for node in self._graph.nodes):
-                raise
-        return self._call_for(values)  # only the usual executor names the op that fails
 
     def optimize(self, captured: dict[Tensor, tf.Tensor]) -> None:
         """XLA would need a batch for this."""
         made = [tensor for tensor in self._graph.arguments if tensor not in captured]
         if not (self._compiled or any(tensor.dtype in (tf.variant, tf.resource) for tensor in made)):
             given = captured | {tensor: _zero(tensor.dtype) for tensor in made}
-            with functions.cancelled(), self._executor():
-                self._call_for({0: given})
+            with functions.cancelled():
+                self.run({0: given})
 
-    def _executor(self) -> contextlib.AbstractContextManager[None]:
-        return functions.in_this_thread() if self._in_this_thread else contextlib.nullcontext()
-
-    def _call_for(self, values: Values) -> None:
+    def run(self, values: Values) -> None:
         """A whole phase takes its arguments from the first slice, since all that it uses is the same in each."""
         slices, graph = list(values.values()), self._graph
         for own in slices if self._per_slice else slices[:1]:
