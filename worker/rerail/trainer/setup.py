@@ -42,10 +42,7 @@ def configure(launch: Launch) -> None:
         raise RerailError(f"run directory {directory} is gone: restore it from a copy, or start again")
     head, _ = directory.head(before=None if session.is_newcomer else session_number(assignment.session))
     session.follow(head)
-    # The thread count changes how sums are split, so a run keeps the one it began with.
-    threads = head.threads if head and head.threads else settings.threads
-    if "TF_NUM_INTRAOP_THREADS" not in os.environ:
-        tf.config.threading.set_intra_op_parallelism_threads(threads)
+    tf.config.threading.set_intra_op_parallelism_threads(_threads((head and head.threads) or settings.threads))
     keras.utils.set_random_seed(session.seeding.seed)
     unseeded.mark()
     unseeded.separate_when_read(functools.partial(_with_separate_draws, itertools.count()))
@@ -90,6 +87,15 @@ def configure(launch: Launch) -> None:
         wrapt.register_post_import_hook(functools.partial(lambda act, _: act(), action), module)
     legacy_keras.follow_environment()
     OwnLoopWatch(run).start()
+
+
+def _threads(usual: int) -> int:
+    """The count changes how sums are split, so a run keeps the one it began with, unless the user names one.
+
+    TensorFlow would heed the variable by itself, but would then report the count as 0.
+    """
+    named = os.environ.get("TF_NUM_INTRAOP_THREADS", "").strip()
+    return int(named) if named.isdecimal() else usual
 
 
 def _with_separate_draws(passes: Iterator[int], dataset: tf.data.Dataset) -> tf.data.Dataset:
