@@ -1,5 +1,6 @@
 """Whose code a frame runs, and which files are the script's."""
 
+import hashlib
 import os
 import subprocess
 import sys
@@ -59,6 +60,12 @@ def test_an_edit_of_a_module_is_noticed_where_the_files_are_links_as_in_a_config
         (data / "sizes.py").write_text(f"WIDTH = {width}")
         hashes += output(tmp_path, "-m", "train")
     assert hashes[0] == hashes[1] != hashes[2]
+
+
+def test_a_script_that_links_to_its_neighbour_has_the_hash_that_stored_runs_hold(tmp_path):
+    (tmp_path / "second.py").write_text(HASH)
+    (tmp_path / "train.py").symlink_to("second.py")
+    assert output(tmp_path, "train.py") == [hashlib.sha256(2 * HASH.encode()).hexdigest()[:16]]
 
 
 def test_a_dealing_keeps_its_name_when_another_line_of_its_statement_is_edited(tmp_path):

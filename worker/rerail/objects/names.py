@@ -82,10 +82,11 @@ class Names:
             yield thing.fget if kind is property else thing.__func__
         elif issubclass(kind, type):
             for base in filter(reach.is_the_scripts, thing.__mro__):
-                yield from (value for name, value in vars(base).items() if name != "__init__")
+                yield from (value for name, value in list(vars(base).items()) if name != "__init__")
         elif reach.has_hooks_or_state(thing):
             yield kind
-            yield from (value for value in vars(thing).values() if callable(value) or reach.has_hooks_or_state(value))
+            held = list(vars(thing).values())  # an input's threads may add to it meanwhile
+            yield from (value for value in held if callable(value) or reach.has_hooks_or_state(value))
 
     def _note_global(self, space: dict[str, Any], name: str) -> object:
         self._globals[_path(space.get("__name__", ""), name)] = space, name

@@ -104,7 +104,8 @@ def main_file() -> str | None:
 def script_files() -> list[str]:
     """The script's file, and the imported modules that lie in its folder or are links into it, as a ConfigMap's are."""
     modules = [module for module in list(sys.modules.values()) if hasattr(module, "__dict__")]
-    files = {vars(module).get("__file__") for module in modules} | {main_file()}
+    main = main_file()
+    files = {vars(module).get("__file__") for module in modules} | {main, main and os.path.realpath(main)}
     named = {file for file in files if isinstance(file, str)}
     inside = set(filter(_lies_in_scripts_folder, named))
     linked = {os.path.realpath(file) for file in named - inside if author_of_file(file) == "script"}
