@@ -73,7 +73,7 @@ class StoredCheckpoint:
             raise DamagedError(f"{self.name}/worker-{rank}.json is not a worker's record") from None
 
     def arrays(self, rank: int = 0) -> dict[str, np.ndarray]:
-        """The large arrays that a rank's record refers to."""
+        """The arrays that a rank's record refers to."""
         own = self.bundle(f"worker-{rank}")
         return {name: np.array(own.read(name)) for name in own.describe() if name.startswith(values.ARRAYS)}
 

@@ -21,7 +21,7 @@ from rerail.session.identity import Session
 
 
 class Run:
-    """It holds the parts, each of which changes only itself, and counts the script's calls that are under way."""
+    """It holds the parts, and counts the script's calls that are under way."""
 
     def __init__(self, session: Session) -> None:
         self.session, self.cursor = session, session.cursor

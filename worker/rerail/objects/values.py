@@ -19,7 +19,7 @@ from rerail.errors import RerailError
 from rerail.objects import digests, randomness, reach
 
 ARRAYS = "arrays/"
-"""Begins the name of each large array."""
+"""Begins the name of each array that JSON does not hold, because of its size or type."""
 _INLINE_SIZE = 1024
 _MOMENTS = {kind.__name__: kind for kind in (datetime.datetime, datetime.date, datetime.time)}
 _FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float, str)}

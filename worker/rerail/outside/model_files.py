@@ -39,7 +39,7 @@ class ModelFiles:
             (link := scratch.made(self._temporary) / folder.name).symlink_to(folder)
             stack.callback(link.unlink, missing_ok=True)
             yield folder / target.name
-            with locks.if_possible(self._lock_file):  # without it, each single file is still whole
+            with locks.if_possible(self._lock_file):  # without it, each file is still put in place at once
                 _move_contents(folder, target.parent)
 
     def _remove_earlier_sessions(self, home: Path) -> None:

@@ -1,4 +1,4 @@
-"""Writing a file beside its place and then moving it there, so that a kill never leaves half of it."""
+"""Writing a file beside its place and then renaming it, so that a kill leaves no half file."""
 
 import contextlib
 import errno
@@ -20,7 +20,10 @@ def unfinished_name(path: str) -> str:
 
 
 def put_in_place(unfinished: str | Path, target: str | Path) -> None:
-    """Where it cannot be renamed, it is copied. A mount of an object store shows that copy only once it is closed."""
+    """Where it cannot be renamed, it is copied, and a kill can cut that short as it would the script's own write.
+
+    A mount of an object store shows the copy only once it is closed.
+    """
     try:
         os.replace(unfinished, target)
     except OSError as error:

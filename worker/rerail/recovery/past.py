@@ -24,7 +24,7 @@ class Past:
     def __init__(self, session: Session, group: Group, course: Course) -> None:
         self._session, self._group, self._course = session, group, course
         self.recorder: Recorder | None = None
-        """Set once the ranks have joined."""
+        """Set by `join`, if there is a run directory."""
         self.recovers = False
         """Whether only a fault lies between the checkpoint and this session, and no edit or new start."""
         self.arrival: Arrival | None = None

@@ -37,7 +37,7 @@ class VariableSpec(NamedTuple):
 
 @dataclass(frozen=True)
 class RankRecord:
-    """All of a rank's state but its tensors, stored as `worker-N.json`. Each `Parsed` is from `values.encode`."""
+    """All of a rank's state but its tensors, stored as `worker-N.json`. `values.encode` gives objects their form."""
 
     position: Position
     variables: list[VariableSpec]
@@ -85,7 +85,7 @@ class Snapshot:
     variables: dict[str, tf.Tensor]
     """By name. One that is taken for a checkpoint has only this rank's part of those that all ranks hold alike."""
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
-    """The large arrays that the record refers to."""
+    """The arrays that the record refers to."""
     iterator: list[tf.Tensor] | None = None
     """The state of a tf.data iterator, where there is one that can be saved."""
     finished: bool = False
