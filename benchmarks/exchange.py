@@ -16,7 +16,7 @@ def measure(name, workers):
     peers = [f"127.0.0.1:{ports.offered}" for ports in held]
     commands = [([PYTHONS[name], CONTESTANTS / "all_reduce.py", name, rank, *peers], {}) for rank in range(workers)]
     with running(lambda _: commands, GLIBC_TUNABLES="glibc.malloc.hugetlb=1", GLOO_SOCKET_IFNAME="lo") as trial:
-        return json.loads(trial.digest("result"))
+        return json.loads(trial.written("result"))
 
 
 if __name__ == "__main__":

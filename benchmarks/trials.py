@@ -86,9 +86,12 @@ class Trial:
             "redone": sum(before.step + 1 - after.step for before, after in pairs),
         }
 
-    def digest(self, name="digest"):
+    def digest(self):
+        return self.written("digest").split()[-1]
+
+    def written(self, name):
         path = self.out / name
-        return wait_for(lambda: path.exists() and path.read_text(), "the end", 900).split()[-1]
+        return wait_for(lambda: path.exists() and path.read_text(), "the end", 900)
 
 
 def record_recoveries(measure, recoveries, **more):
