@@ -127,16 +127,18 @@ def ours():
 def outages():
     """With the controllers on the node that stays."""
     move_to_node1()
-    recoveries, takeovers = [], []
+    recoveries, ranks, takeovers = [], [], []
     for _ in range(TRIALS):
         kubectl("wait", "--for=condition=Ready", "nodes", "--all", "--timeout=120s")
         with applied(training_job) as trial:
             trial.train(50)
+            nodes = [member["node"] for member in Job(SPACE, trial.name).status()["members"]]
+            ranks.append(nodes.index("node2"))
             try:
-                recoveries.append(trial.recover(lambda: cluster("partition", 2)))
+                recoveries.append(trial.recover(lambda: cluster("partition", 2), ranks[-1]))
             finally:
                 cluster("heal", 2)
-    record_recoveries("node cut off, rerail", recoveries)
+    record_recoveries("node cut off, rerail", recoveries, ranks=ranks)
     for _ in range(TRIALS):
         with leader_frozen() as first:
             started = time.time()
