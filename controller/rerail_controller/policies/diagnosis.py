@@ -87,9 +87,9 @@ def pod_failure(turn: Turn, pod: Pod, rank: int | None) -> Verdict:
 
 
 def _lost_pod(turn: Turn) -> Verdict | None:
-    session = turn.status.session or "0"
+    session, absent = turn.status.session or "0", turn.status.absent
     for rank, pod in enumerate(turn.members()):
-        if rank in turn.status.absent:
+        if rank in absent:
             continue
         taken = pod and pod.agent and pod.agent.session
         if pod is None or (pod.leaving and pod.agent and taken != session):
