@@ -39,16 +39,7 @@ def call(function: Traced, arguments: Sequence[Nest]) -> tf.Tensor:
 
 
 @contextlib.contextmanager
-def _calling_with(options: context.FunctionCallOptions) -> Iterator[None]:
-    eager = context.context()
-    usual, eager.function_call_options = eager.function_call_options, options
-    try:
-        yield
-    finally:
-        eager.function_call_options = usual
-
-
-def few_passes(*, compiled: bool) -> contextlib.AbstractContextManager[None]:
+def few_passes(*, compiled: bool) -> Iterator[None]:
     """A function that is called inside gets only its ops fused. The other passes double a first step and speed up no
     later one.
 
@@ -56,7 +47,13 @@ def few_passes(*, compiled: bool) -> contextlib.AbstractContextManager[None]:
     A `compiled` function loses only those that make new ops, which XLA would leave out. Without the
     rest, TensorFlow cannot choose one device for its parts.
     """
-    return _calling_with(_with_few_passes(context.context().function_call_options, compiled))
+    eager = context.context()
+    usual = eager.function_call_options
+    eager.function_call_options = _with_few_passes(usual, compiled)
+    try:
+        yield
+    finally:
+        eager.function_call_options = usual
 
 
 @functools.lru_cache(2)
