@@ -59,6 +59,13 @@ def pytest_collection_finish():
     gc.freeze()  # or each full collection would go through all of TensorFlow's objects
 
 
+@pytest.fixture(autouse=True)
+def own_patience(monkeypatch):
+    """A session or an agent sets how its whole process waits for storage, which the next test must not inherit."""
+    monkeypatch.setattr(outages, "_patient", threading.Event())
+    monkeypatch.setattr(outages, "_over", threading.Event())
+
+
 @pytest.fixture(scope="session")
 def undisturbed_run(tmp_path_factory):
     """Three epochs of scripts/paced.py on two workers. Tests that change it must copy it."""
@@ -90,7 +97,6 @@ def restart(monkeypatch):
             run.current().use_directory(str(directory))
             identity.current().settings = identity.current().settings.but(**{"every": "2steps"} | settings)
 
-    monkeypatch.setattr(outages, "_patient", threading.Event())  # or later tests' commands would wait as workers do
     monkeypatch.delattr(sys.modules["__main__"], "__file__", raising=False)  # pytest is not the script
     again()
     yield again

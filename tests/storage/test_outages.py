@@ -39,7 +39,6 @@ def disk(monkeypatch):
     over.wait = disk.pass_time
     monkeypatch.setattr(outages, "time", SimpleNamespace(monotonic=lambda: disk.now))
     monkeypatch.setattr(outages, "_over", over)
-    monkeypatch.setattr(outages, "_patient", threading.Event())
     return disk
 
 

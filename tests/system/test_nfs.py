@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import threading
 
 import pytest
 
@@ -10,7 +9,6 @@ from rerail.agent.changes import Changes
 from rerail.agent.housekeeper import Housekeeper
 from rerail.errors import RerailError
 from rerail.protocol import Retention, Settings
-from rerail.rundir import outages
 from rerail.rundir.directory import RunDirectory
 from rerail.rundir.names import CheckpointName
 from rerail.session.folders import Folders
@@ -80,8 +78,7 @@ def test_a_new_session_and_a_stages_end_see_the_scripts_files_in_a_folder(mounts
         assert (mounts[1] / "files/best" / name).read_text() == "weights"
 
 
-def test_a_volume_that_cannot_be_written_gets_advice_that_holds_on_nfs(monkeypatch):
-    monkeypatch.setattr(outages, "_patient", threading.Event())
+def test_a_volume_that_cannot_be_written_gets_advice_that_holds_on_nfs():
     housekeeper = Housekeeper(Settings(directory="/proc/rerail", volume="claim runs"), Changes())
     with pytest.raises(
         RerailError, match=r"write to claim runs\. .*fsGroup\. On NFS .*runAsUser or supplementalGroups"

@@ -82,7 +82,7 @@ def url(proxy, monkeypatch, tmp_path):
     """Behind the proxy, for a process that waits as a worker does, but says so at once and hardly sleeps."""
     over = threading.Event()
     over.wait = lambda timeout: threading.Event.wait(over, 0.005)
-    for name, value in {"_over": over, "_patient": threading.Event(), "BRIEF_SECONDS": 0, "LONG_SECONDS": 60}.items():
+    for name, value in {"_over": over, "BRIEF_SECONDS": 0, "LONG_SECONDS": 60}.items():
         monkeypatch.setattr(outages, name, value)
     outages.be_patient()
     for name, value in proxy.env.items():
