@@ -152,6 +152,12 @@ def test_each_way_to_learn_the_rank_waits_for_the_true_one(understudied, tmp_pat
     assert all("of asking.py" in wait for wait in waits)
 
 
+def test_one_that_reads_tf_config_after_it_has_joined_writes_for_itself(understudied, tmp_path):
+    status, waits = understudied(2, script=str(SCRIPTS / "asking_late.py"))
+    assert (tmp_path / "run/files/whole").read_text() == "of rank 0, of rank 1"
+    assert (status.healings, status.restarts, waits) == (1, 1, [])
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("stage", ["turns", "sequence", "shards", "generator"])
 def test_it_serves_in_the_stage_that_it_has_traced_and_in_a_later_one(understudied, tmp_path, stage):

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from rerail.loop.evaluate import evaluate
     from rerail.loop.fit import fit
     from rerail.loop.public import export, rank_zero_first, run_id, strategy, track
-    from rerail.session.identity import directory, num_workers, rank
+    from rerail.session.identity import directory, num_workers
+    from rerail.trainer.rank import rank
 
 __all__ = [
     "RerailError",
@@ -48,7 +49,7 @@ _HOMES = {
     "load_weights": "inspection.models",
     "num_workers": "session.identity",
     "on_rank_zero": "loop.callbacks",
-    "rank": "session.identity",
+    "rank": "trainer.rank",
     "rank_zero_first": "loop.public",
     "run_id": "loop.public",
     "strategy": "loop.public",

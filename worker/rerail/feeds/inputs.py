@@ -15,7 +15,6 @@ from rerail.feeds.reader import Reader
 from rerail.feeds.source import Source
 from rerail.feeds.tfdata import sharding
 from rerail.feeds.tfdata.datasets import WorkerDataset
-from rerail.session import identity
 
 
 class _Context(tf.distribute.InputContext):  # type: ignore[misc]
@@ -27,7 +26,7 @@ class _Context(tf.distribute.InputContext):  # type: ignore[misc]
 
     @property
     def input_pipeline_id(self) -> int:
-        identity.current().note_rank_asked()
+        self._reader.note_rank_asked()
         return self._reader.group.rank
 
 

@@ -52,6 +52,8 @@ class Reader:
     """Sends each rank its part, and returns what each has sent to this one."""
     before_writing: Callable[[], None] = lambda: None
     """Is called before a first batch is read on trial, if reading it writes files."""
+    note_rank_asked: Callable[[], None] = lambda: None
+    """Is called when an input function learns the rank."""
 
     def portion(self, seat: int | None = None) -> Portion:
         """The slices of that seat, or of this worker's."""

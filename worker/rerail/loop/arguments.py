@@ -64,7 +64,15 @@ def opened_feed(
             raise RerailError(f"the {argument} of the {name} must be a whole number from 1, not {value!r}")
     session, group, seed = run.session, run.group, randomness.derive(run.seed, run.cursor.stage, name)
     gathers = [run.course.recalled(name, group.gather)]
-    reader = Reader(group, seed, session.id, lambda value: gathers[0](value), group.deal, session.wait_for_rank)
+    reader = Reader(
+        group,
+        seed,
+        session.id,
+        lambda value: gathers[0](value),
+        group.deal,
+        session.wait_for_rank,
+        run.course.note_rank_asked,
+    )
     source = inputs.source_for(data, reader, batch_size=batch_size, steps=steps, shuffle=shuffle)
     gathers[0] = group.gather
     with contextlib.closing(source):

@@ -36,7 +36,6 @@ class Run:
         self.local_fits = 0
         """The calls of Keras's own `fit` that are under way."""
         self._lock = contextlib.ExitStack()
-        session.on_rank_asked = self._note_rank_asked
 
     @property
     def seed(self) -> int:
@@ -47,10 +46,6 @@ class Run:
 
     def track(self, name: str, thing: object) -> None:
         self.tracked[name] = thing
-
-    def _note_rank_asked(self) -> None:
-        if self.course.note_rank_asked():
-            self.group.require_all("the script asks for its rank")
 
     @contextlib.contextmanager
     def collective_call(self, *, defer_join: bool = False) -> Iterator[contextlib.ExitStack]:

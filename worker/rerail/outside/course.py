@@ -117,17 +117,18 @@ class Course:
         if self.dealings:
             self.dealings.move_to(2 * stage + 1, hook)
 
-    def note_rank_asked(self) -> bool:
-        """Returns whether that counts. A callback that only rank 0 runs learns nothing by it."""
-        if not (dealings := self.dealings) or self._scope.alone or self._scope.by_rank:
-            return dealings is None
-        if not dealings.knows_rank:
+    def note_rank_asked(self) -> None:
+        """From now on the ranks may do different things. A callback that only rank 0 runs learns nothing by asking."""
+        dealings = self.dealings
+        if dealings and (self._scope.alone or self._scope.by_rank):
+            return
+        if dealings and not dealings.knows_rank:
             dealings.knows_rank, dealings.files.is_guest = True, False  # the others wait for such a script
             with self.unseen():
                 if not dealings.files.catching_up:
                     dealings.writings.flush()
                     dealings.writings.attach(followers_too=True)
-        return True
+        self._group.require_all("the script asks for its rank")
 
     @property
     def knows_rank(self) -> bool:

@@ -1,7 +1,6 @@
 """Who this process is: its session, its rank, its peers and its settings."""
 
 import functools
-import json
 import os
 import sys
 import uuid
@@ -14,7 +13,7 @@ from rerail.messages import Announced, Launch, Ready
 from rerail.protocol import Assignment, Exit, Notice, Settings
 from rerail.rundir import outages
 from rerail.rundir.records import SessionRecord
-from rerail.session import call_site, meaning
+from rerail.session import call_site, meaning, tf_config
 from rerail.session.agent_line import AgentLine
 from rerail.session.cursor import Cursor
 from rerail.session.folders import Folders
@@ -40,8 +39,6 @@ class Session:
             launch and (launch.assignment.survivors or (self.is_understudy and self.workers > 1))
         )
         self.folders = Folders(Path(launch.scratch), self.id) if launch else Folders()
-        self.on_assignment: Callable[[Assignment], None] = lambda _: None
-        self.on_rank_asked: Callable[[], None] = lambda: None
         self.slices = self.settings.slices
         self.cursor = Cursor()
         self._head: SessionRecord | None = None
@@ -68,10 +65,6 @@ class Session:
     def has_rank(self) -> bool:
         """Whether this process knows its rank. Only an understudy that was started for any rank does not."""
         return not self.assignment or not self.assignment.understudy or self.assignment.ranked
-
-    def note_rank_asked(self) -> None:
-        """Notes that the script has asked for its rank, and so may do different things on different ranks."""
-        self.on_rank_asked()
 
     @property
     def is_newcomer(self) -> bool:
@@ -122,7 +115,7 @@ class Session:
         if not self.line.orders.is_assigned:
             self.line.send(Ready(waits_at=call_site.line_of_script()))
         assignment = self.line.orders.wait_for_assignment()
-        self.on_assignment(assignment)
+        tf_config.reveal(assignment)
         return assignment
 
     def wait_until_begun(self) -> None:
@@ -130,7 +123,7 @@ class Session:
         if self.is_understudy:
             self.line.send(Ready())
             self.move_to(assignment := self.line.orders.wait_for_assignment())
-            self.on_assignment(assignment)
+            tf_config.reveal(assignment)
             self.folders.pull_files(outdated=True)
             for action in self._deferred:
                 action()
@@ -180,19 +173,9 @@ def begin(launch: Launch, line: AgentLine) -> Session:
     global _current
     _current, assignment = Session(launch, line), launch.assignment
     outages.be_patient()
-    os.environ["TF_CONFIG"] = tf_config(assignment)
+    tf_config.write(assignment)
     os.environ["RERAIL_SESSION"] = assignment.session
     return _current
-
-
-def tf_config(assignment: Assignment) -> str:
-    return json.dumps({"cluster": {"worker": assignment.peers}, "task": {"type": "worker", "index": assignment.rank}})
-
-
-def rank() -> int:
-    """This worker's place in the group, from 0."""
-    _current.note_rank_asked()
-    return _current.rank
 
 
 def num_workers() -> int:

@@ -70,7 +70,8 @@ def configure(launch: Launch) -> None:
         downloads.patch(adapter, dealings.unseen)
         take_over.install(adapter)
 
-    replace_for_good([*file_patches(dealings), *models.of_tensorflow(), *ranks.replacements(dealings, session)])
+    replace_for_good([*file_patches(dealings), *models.of_tensorflow()])
+    replace_for_good(ranks.replacements(run.course, dealings, session))
     replace_for_good([*clocks.replacements(dealings), *chance.replacements(dealings, lambda: session.seeding.seed)])
     clocks.patch_dates(dealings)
     patch(adapters.KERAS_3)

@@ -10,6 +10,7 @@ import tensorflow as tf
 from tensorflow.python.distribute.distribute_lib import ReplicaContextBase
 
 from rerail.frameworks.replacement import Replacement
+from rerail.outside.course import Course
 from rerail.outside.dealings import Dealings
 from rerail.outside.patches import wrapping
 from rerail.session import call_site
@@ -30,7 +31,7 @@ def _caller() -> FrameType:
     return call_site.caller(sys._getframe(1), past=("python", "patch"))
 
 
-def replacements(dealings: Dealings, session: Session) -> Iterator[Replacement]:
+def replacements(course: Course, dealings: Dealings, session: Session) -> Iterator[Replacement]:
     listing: list[object] = [None]
 
     def place_of(frame: FrameType) -> object:
@@ -44,13 +45,13 @@ def replacements(dealings: Dealings, session: Session) -> Iterator[Replacement]:
         if name == "TF_CONFIG":
             frame = _caller()
             if call_site.author(frame) == "script" and place_of(frame) != listing[0]:
-                session.note_rank_asked()
+                course.note_rank_asked()
         return usual(environment, name)
 
     def watched(usual: property) -> property:
         def read(owner: object) -> object:
             if call_site.author(sys._getframe(1)) == "script":
-                session.note_rank_asked()
+                course.note_rank_asked()
             return usual.__get__(owner)
 
         return property(read, usual.fset)
