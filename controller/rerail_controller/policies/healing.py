@@ -110,7 +110,8 @@ def can_do_without(turn: Turn, leaving: list[Pod]) -> bool:
 
 
 def can_stand_in_for(turn: Turn, leaving: list[Pod]) -> bool:
-    staying = {rank: agent for rank, agent in turn.agents().items() if turn.members()[rank] not in leaving}
+    members = turn.members()
+    staying = {rank: agent for rank, agent in turn.agents().items() if members[rank] not in leaving}
     if len(staying) + len(leaving) < len(turn.status.present) or turn.status.session_state != "training":
         return False
     return not (any(agent.progress.no_healing for agent in staying.values()) or why_wait(turn, list(staying)))

@@ -23,14 +23,14 @@ def cut_off(turn: Turn, pod: Pod) -> bool:
     if pod.silent_since is None or pod.ended:
         return False
     silence = (turn.now - pod.silent_since) / (1 << silences_before(turn, pod))
-    if not has_answered(turn, pod) and silence < _FIRST_ANSWER_WITHIN:
+    if silence < _CONFIRMED_AFTER or (silence < _FIRST_ANSWER_WITHIN and not has_answered(turn, pod)):
         return False
     if not pod.ready and silence >= _NOT_READY_AFTER:
         return True
     heard = [other.agent for other in turn.observed.pods if other.agent and other.silent_since is None]
     ranks = {rank for rank, member in enumerate(turn.status.members) if member.uid == pod.uid}
     if any(agent.session == turn.status.session and ranks & set(agent.unreachable_ranks) for agent in heard):
-        return silence >= _CONFIRMED_AFTER
+        return True
     # A pod that is not training has no peers to ask, and replacing it tears nothing down.
     training = ranks and not turn.status.between_sessions and not ignores_its_session(turn, pod)
     return bool(heard) and not training and silence >= _ALONE_AFTER
@@ -76,12 +76,11 @@ def note_stranded_pods(turn: Turn) -> None:
 def ignores_its_session(turn: Turn, pod: Pod) -> bool:
     """Whether the pod is a member of the newest session, and has not taken it although it has had long enough."""
     status = turn.status
-    if not (
-        pod.agent and pod.agent.session != status.session and any(member.uid == pod.uid for member in status.members)
-    ):
+    if not (status.members and pod.agent and pod.agent.session != status.session):
         return False
     session = status.sessions[-1]
-    return session.resumed_step is None and (session.ended or turn.now) - session.started >= _TAKEN_WITHIN
+    overdue = session.resumed_step is None and (session.ended or turn.now) - session.started >= _TAKEN_WITHIN
+    return overdue and any(member.uid == pod.uid for member in status.members)
 
 
 def usable(turn: Turn, pod: Pod) -> bool:
