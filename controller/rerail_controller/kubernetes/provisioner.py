@@ -55,14 +55,15 @@ class Provisioner:
 
         `accepted` has the revisions of earlier pods. If one is of this spec, a refusal is a policy's, which may change.
         """
+        if self._ground and self._ground.revision != owner.spec.revision():
+            self._ground = None  # `rerail submit` may delete that spec's copy of the code, and the spec may come back
         if not names:
             self.obstacle = None
         if not names or time.monotonic() < self._retry_time:
             return []
         made: list[Object] = []
         try:
-            if not self._ground or self._ground.revision != owner.spec.revision():
-                self._ground = await self._prepare(owner)
+            self._ground = self._ground or await self._prepare(owner)
             if self._ground.access_modes == {"ReadWriteOncePod"} and owner.spec.pods > 1:
                 raise RerailError(
                     f"the claim {owner.spec.checkpoint.claim_name} is ReadWriteOncePod: use a ReadWriteMany one"
