@@ -178,7 +178,7 @@ class _Conversion:
             self.notes.append(f"{CHECKPOINTS} is now the checkpoints' claim, mounted by rerail")
             if not any(
                 mount["name"] == taken["name"]
-                for other in pod["containers"]
+                for other in (*pod["containers"], *(pod.get("initContainers") or []))
                 for mount in other.get("volumeMounts") or []
             ):
                 pod["volumes"] = [volume for volume in pod["volumes"] if volume["name"] != taken["name"]]

@@ -112,6 +112,21 @@ def test_a_claim_that_the_template_mounts_too_is_one_volume(read_only):
     }
 
 
+def test_a_volume_that_an_init_container_mounts_stays_when_rerail_takes_its_place(tmp_path):
+    mounts = [{"name": "saved", "mountPath": "/checkpoints"}]
+    pod = {
+        "containers": [{"name": "tensorflow", "image": "i", "command": ["python", "a.py"], "volumeMounts": mounts}],
+        "initContainers": [{"name": "fetch", "image": "i", "volumeMounts": mounts}],
+        "volumes": [{"name": "saved", "persistentVolumeClaim": {"claimName": "models"}}],
+    }
+    old = {"tfReplicaSpecs": {"Worker": {"template": {"spec": pod}}}}
+    result = convert(tmp_path, json.dumps({"kind": "TFJob", "metadata": {"name": "a"}, "spec": old}))
+    spec = JobSpec.model_validate(yaml.safe_load(result.stdout)["spec"])
+    made = manifests.pod(manifests.Owner("a", "a", "uid", spec), "pod")["spec"]
+    assert [volume for volume in made["volumes"] if "emptyDir" not in volume] == pod["volumes"]
+    assert made["initContainers"][-1]["volumeMounts"] == mounts
+
+
 @pytest.mark.parametrize("entrypoint", ["python -u '/my app/run.py'", '["python", "/my app/run.py"]'])
 def test_the_images_entrypoint_stands_for_a_missing_command_alone(tmp_path, entrypoint):
     for command, script in (("[]", "/my app/run.py"), ("[python, own.py]", "own.py")):
