@@ -117,6 +117,13 @@ def _read_union(kinds: tuple[Any, ...], value: object) -> object:
     return last(value)
 
 
+def _read_items(kind: Any, item: _Reader, value: object) -> list[Any]:
+    items = list(_items(value))
+    if kind in _SCALARS and set(map(type, items)) <= {kind}:  # such as every rank's address: no call for each
+        return items
+    return [_within(index, item, element) for index, element in enumerate(items)]
+
+
 def _items(value: Any) -> Any:
     return _require(isinstance(value, (list, tuple)), value)
 
@@ -143,7 +150,7 @@ def _reader(kind: Any) -> _Reader:
         return functools.partial(_read_union, parts)
     if origin in (list, tuple):
         item = _reader(parts[0])
-        return lambda value: origin(_within(index, item, element) for index, element in enumerate(_items(value)))
+        return lambda value: origin(_read_items(parts[0], item, value))
     if origin is dict:
         key, item = map(_reader, parts)
         return lambda value: {
