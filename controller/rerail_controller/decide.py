@@ -31,6 +31,7 @@ def decide(job: Job, observed: Observed, now: datetime) -> Actions:
     if status.phase == "Failed" and job.generation != status.observed_generation:
         outcome.reopen(turn)
     status.observed_generation, released = job.generation, []
+    status.edition = job.edition or status.edition
     if not status.finished:
         _advance(turn)
         slowness.note_silent_pods(turn)

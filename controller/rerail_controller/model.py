@@ -20,6 +20,8 @@ class Job:
     generation: int = 1
     revision: str = ""
     """The revision of the part of the spec that pods are made from."""
+    edition: str = ""
+    """What the status must hold before a pod is made, so that a later edit back to this spec counts as new."""
     status_interval: timedelta = timedelta(seconds=10)
     """How often mere progress is written."""
     annotations: Mapping[str, str] = field(default_factory=dict)

@@ -174,6 +174,7 @@ class Status(Model):
     """Where the model of a job that has succeeded is: a URL, or `pvc://CLAIM/PATH`."""
 
     observed_generation: int = 0
+    edition: str = ""
     update_time: datetime | None = None
     spending: Use = "waiting"
     understudies: Understudies | None = None

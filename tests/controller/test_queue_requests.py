@@ -33,6 +33,9 @@ class Server(Api):
         self.default_queue, self.knows_the_kind, self.closed, self.forbidden = False, True, False, set()
         metadata = {"name": "job", "namespace": "team", "labels": labels or {}}
         self._post(JOB.rpartition("/")[0], {"metadata": metadata, "spec": spec})
+        self.restart_controller()
+
+    def restart_controller(self):
         pods = lambda _: [read_pod(pod) for pod in self.all("pods")]  # noqa: E731
         ignore = lambda _: None  # noqa: E731
         self.loop = Reconciler(

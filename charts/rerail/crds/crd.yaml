@@ -563,6 +563,8 @@ spec:
                 description: 'Where the model of a job that has succeeded is: a URL, or `pvc://CLAIM/PATH`.'
               observedGeneration:
                 type: integer
+              edition:
+                type: string
               updateTime:
                 format: date-time
                 type: string

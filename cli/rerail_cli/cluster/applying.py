@@ -6,10 +6,10 @@ from rerail.errors import RerailError
 from rerail_cli.cluster import records, submission, submitters
 from rerail_cli.cluster.connection import Cluster, StoredJob
 from rerail_cli.cluster.deleted_jobs import default_claim
-from rerail_cli.cluster.records import Record, owner_of, where
+from rerail_cli.cluster.records import Record, where
 from rerail_cli.cluster.submission import Submission
 from rerail_cli.cluster.submitters import Submitter
-from rerail_controller.kubernetes.manifests import UID_LABEL, Object
+from rerail_controller.kubernetes.manifests import UID_LABEL, Object, Owner
 from rerail_controller.spec import PLURAL
 
 _CLAIMS = "persistentvolumeclaims"
@@ -171,7 +171,7 @@ async def _edit(cluster: Cluster, old: StoredJob, code: Object, job: Object) -> 
     stored = await _store(cluster, code, "PATCH", url, edit)
 
     # The copy of the revision before stays for one more edit: the controller may be making pods of it just now.
-    needed = {code["metadata"]["name"], old.owner.code_name, owner_of(stored).code_name}
+    needed = {code["metadata"]["name"], old.owner.code_name, Owner.of(stored).code_name}
     for pod in await cluster.items("pods", f"{UID_LABEL}={old.owner.uid}"):
         needed |= {volume["configMap"]["name"] for volume in pod["spec"].get("volumes", []) if "configMap" in volume}
     for metadata in (copy["metadata"] for copy in earlier if copy["metadata"]["name"] not in needed):
@@ -182,6 +182,6 @@ async def _edit(cluster: Cluster, old: StoredJob, code: Object, job: Object) -> 
 async def _store(cluster: Cluster, code: Object, method: str, url: str, body: object) -> Object:
     """Stores the code and then the job, so that the controller finds the code. The job then becomes its owner."""
     await cluster.api.create(cluster.path("configmaps"), code)
-    owner = owner_of(stored := await cluster.api.call(method, url, body))
+    owner = Owner.of(stored := await cluster.api.call(method, url, body))
     await cluster.put("configmaps", code | {"metadata": owner.metadata(code["metadata"]["name"])})
     return stored

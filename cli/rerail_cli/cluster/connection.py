@@ -14,7 +14,7 @@ import typer
 from rerail.errors import RerailError
 from rerail_controller.kubernetes.api import Api, ApiError, Object, path
 from rerail_controller.kubernetes.manifests import Owner
-from rerail_controller.spec import PLURAL, JobSpec
+from rerail_controller.spec import PLURAL
 from rerail_controller.status import Status
 
 T = TypeVar("T")
@@ -84,7 +84,7 @@ class Cluster:
         item = await self.api.find(self.path(PLURAL, name))
         if not item or "spec" not in item:
             return None
-        owner = Owner(self.namespace, name, item["metadata"]["uid"], JobSpec.model_validate(item["spec"]))
+        owner = Owner.of(item)
         return StoredJob(owner, Status.model_validate(item.get("status", {})), item)
 
     async def items(self, resource: str, label: str | None = None) -> list[Object]:

@@ -39,7 +39,7 @@ async def listed(cluster: Cluster) -> list[Listed]:
                 place, phase = _place(run), "Deleted" if run == record.run else "Earlier"
                 found[place, run["path"]] = Listed(name, phase, "", place, run["path"])
     for item in await cluster.items(PLURAL):
-        owner, status = records.owner_of(item), Status.model_validate(item.get("status", {}))
+        owner, status = Owner.of(item), Status.model_validate(item.get("status", {}))
         place = _place(item["spec"]["checkpoint"])
         found[place, owner.run_path] = Listed(owner.name, status.phase, status.progress, place, owner.run_path)
     return sorted(found.values(), key=lambda row: (row.name, row.phase == "Earlier", row.path))
@@ -68,7 +68,7 @@ async def delete(cluster: Cluster, name: str, *, with_run: bool) -> str:
 
 
 async def _require_unshared(cluster: Cluster, owner: Owner) -> None:
-    for other in map(records.owner_of, await cluster.items(PLURAL)):
+    for other in map(Owner.of, await cluster.items(PLURAL)):
         place = [(job.spec.checkpoint.place, job.run_path) for job in (owner, other)]
         if other.name != owner.name and place[0] == place[1]:
             raise RerailError(f"the job {other.name} has the same run: delete that first, or leave out --with-run")

@@ -41,7 +41,7 @@ class Record(Model):
         spec = {key: value for key, value in job["spec"].items() if key not in _TAKEN_ANEW}
         checkpoint = {key: value for key, value in spec["checkpoint"].items() if key != "fresh"}
         return cls(
-            spec=spec | {"checkpoint": checkpoint | {"path": owner_of(job).run_path}},
+            spec=spec | {"checkpoint": checkpoint | {"path": Owner.of(job).run_path}},
             submitter=submitters.of(job),
             labels=job["metadata"].get("labels", {}),
             requirements=templates.requirements_in(code),
@@ -50,11 +50,6 @@ class Record(Model):
     @property
     def run(self) -> Object:
         return place_of(self.spec["checkpoint"]) | {"path": self.spec["checkpoint"]["path"]}
-
-
-def owner_of(job: Object) -> Owner:
-    metadata = job["metadata"]
-    return Owner(metadata["namespace"], metadata["name"], metadata["uid"], JobSpec.model_validate(job["spec"]))
 
 
 def given_place(claim: str | None, url: str | None) -> Object:

@@ -7,7 +7,7 @@ import posixpath
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from rerail import kit
 from rerail.errors import RerailError
@@ -47,12 +47,30 @@ class Owner:
     uid: str
     spec: JobSpec
     kit: Kit = field(default_factory=Kit)
+    edited_at: int | None = None
+    """The generation that began the spec's revision, unless the job has had no other."""
+
+    @classmethod
+    def of(cls, item: Object, kit: Kit | None = None) -> Self:
+        """From a TrainingJob as the API server has it. An invalid spec raises `ValidationError`."""
+        metadata, spec = item["metadata"], JobSpec.model_validate(item.get("spec"))
+        revision, _, since = (item.get("status") or {}).get("edition", "").partition(".")
+        if revision and revision != spec.revision():
+            since = metadata["generation"]
+        return cls(
+            metadata["namespace"], metadata["name"], metadata["uid"], spec, kit or Kit(), int(since) if since else None
+        )
+
+    @property
+    def edition(self) -> str:
+        """A name for the spec since its last edit. One that comes back has another, and so takes the code anew."""
+        return self.spec.revision() + (f".{self.edited_at}" if self.edited_at else "")
 
     @property
     def revision(self) -> str:
-        """A name for what the pods are made from: the spec, and after the dash the controller's release."""
+        """A name for what the pods are made from: the edition, and after the dash the controller's release."""
         strict = "d" if self.spec.deterministic else ""  # the spec's revision leaves it out, as stored jobs need
-        return f"{self.spec.revision()}{strict}-{self.kit.release}"
+        return f"{self.edition}{strict}-{self.kit.release}"
 
     def has_spec_of(self, revision: str) -> bool:
         """Whether a pod of that revision was made from this spec, under any release."""
@@ -84,7 +102,7 @@ class Owner:
 
     @property
     def code_name(self) -> str:
-        return self.child(f"code-{self.spec.revision()}")
+        return self.child(f"code-{self.edition}")
 
     def metadata(self, name: str) -> Object:
         reference = {

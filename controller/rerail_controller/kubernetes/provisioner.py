@@ -19,7 +19,7 @@ _BATCH = 32
 class _Ground:
     """What was learned while making a job's Secret, NetworkPolicy and copy of the code."""
 
-    revision: str
+    edition: str
     code_keys: tuple[str, ...]
     access_modes: frozenset[str]
     assigned_ids: bool
@@ -55,15 +55,14 @@ class Provisioner:
 
         `accepted` has the revisions of earlier pods. If one is of this spec, a refusal is a policy's, which may change.
         """
-        if self._ground and self._ground.revision != owner.spec.revision():
-            self._ground = None  # `rerail submit` may delete that spec's copy of the code, and the spec may come back
         if not names:
             self.obstacle = None
         if not names or time.monotonic() < self._retry_time:
             return []
         made: list[Object] = []
         try:
-            self._ground = self._ground or await self._prepare(owner)
+            if not self._ground or self._ground.edition != owner.edition:
+                self._ground = await self._prepare(owner)
             if self._ground.access_modes == {"ReadWriteOncePod"} and owner.spec.pods > 1:
                 raise RerailError(
                     f"the claim {owner.spec.checkpoint.claim_name} is ReadWriteOncePod: use a ReadWriteMany one"
@@ -132,4 +131,4 @@ class Provisioner:
             for limit_range in ranges
             for rule in limit_range["spec"].get("limits") or []
         )
-        return _Ground(spec.revision(), tuple(keys), frozenset(modes), await openshift.assigns_ids(api), sized)
+        return _Ground(owner.edition, tuple(keys), frozenset(modes), await openshift.assigns_ids(api), sized)

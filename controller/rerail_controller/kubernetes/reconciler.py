@@ -25,7 +25,7 @@ from rerail_controller.kubernetes.pod_events import PodEvents
 from rerail_controller.kubernetes.provisioner import Provisioner
 from rerail_controller.metrics import ControllerMetrics
 from rerail_controller.model import Actions, Event, Job, Observed, Pod
-from rerail_controller.spec import GROUP, KIND, PLURAL, VERSION, Controls, JobSpec
+from rerail_controller.spec import GROUP, KIND, PLURAL, VERSION, Controls
 from rerail_controller.status import Status
 
 log = logging.getLogger(__name__)
@@ -96,22 +96,23 @@ class Reconciler:
         metadata = item["metadata"]
         self._provisioner.forget()
         try:
-            spec = JobSpec.model_validate(item.get("spec"))
+            owner = Owner.of(item, self._services.kit)
         except ValidationError as error:
             first = error.errors()[0]
             self._invalid = f"spec.{'.'.join(map(str, first['loc']))}: {first['msg']}"
             self._job = dataclasses.replace(self._job, generation=metadata["generation"])
         else:
-            self._invalid, self.owner = None, Owner(self.namespace, self.name, self.uid, spec, self._services.kit)
+            self._invalid, self.owner = None, owner
             self._job = Job(
                 self.name,
                 self.uid,
-                spec.controls,
+                owner.spec.controls,
                 metadata["generation"],
-                self.owner.revision,
+                owner.revision,
+                edition=owner.edition,
                 annotations=self._job.annotations,
-                export=self.owner.export,
-                understudy=spec.understudy,
+                export=owner.export,
+                understudy=owner.spec.understudy,
             )
 
     async def run(self) -> None:
