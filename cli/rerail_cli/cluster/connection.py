@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Annotated, TypeVar
 
+import tenacity
 import typer
 
 from rerail.errors import RerailError
@@ -18,7 +19,7 @@ from rerail_controller.spec import PLURAL
 from rerail_controller.status import Status
 
 T = TypeVar("T")
-_LONGEST_SILENCE = timedelta(minutes=2)
+_LONGEST_SILENCE, _LONGEST_OUTAGE = timedelta(minutes=2), timedelta(minutes=15)
 
 JobName = Annotated[str, typer.Argument(metavar="JOB", help="A TrainingJob's name.", show_default=False)]
 Namespace = Annotated[str | None, typer.Option("--namespace", "-n", show_default="the context's")]
@@ -76,6 +77,16 @@ class Cluster:
             raise RerailError(await self.no_such_job(name))
         return job
 
+    @tenacity.retry(
+        retry=tenacity.retry_if_exception(lambda error: isinstance(error, ApiError) and error.may_pass),
+        stop=tenacity.stop_after_delay(_LONGEST_OUTAGE),
+        wait=tenacity.wait_exponential(0.25, max=10),
+        reraise=True,
+    )
+    async def job_again(self, name: str) -> StoredJob:
+        """For a wait that has seen the job, and that a passing outage of the API server must not end."""
+        return await self.job(name)
+
     async def no_such_job(self, name: str) -> str:
         others = ", ".join((await self.job_names())[:20]) or "none"
         return f"there is no job {name} in the namespace {self.namespace}; it has {others}"
@@ -102,8 +113,10 @@ class Cluster:
                     raise
 
     async def until(self, name: str, condition: Callable[[StoredJob], object], interval: float = 0.25) -> StoredJob:
-        while not condition(job := await self.job(name)):
+        job = await self.job(name)
+        while not condition(job):
             await asyncio.sleep(interval)
+            job = await self.job_again(name)
         return job
 
 

@@ -55,7 +55,7 @@ async def _watch(cluster: Cluster, job: StoredJob, as_json: bool) -> StoredJob:
             if job.settled:
                 return job
             await asyncio.sleep(1)
-            job = await cluster.job(job.owner.name)
+            job = await cluster.job_again(job.owner.name)
     finally:
         live.stop()
 

@@ -50,6 +50,10 @@ class ApiError(RerailError):
         super().__init__(message)
         self.status = status
 
+    @property
+    def may_pass(self) -> bool:
+        return self.status in (0, 429) or self.status >= 500
+
 
 def path(resource: str, namespace: str | None = None, name: str | None = None, part: str | None = None) -> str:
     steps = [_GROUPS.get(resource, "/api/v1"), namespace and f"namespaces/{namespace}", resource, name, part]
