@@ -76,6 +76,11 @@ def test_without_healing_a_loss_is_raised():
         group.barrier()
 
 
+def test_a_parcel_keeps_the_values_of_an_array_in_the_other_byte_order():
+    swapped = np.array([1.5, -2], np.dtype("float32").newbyteorder())
+    assert parcels.unpack(parcels.pack(swapped)).tolist() == [1.5, -2]
+
+
 def test_a_parcel_keeps_every_kind_of_array():
     arrays = [
         np.array(True),

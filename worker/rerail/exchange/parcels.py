@@ -65,7 +65,8 @@ def _parts(value: object) -> list[np.ndarray]:
             arrays.append(np.fromiter(map(len, array.flat), "int64").view("uint8"))
             arrays.append(np.frombuffer(b"".join(array.flat), "uint8"))
         else:
-            arrays.append(np.ravel(array).view("uint8"))
+            native = array if array.dtype.isnative else array.astype(array.dtype.name)  # a name has no byte order
+            arrays.append(np.ravel(native).view("uint8"))
         return {_ARRAY: [array.dtype.name, array.shape]}
 
     text = json.dumps(value, default=describe).encode()
