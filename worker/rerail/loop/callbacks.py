@@ -80,6 +80,8 @@ class Callbacks:
                 del self._named[name]
 
         self._named: dict[str, Callback] = {}
+        self.of_every_rank: list[str] = []
+        """The names of those that are not for rank 0 alone, though the script may have given them to no other."""
         kinds = [type(callback).__name__ for callback in every]
         for index, callback in enumerate(every):
             name = f"{kinds[index]}/{kinds[:index].count(kinds[index])}"
@@ -89,6 +91,7 @@ class Callbacks:
             else:
                 attach(callback)
                 self.states.watch(name, callback)
+                self.of_every_rank.append(name)
         self.states.first_acts_in_steps = any(map(_acts_in_steps, filter(acts_once, every)))
         self.saves_models = any(_is(callback, "ModelCheckpoint") for callback in every)
         self.may_act_alone = not all(map(_acts_alike, every))

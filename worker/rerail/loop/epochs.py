@@ -50,7 +50,10 @@ class EpochLoop:
         self._adapter = adapter = adapters.of(model)
         self._training = training = TrainingStep(run, model, feed, seeds, script_random)
         step = training.step
-        self._hooks_may_differ = any(run.course.recalled("hooks", run.group.gather)(callbacks.may_act_alone))
+        own = [callbacks.may_act_alone, callbacks.of_every_rank, callbacks.saves_models]
+        alone, names, saves = zip(*run.course.recalled("callbacks", run.group.gather)(own), strict=True)
+        self._hooks_may_differ = any(alone) or any(each != names[0] for each in names)
+        self._saves_models = any(saves)
         parts = [*adapter.layers(model), *adapter.variables(model), *step.own.optimizers]
         inputs = [each.script_objects() for each in (feed, *([validation.feed] if validation else []))]
         of_the_stage = (entry.variable for entry in training.variables.entries)
@@ -101,7 +104,7 @@ class EpochLoop:
             self._feed.begin_call()
             # After a restart, a script that skips finished stages would draw other first weights for a new model, and
             # one that resumes by itself from its own files would make another call.
-            may_differ = run.cursor.stage or run.session.takes_over or self._callbacks.saves_models
+            may_differ = run.cursor.stage or run.session.takes_over or self._saves_models
             if stage.checkpointer and may_differ and self._model is not run.exporter.last_model:
                 stage.checkpointer.save_first_step()
 
