@@ -127,3 +127,38 @@ def test_a_resume_traces_no_stage_that_it_skips(restart, tmp_path, monkeypatch):
     first, prepare, traced = search(), TracedStep.prepare, []
     monkeypatch.setattr(TracedStep, "prepare", lambda step, example: traced.append(1) or prepare(step, example))
     assert (search(), len(traced)) == (first, 1)
+
+
+def test_a_skipped_stage_still_says_that_it_had_stopped_early(restart, tmp_path):
+    def rounds():
+        restart(tmp_path)
+        model = keras.Sequential([keras.Input((3,)), Dense(1)])
+        model.compile("sgd", "mse")
+        for patience in (9, 1, 9):
+            stopping = keras.callbacks.EarlyStopping("loss", min_delta=100, patience=patience, mode="min")
+            rerail.fit(model, X, Y, 4, epochs=3, verbose=0, callbacks=[stopping])
+            if model.stop_training:
+                break
+        return int(model.optimizer.iterations)
+
+    assert [rounds(), rounds()] == [15, 15]
+
+
+def test_a_resumed_fit_that_is_tried_again_goes_on_as_an_undisturbed_one(restart, tmp_path):
+    def script(folder, errors):
+        def step(*_):
+            if error := take(int(model.optimizer.iterations), None):
+                raise error
+
+        restart(tmp_path / folder, every="1steps")
+        model, take = keras.Sequential([keras.Input((3,)), Dense(1)]), errors.pop
+        model.compile("sgd", "mse")
+        for _ in range(2):
+            with contextlib.suppress(OSError):
+                history = rerail.fit(model, X, Y, 4, epochs=4, verbose=0, callbacks=[Hook(on_train_batch_end=step)])
+                break
+        return int(model.optimizer.iterations), history.history, model.get_weights()[0].tobytes()
+
+    with pytest.raises(Killed):
+        script("killed", {5: Killed})
+    assert script("killed", {10: OSError}) == script("calm", {10: OSError})

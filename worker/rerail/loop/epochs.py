@@ -81,6 +81,7 @@ class EpochLoop:
         if self._resume.plan.action == "skip":
             self._run.course.in_stage(stage.cursor.stage)
             self._restore(is_last=True)
+            self._model.stop_training = bool(stage.saved and stage.saved.record.stop_training)
             self._resume.settle_files()
         else:
             self._begin_training()

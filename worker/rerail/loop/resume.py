@@ -41,6 +41,8 @@ class Resume:
         placement.settle()
         stage, epochs, first_step = run.cursor.stage, placement.epochs, run.stages.begin()
         arguments = {**arguments, "epochs": epochs.stop, "initial_epoch": epochs.start, "data_size": feed.source.size}
+        if run.stages.is_retry:
+            run.past.note_retry(stage, run.cursor.step)
         for newest in run.past.while_waiting(stage):
             _read_ahead_to(newest, state, feed)
         saved, work = run.past.saved(stage), run.stages.calls.get(stage)

@@ -68,6 +68,11 @@ class Past:
     def note_arrived(self) -> None:
         self.arrival = None
 
+    def note_retry(self, stage: int, step: int) -> None:
+        """An attempt that has trained on from the stage's checkpoint leaves the next one its own state instead."""
+        if stage in self._agreed and self._agreed[stage].manifest.step < step:
+            del self._agreed[stage]
+
     def manifests(self) -> dict[int, Manifest]:
         """Of the checkpoints that this session resumes from, by stage."""
         if self.arrival:
