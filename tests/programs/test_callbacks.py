@@ -419,3 +419,18 @@ def test_a_subclass_of_a_writer_keeps_its_own_attributes(restart, tmp_path, caps
     calm, resumed = calm_and_resumed(restart, tmp_path, script)
     assert resumed == calm
     assert "warning" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("eagerly", [False, True], ids=["traced", "eager"])
+def test_an_evaluation_that_a_callback_stops_ends_as_in_keras(restart, eagerly):
+    def evaluated(evaluate):
+        def end(batch, logs=None):
+            calls.append(batch)
+            model.stop_evaluating = batch == 1
+
+        model, calls = linear(), []
+        model.compile("sgd", "mse", run_eagerly=eagerly)
+        hook = Hook(on_test_batch_begin=lambda batch, logs=None: calls.append(batch), on_test_batch_end=end)
+        return [evaluate(model, X, Y, batch_size=4, verbose=0, callbacks=[hook]), *calls]
+
+    assert evaluated(rerail.evaluate) == pytest.approx(evaluated(keras.Model.evaluate))

@@ -21,7 +21,7 @@ from rerail.loop.lockstep import Lockstep
 from rerail.loop.run import Run
 from rerail.loop.stage import Stage
 from rerail.objects import randomness
-from rerail.state import tensors
+from rerail.state import discovery, tensors
 from rerail.step import logs as step_logs
 from rerail.step.design import Design
 from rerail.step.kinds import require_usual_function, step_for
@@ -82,12 +82,16 @@ class Evaluation:
         model.reset_metrics()
         logs: Logs = {}
         for batch in (lockstep := Lockstep(feed, self._run.group, stage, trains=False)):
-            callbacks.call_for_batch("on_test_batch_begin", feed.batch - 1, {})
+            stopping = feed.batch > 1 and bool(model.stop_evaluating)  # Keras looks only after a batch
+            if not stopping:
+                callbacks.call_for_batch("on_test_batch_begin", feed.batch - 1, {})
             if counter is not None:
                 tensors.assign([variables.local(counter)], [np.array(feed.batch - 1)])
-            result = lockstep.make(self._step(feed, batch).for_batch(batch), batch, stop=bool(model.stop_evaluating))
-            lockstep.conclude(batch, result)
-            callbacks.call_for_batch("on_test_batch_end", feed.batch - 1, logs := result.logs)
+            step = self._step(feed, batch).for_batch(batch)
+            entries = discovery.of_fit(model, [], step.used, self._seeds.state, {})
+            lockstep.conclude(batch, result := lockstep.make(step, batch, entries, stop=stopping))
+            if not result.tally.all_stop:
+                callbacks.call_for_batch("on_test_batch_end", feed.batch - 1, logs := result.logs)
         feed.end_epoch(stopped=bool(model.stop_evaluating))
         feed.rewind()
         logs = step_logs.of_epoch(model, logs)

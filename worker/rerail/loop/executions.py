@@ -5,7 +5,6 @@ from rerail.feeds.rows import Batch
 from rerail.loop.lockstep import Lockstep
 from rerail.loop.stage import Stage
 from rerail.loop.training_step import TrainingStep
-from rerail.state import tensors
 from rerail.state.fit_state import FitState
 
 
@@ -36,20 +35,12 @@ class Executions:
             self._training.note_count(self._stage.steps_made)
 
     def _make_step(self, batch: Batch, *, stopping: bool) -> None:
-        """A rank that wants to stop learns only from this step's tally whether the others do too.
-
-        So it makes the step, and undoes it if every rank voted to stop, which leaves exactly what Keras would.
-        """
         step = self._training.step.for_batch(batch)
-        everything = [entry.variable for entry in self._training.variables.entries] if stopping else []
-        before = tensors.read(everything)
-        result = self._lockstep.make(step, batch, stop=stopping)
+        result = self._lockstep.make(step, batch, self._training.variables.entries, stop=stopping)
         if len(step.own.optimizers) > self._training.saved_optimizers:
             message = "the step uses an optimizer that its first call did not, and that no checkpoint holds"
             self._stage.note_unrestorable(f"{message}: make it an attribute of the model, and build it before fit")
-        if result.tally.all_stop:
-            tensors.assign(everything, before)
-        else:
+        if not result.tally.all_stop:
             self._fit_state.logs = result.logs
         self._lockstep.conclude(batch, result)
         self._training.note_count(self._stage.steps_made)

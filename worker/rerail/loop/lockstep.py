@@ -1,23 +1,26 @@
 """The driver that keeps the ranks in step, for `fit`, `evaluate` and `batches` alike:
 
-    for batch in lockstep:                  # first takes the checkpoint, or makes the pause, that was agreed
-        result = lockstep.make(step, batch)   # every rank's ballot is counted within the step
-        lockstep.conclude(batch, result)      # all ranks act on the same tally
+    for batch in lockstep:                        # first takes the checkpoint, or makes the pause, that was agreed
+        result = lockstep.make(step, batch, ...)  # every rank's ballot is counted within the step
+        lockstep.conclude(batch, result)          # all ranks act on the same tally
 
 So whatever needs every rank happens on all of them between the same two steps.
 """
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from rerail.exchange.ballot import Ballot
 from rerail.exchange.channel import Regrouped
 from rerail.exchange.group import Group
 from rerail.feeds.feed import Feed
 from rerail.feeds.rows import Batch, Shards
+from rerail.frameworks import variables
 from rerail.loop.progress import StepTime
 from rerail.loop.stage import Stage
+from rerail.state import tensors
+from rerail.state.discovery import Entry
 from rerail.step.step import Step, StepResult
 
 _SLOW_SECONDS = 0.02
@@ -45,7 +48,19 @@ class Lockstep:
         if self._stopped:
             self._feed.rewind()
 
-    def make(self, step: Step, batch: Batch, *, stop: bool = False) -> StepResult:
+    def make(self, step: Step, batch: Batch, entries: Iterable[Entry], *, stop: bool) -> StepResult:
+        """A rank that wants to stop learns only from this step's tally whether the others do too.
+
+        So it makes the step, and puts `entries` back if every rank voted to stop, which leaves what Keras would.
+        """
+        everything = [variables.local(entry.variable) for entry in entries] if stop else []
+        before = tensors.read(everything)
+        result = self._make_with_any_members(step, batch, stop=stop)
+        if result.tally.all_stop:
+            tensors.assign(everything, before)
+        return result
+
+    def _make_with_any_members(self, step: Step, batch: Batch, *, stop: bool) -> StepResult:
         """If the members change in a step, what it has written is put back, and it is made again with their slices."""
         while True:
             if self._trains and self._stage:
