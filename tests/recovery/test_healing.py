@@ -154,3 +154,26 @@ def test_a_worker_that_is_given_notice_leaves_by_a_healing(tmp_path, grace):
     assert (status.sessions[-1].survivors, pids["after"]) == ([1], pids[1])
     epochs = [int(row.partition(",")[0]) for row in (tmp_path / "files/rows.csv").read_text().splitlines()[1:]]
     assert epochs == list(range(status.checkpoint.step // 11))
+
+
+@pytest.mark.long
+def test_a_newcomer_makes_no_self_test_in_a_later_stage(tmp_path):
+    sessions, _, _ = sessions_of(tmp_path, 2, "untested", script=str(SCRIPTS / "joined.py"), every="3steps")
+    assert ways(sessions) == ["standing in"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("rank", ["first", "last"])
+def test_the_loss_of_state_that_one_rank_alone_had_is_a_restart(tmp_path, rank):
+    """The first is lost when the only survivor has just joined."""
+    sessions, _, _ = sessions_of(tmp_path, 2, rank, script=str(SCRIPTS / "joined.py"), every="3steps")
+    (counts,) = read_lines(tmp_path / "files/counts.jsonl")
+    assert counts["counted"] == counts["made"]
+    assert ways(sessions)[-1] == "restart"
+
+
+@pytest.mark.long
+def test_a_newcomer_validates_an_eager_model_in_step_with_the_others(tmp_path):
+    sessions, _, _ = sessions_of(tmp_path, 2, script=str(SCRIPTS / "eager_shards.py"), every="3steps")
+    losses = [loss for end in read_lines(tmp_path / "files/ends.jsonl") for loss in end["losses"]]
+    assert (ways(sessions), losses) == (["waiting"], [losses[0]] * 4)

@@ -62,6 +62,7 @@ class Evaluation:
         """That of the `fit` which this validates."""
         self._steps: dict[tuple[bool, bool], Step] = {}
         self._function: object = None
+        self._changes = run.group.changes
 
     @staticmethod
     def require_end(feed: Feed) -> None:
@@ -103,6 +104,9 @@ class Evaluation:
         model, run, kind = self.model, self._run, (feed.source.regular, feed.own_shapes)
         if model.test_function is not self._function:
             self._steps.clear()
+        if run.group.changes != self._changes:  # all ranks try an eager step together, and a newcomer has yet to
+            self._steps = {key: step for key, step in self._steps.items() if step.traced}
+            self._changes = run.group.changes
         if kind not in self._steps:
             per_replica = run.session.settings.per_replica
             step = step_for(model, "test_step", feed, run.group, self._seeds, per_replica=per_replica)

@@ -29,7 +29,9 @@ def check(run: Run, model: Model) -> None:
     """On such a version, rerail must first train a small model as plain Keras does. Every rank must call this."""
     adapter = adapters.of(model)
     newer = list(_newer(adapter))
-    if not newer or adapter.name in _passed or run.group.alone:
+    if run.group.alone:  # the others have passed it, and will not make it again after this newcomer has joined
+        _passed.add(adapter.name)
+    if not newer or adapter.name in _passed:
         return
     subject, mend = f"rerail was not tested with {' or '.join(newer)}", "upgrade rerail, or install that version"
     try:

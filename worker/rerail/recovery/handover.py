@@ -39,9 +39,7 @@ class Handover:
         self._obstacle: str | None = None
         self._has_stepped = self._voted = False
         self._of_first = parcels.pack(None)
-        """The states of the callbacks that only rank 0 runs, as it has last shared them."""
-        self._shared_at: int | None = None
-        """The step at which it did, if they change in every step."""
+        """The states of the callbacks that only rank 0 runs, as it has last shared them, and when."""
         self._disks: list[Parsed] = []
         """Each member's rank, a name for its pod's disk, and whether that had files that were not stored."""
         self._disk_changes = 0
@@ -50,19 +48,17 @@ class Handover:
         """Every rank must call this, between two steps."""
         group, arrays = self._group, dict[str, np.ndarray]()
         first = group.leads and [self._callbacks.capture(arrays, self._callbacks.on_first_rank_only), arrays]
-        own = {"checksums": self._state.checksums(), "first": first, "in steps": self._callbacks.first_acts_in_steps}
+        only_at = self._session.cursor.step if self._callbacks.first_acts_in_steps else None
+        own = {"checksums": self._state.checksums(), "first": first, "only at step": only_at}
         self._disk_changes, is_unstored = self._course.own_disk()
         packed = group.gather_packed(own | {"disk": [group.rank, self._disk(), is_unstored]})
         members = list(map(parcels.unpack, packed))
         self._disks = [member["disk"] for member in members]
         if members[0]["first"]:
-            self._of_first, self._shared_at = packed[0], self._session.cursor.step if members[0]["in steps"] else None
+            self._of_first = packed[0]
         if len(members) > 1:
-            odd = [
-                name
-                for name, checksum in members[0]["checksums"].items()
-                if any(each["checksums"].get(name) != checksum for each in members)
-            ]
+            found = [member["checksums"] for member in members]
+            odd = [name for each in found for name in found[0] | each if each.get(name) != found[0].get(name)]
             self._obstacle = f"the workers differ in the state of {odd[0]}" if odd else None
         self._require_rank_zeros_work()
         self._healer.set_obstacle_to_waiting(None)
@@ -116,7 +112,8 @@ class Handover:
             return
         if not self._course.is_confirmed:
             self._session.give_up("rank 0 was lost while it wrote the script's files")
-        if self._shared_at not in (None, self._session.cursor.step):
+        shared = parcels.unpack(self._of_first)
+        if shared and shared["only at step"] not in (None, self._session.cursor.step):
             self._session.give_up("rank 0 has a callback of its own that acts in every step")
 
     def _parcel(self, manifest: Manifest, batch: Batch) -> dict[str, object]:
