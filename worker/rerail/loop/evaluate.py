@@ -21,7 +21,7 @@ from rerail.loop.lockstep import Lockstep
 from rerail.loop.run import Run
 from rerail.loop.stage import Stage
 from rerail.objects import randomness
-from rerail.state import tensors
+from rerail.state import discovery, tensors
 from rerail.step import logs as step_logs
 from rerail.step.design import Design
 from rerail.step.kinds import require_usual_function, step_for
@@ -62,6 +62,7 @@ class Evaluation:
         """That of the `fit` which this validates."""
         self._steps: dict[tuple[bool, bool], Step] = {}
         self._function: object = None
+        self._changes = run.group.changes
 
     @staticmethod
     def require_end(feed: Feed) -> None:
@@ -82,12 +83,16 @@ class Evaluation:
         model.reset_metrics()
         logs: Logs = {}
         for batch in (lockstep := Lockstep(feed, self._run.group, stage, trains=False)):
-            callbacks.call_for_batch("on_test_batch_begin", feed.batch - 1, {})
+            stopping = feed.batch > 1 and bool(model.stop_evaluating)  # Keras looks only after a batch
+            if not stopping:
+                callbacks.call_for_batch("on_test_batch_begin", feed.batch - 1, {})
             if counter is not None:
                 tensors.assign([variables.local(counter)], [np.array(feed.batch - 1)])
-            result = lockstep.make(self._step(feed, batch).for_batch(batch), batch, stop=bool(model.stop_evaluating))
-            lockstep.conclude(batch, result)
-            callbacks.call_for_batch("on_test_batch_end", feed.batch - 1, logs := result.logs)
+            step = self._step(feed, batch).for_batch(batch)
+            entries = discovery.of_fit(model, [], step.used, self._seeds.state, {})
+            lockstep.conclude(batch, result := lockstep.make(step, batch, entries, stop=stopping))
+            if not result.tally.all_stop:
+                callbacks.call_for_batch("on_test_batch_end", feed.batch - 1, logs := result.logs)
         feed.end_epoch(stopped=bool(model.stop_evaluating))
         feed.rewind()
         logs = step_logs.of_epoch(model, logs)
@@ -99,6 +104,9 @@ class Evaluation:
         model, run, kind = self.model, self._run, (feed.source.regular, feed.own_shapes)
         if model.test_function is not self._function:
             self._steps.clear()
+        if run.group.changes != self._changes:  # all ranks try an eager step together, and a newcomer has yet to
+            self._steps = {key: step for key, step in self._steps.items() if step.traced}
+            self._changes = run.group.changes
         if kind not in self._steps:
             per_replica = run.session.settings.per_replica
             step = step_for(model, "test_step", feed, run.group, self._seeds, per_replica=per_replica)
