@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rerail.frameworks.interfaces import Model
 from rerail.outside.course import Course
-from rerail.rundir import exports
+from rerail.rundir import exports, stage_exports
 from rerail.rundir.directory import RunDirectory
 from rerail.rundir.names import export_name
 from rerail.session.identity import Session
@@ -23,21 +23,28 @@ class Exporter:
         self.last_model: Model | None = None
         self._soundness: Soundness | None = None
         self._folder: str | None = None
+        self._steps: dict[str, int] = {}
+        """At which this process has last exported each name."""
 
     def note_trained(self, model: Model, soundness: Soundness | None) -> None:
         self.last_model, self._soundness = model, soundness
 
     def after_script(self) -> str | None:
         """Exports the last model, unless one was exported or its weights are not finite. Returns the folder."""
+        session, folder = self._session, self._folder or export_name(self._session.id)
+        if session.id and session.rank == 0:
+            with self._course.unseen():
+                if stage_exports.inherit(RunDirectory.at(session.settings.directory), folder, self._steps):
+                    self._folder = folder
         if not self._folder and self.last_model is not None:
             if self._soundness is None or self._soundness.weights_are_sound():
                 self.export(self.last_model, "model", strict=False)
             else:
                 message = "the model is not exported, because its weights are NaN or infinite"
-                self._session.announce("NotExported", message)
+                session.announce("NotExported", message)
         return self._folder
 
-    def export(self, model: Model, name: str, *, strict: bool) -> str:
+    def export(self, model: Model, name: str, *, strict: bool, in_stage: bool = False) -> str:
         session = self._session
         session.wait_for_rank()
         directory = RunDirectory.at(session.settings.directory or ".")
@@ -49,8 +56,14 @@ class Exporter:
                 if publishing:
                     exports.withdraw(directory.store)
                 exports.store_export(directory.store, folder, whole)
+                if session.id:
+                    self._steps[name] = session.cursor.step
+                    stage_exports.note(directory.store, folder, name, session.cursor.step if in_stage else None)
+                    stage_exports.inherit(directory, folder, self._steps)
                 if publishing and (problem := exports.publish(directory, folder)):
                     session.announce("ExportIncomplete", problem)
+        elif in_stage:
+            self._course.leave_to_rank_zero()
         self._folder = folder if session.id else None
         return f"{directory}/{folder}"
 

@@ -23,7 +23,8 @@ def export(model: Model, name: str = "model") -> str:
     """
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]*", name):
         raise RerailError(f"cannot export under the name {name!r}: use letters, digits, '_', '-' and '.'")
-    return current().exporter.export(model, name, strict=True)
+    run = current()
+    return run.exporter.export(model, name, strict=True, in_stage=run.open_calls > 0)
 
 
 def run_id() -> str:

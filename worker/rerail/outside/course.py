@@ -139,6 +139,11 @@ class Course:
         if self.dealings and self.dealings.writings.open:
             self.dealings.writings.flush()
 
+    def leave_to_rank_zero(self) -> None:
+        """Notes that rank 0 now stores something, which a healing would lose if it died before the next `confirm`."""
+        if self.dealings:
+            self.dealings.writings.has_sunk = True
+
     def confirm(self) -> None:
         if self.dealings:
             self.dealings.writings.has_sunk = False

@@ -28,7 +28,19 @@ def store_export(store: stores.Store, folder: str, source: Path) -> None:
         raise RerailError(f"cannot export over {taken}, which rerail did not write: move that away")
     for name in added:
         stores.upload(store, source / name, f"{folder}/{name}")
-    stores.write(store, f"{folder}/{_INDEX}", json.dumps(sorted({*listed, *added})).encode())
+    _write_index(store, folder, {*listed, *added})
+
+
+def copy_model(store: stores.Store, model: str, source: str, target: str) -> None:
+    """Adds both forms of a model in one session's export to another's."""
+    names = [name for name in exported(store, source) if name.partition("/")[0] in (model, f"{model}.keras")]
+    for name in names:
+        stores.copy(store, f"{source}/{name}", f"{target}/{name}")
+    _write_index(store, target, {*exported(store, target), *names})
+
+
+def _write_index(store: stores.Store, folder: str, names: set[str]) -> None:
+    stores.write(store, f"{folder}/{_INDEX}", json.dumps(sorted(names)).encode())
 
 
 def exported(store: stores.Store, folder: str) -> list[str]:
