@@ -120,7 +120,7 @@ class Attributes:
 
     def _named(self) -> list[object]:
         """What its methods, and the functions that it holds, use from outside the object."""
-        held = (pair for owner in self.owners().values() for pair in getattr(owner, "__dict__", {}).items())
+        held = (pair for owner in self.owners().values() for pair in list(getattr(owner, "__dict__", {}).items()))
         used = Names([type(self.root), *(value for name, value in held if name != "__init__")]).used
         return list({id(value): value for value in used}.values())
 

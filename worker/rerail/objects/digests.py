@@ -73,7 +73,7 @@ def _unweighed(value: object, depth: int) -> float:
     if isinstance(value, (str, bytes)):
         return len(value)
     if isinstance(value, CONTAINERS) and depth:
-        return sum(_unweighed(item, depth - 1) for item in (value.values() if isinstance(value, dict) else value))
+        return sum(_unweighed(item, depth - 1) for item in list(value.values() if isinstance(value, dict) else value))
     return math.inf if isinstance(value, tf.Tensor) or is_table(value) else 0
 
 
@@ -159,5 +159,5 @@ def _outline(value: Any) -> object:
         return code.co_qualname, code.co_code, [constant for constant in code.co_consts if type(constant) in _SCALARS]
     if is_part_of_training(value) or isinstance(value, (types.ModuleType, type)):
         return None
-    public = {name: held for name, held in getattr(value, "__dict__", {}).items() if not str(name).startswith("_")}
-    return {name: held for name, held in public.items() if type(held) in _SCALARS}
+    attributes = list(getattr(value, "__dict__", {}).items())
+    return {name: held for name, held in attributes if type(held) in _SCALARS and not str(name).startswith("_")}

@@ -56,7 +56,7 @@ def gaps_in(saved: Any) -> collections.Counter[int]:
     """Their checksums."""
     if is_gap(saved) or type(saved) not in _CONTAINERS:
         return collections.Counter(saved[1:] if is_gap(saved) else ())
-    return sum(map(gaps_in, saved.values() if isinstance(saved, dict) else saved), collections.Counter())
+    return sum(map(gaps_in, _items(saved)), collections.Counter())
 
 
 def filled(saved: Any, held: Any, message: str) -> object:
@@ -69,9 +69,13 @@ def filled(saved: Any, held: Any, message: str) -> object:
     return _mapped(saved, lambda key, item: filled(item, items.get(key), message))
 
 
+def _items(container: Any) -> list[object]:
+    return list(container.values() if isinstance(container, dict) else container)
+
+
 def _mapped(container: Any, change: Callable[[Any, Any], object]) -> object:
     if isinstance(container, dict):
-        return {key: change(key, item) for key, item in container.items()}
-    items = [change(place, item) for place, item in enumerate(container)]
+        return {key: change(key, item) for key, item in list(container.items())}
+    items = [change(place, item) for place, item in enumerate(_items(container))]
     is_deque = isinstance(container, collections.deque)
     return collections.deque(items, container.maxlen) if is_deque else type(container)(items)

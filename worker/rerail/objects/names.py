@@ -85,7 +85,7 @@ class Names:
                 yield from (value for name, value in list(vars(base).items()) if name != "__init__")
         elif reach.has_hooks_or_state(thing):
             yield kind
-            held = list(vars(thing).values())  # an input's threads may add to it meanwhile
+            held = list(vars(thing).values())
             yield from (value for value in held if callable(value) or reach.has_hooks_or_state(value))
 
     def _note_global(self, space: dict[str, Any], name: str) -> object:

@@ -42,7 +42,7 @@ def _items(name: str, value: object) -> list[tuple[str, object]]:
     """The attribute itself, or what it holds if it is a short collection."""
     if not isinstance(value, (list, tuple, dict)) or len(value) > _MOST_ITEMS:
         return [(name, value)]
-    items = value.items() if isinstance(value, dict) else enumerate(value)
+    items = list(value.items()) if isinstance(value, dict) else enumerate(value)
     named = {f"{name}.{key if isinstance(key, (str, int)) else place}": item for place, (key, item) in enumerate(items)}
     return list(_without_proxies(named).items())
 
@@ -98,7 +98,7 @@ def held_by(owner: Any) -> dict[str, object]:
         return _without_proxies(owner.values())
     if has_own_way(owner):
         return {WHOLE: own_checkpoints.state_of(owner) if type(owner) in own_checkpoints.KINDS else owner.get_state()}
-    held = getattr(owner, "__dict__", {})
+    held = getattr(owner, "__dict__", {}).copy()
     if isinstance(owner, type):
         data = {name: value for name, value in held.items() if _is_data(value)}
         return {name: value for name, value in data.items() if not (name.startswith("_") and name.endswith("_"))}

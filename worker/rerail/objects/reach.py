@@ -27,14 +27,14 @@ def within(roots: Iterable[object]) -> Iterator[object]:
 
 def _held(thing: object) -> Iterable[object]:
     if isinstance(thing, (list, tuple, dict)):
-        return itertools.islice(thing.values() if isinstance(thing, dict) else thing, _WIDTH)
+        return list(itertools.islice(thing.values() if isinstance(thing, dict) else thing, _WIDTH))
     if isinstance(thing, types.MethodType):
         return [thing.__self__]
     if isinstance(thing, functools.partial):
         return thing.func, thing.args, thing.keywords
     if isinstance(thing, (types.ModuleType, type)) or digests.is_part_of_training(thing):
         return ()
-    return getattr(thing, "__dict__", {}).values()
+    return list(getattr(thing, "__dict__", {}).values())
 
 
 def is_changed_by_training(thing: object) -> bool:

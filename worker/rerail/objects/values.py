@@ -86,9 +86,9 @@ class _Encoder:
         if kind is OpenFile:
             return {"file": list(value)}
         if kind in (tuple, set, frozenset):
-            return {kind.__name__: list(map(self.encode, value))}
+            return {kind.__name__: self.encode(list(value))}
         if isinstance(value, dict):
-            items = [[self.encode(key), self.encode(item)] for key, item in value.items()]
+            items = [[self.encode(key), self.encode(item)] for key, item in list(value.items())]
             factory = getattr(getattr(value, "default_factory", None), "__name__", None)
             return {"dict": items} if kind is dict else {"dict": items, "kind": factory or kind.__name__}
         return self._rarer(value)
