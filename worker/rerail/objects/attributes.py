@@ -6,7 +6,7 @@ What has not changed is not saved, so the data itself stays out of checkpoints a
 import copy
 import itertools
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from rerail.objects.owners import WHOLE, refilled
 from rerail.objects.values import OpenFile
 
 _GENERATOR = "random generator "
+_REFERENCE = "the object that was first at"
 
 
 class Changes(NamedTuple):
@@ -47,6 +48,8 @@ class Attributes:
         self._is_entered = owners.is_part_of_an_input if known is None else owners.is_part_of_a_callback
         self._generators: dict[str, object] = {}
         """Those that are deeper, as in a list of transforms or a library's object. They are restored in place."""
+        self._first_owners = {} if known is None else self.owners()
+        """An attribute that moves from one of these to another, as to a next phase, is saved as a reference."""
         self._first: dict[str, _First] = {}
         for path, (value, digest) in self._look().items():
             copied = path == WHOLE or (digest.plain and (known is None or digests.is_small(value)))
@@ -88,10 +91,13 @@ class Attributes:
 
     def changes(self) -> Changes:
         """The values are not copies."""
-        found = Changes({}, {})
-        for path, (value, digest) in self._look().items():
+        moved = self._moved(looked := self._look())
+        found = Changes({path: ((_REFERENCE, start), False) for path, start in moved.items()}, {})
+        in_moved = tuple(f"{path}." for path in moved)
+        for path, (value, digest) in looked.items():
             first = self._first.get(path)
-            if first and first.digest == digest and not path.endswith(WHOLE):
+            is_kept = path.endswith(WHOLE) or (digest.plain and path.startswith(in_moved))
+            if path in moved or (first and first.digest == digest and not is_kept):
                 continue
             if digest.plain or path == WHOLE or self.can_save(value := OpenFile.of(value) or value):
                 found.saved[path] = value, bool(first and first.value is value)
@@ -100,8 +106,15 @@ class Attributes:
         return found
 
     def changed_paths(self) -> list[str]:
-        looked = self._look().items()
-        return [path for path, (_, digest) in looked if path not in self._first or self._first[path].digest != digest]
+        looked, first = self._look(), self._first
+        changed = [path for path, (_, digest) in looked.items() if path not in first or first[path].digest != digest]
+        return [*changed, *self._moved(looked)]
+
+    def _moved(self, looked: dict[str, tuple[object, digests.Digest]]) -> dict[str, str]:
+        """The attributes that have come to hold one of the first owners, each with the start of that owner's paths."""
+        starts = {id(owner): start for start, owner in self._first_owners.items()}
+        held = {path: value for path, (value, _) in looked.items() if id(value) in starts}
+        return {path: starts[id(value)] for path, value in held.items() if value is not self.first(path)}
 
     def can_save(self, value: object) -> bool:
         return self._known is not None and values.can_encode(value, self._known)
@@ -160,12 +173,15 @@ class Attributes:
 
         return undo
 
-    def restore(self, wanted: Changes, left_alone: Collection[str] = (), *, is_last: bool = False) -> list[str]:
+    def restore(
+        self, wanted: Changes, left_alone: Collection[str] = (), *, is_last: bool = False, is_complete: bool = True
+    ) -> list[str]:
         """Returns the paths of the attributes that are not as they were.
 
         An iterator cannot go back, so it is advanced only if no hook and no other restore follows.
+        Unless `wanted` `is_complete`, what it lacks may have changed too, and so stays as the hooks have made it.
         """
-        saved, lost = self._with_first_values(wanted)
+        saved, lost = self._with_first_values(wanted) if is_complete else (wanted.saved, [])
         saved = {path: change for path, change in saved.items() if path not in left_alone}
         generators = {path: saved.pop(path)[0] for path in list(saved) if path.startswith(_GENERATOR)}
         # What is set at one depth may bring the objects whose attributes are set at the next.
@@ -173,7 +189,10 @@ class Attributes:
             found = self.owners()
             for path in paths:
                 start, name = split(path)
-                if start in found:
+                if start in found and (target := _target(saved[path][0])) is not None:
+                    if target in self._first_owners:
+                        owners.put(found[start], name, self._first_owners[target])
+                elif start in found:
                     self._put(found[start], name, self._first.get(path), *saved[path])
         now: dict[str, Any] = self._look()
         for path, value in generators.items():
@@ -196,6 +215,8 @@ class Attributes:
             first, (start, name) = self._first.get(path), split(path)
             if first and first.can_return:
                 saved[path] = copy.deepcopy(first.duplicate), True
+            elif first and path in now.saved and _target(now.saved[path][0]) is not None:
+                saved[path] = first.value, True
             elif self._known is None and first:
                 lost.append(path)
             elif self._known is None and path in now.saved and path not in self._generators:
@@ -212,6 +233,8 @@ class Attributes:
                 value = refilled(first.value, value)
             elif isinstance(value, OpenFile) or not (isinstance(held, np.ndarray) or (first and first.value is held)):
                 value = refilled(held, value)
+            else:
+                value = owners.with_default(held, value)
         owners.put(owner, name, value)
 
 
@@ -219,6 +242,12 @@ def split(path: str) -> tuple[str, str]:
     """What begins the paths of an attribute's owner, and the attribute's name."""
     start, dot, name = path.rpartition(".")
     return start + dot, name
+
+
+def _target(saved: object) -> str | None:
+    """For a reference, what the paths of its object's attributes began with at first."""
+    is_reference = type(saved) is tuple and len(saved) == 2 and type(saved[0]) is str and saved[0] == _REFERENCE
+    return cast(tuple[str, str], saved)[1] if is_reference else None
 
 
 def _portable(value: object) -> object:

@@ -4,6 +4,8 @@ import collections
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import tensorflow as tf
+
 from rerail.errors import RerailError
 from rerail.objects import digests
 
@@ -57,6 +59,13 @@ def gaps_in(saved: Any) -> collections.Counter[int]:
     if is_gap(saved) or type(saved) not in _CONTAINERS:
         return collections.Counter(saved[1:] if is_gap(saved) else ())
     return sum(map(gaps_in, _items(saved)), collections.Counter())
+
+
+def has_data(value: Any, can_save: Callable[[object], bool], depth: int = _DEPTH) -> bool:
+    """Whether it holds something that can be saved, such as a count. A part of the model is no data."""
+    if type(value) in _CONTAINERS:
+        return depth > 0 and any(has_data(item, can_save, depth - 1) for item in _items(value))
+    return can_save(value) and (isinstance(value, tf.Tensor) or not digests.is_part_of_training(value))
 
 
 def filled(saved: Any, held: Any, message: str) -> object:

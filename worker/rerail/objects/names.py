@@ -8,10 +8,12 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from rerail.frameworks import adapters
 from rerail.objects import reach
 
 _GLOBAL_OPS = "LOAD_GLOBAL", "STORE_GLOBAL"
 _ATTRIBUTE_OPS = "LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"
+_COLLECTIONS, _MOST_ITEMS = (list, tuple, dict), 100
 
 
 class Names:
@@ -85,8 +87,14 @@ class Names:
                 yield from (value for name, value in list(vars(base).items()) if name != "__init__")
         elif reach.has_hooks_or_state(thing):
             yield kind
-            held = list(vars(thing).values())
-            yield from (value for value in held if callable(value) or reach.has_hooks_or_state(value))
+            for value in list(vars(thing).values()):
+                if type(value) in _COLLECTIONS or callable(value) or reach.has_hooks_or_state(value):
+                    yield value
+        elif kind in _COLLECTIONS and len(thing) <= _MOST_ITEMS:
+            items, callbacks = list(thing.values() if kind is dict else thing), adapters.classes("callbacks.Callback")
+            yield from (item for item in items if callable(item) or issubclass(type(item), callbacks))
+        elif callable(thing):  # such as a `tf.function`
+            yield inspect.getattr_static(thing, "__wrapped__", None)
 
     def _note_global(self, space: dict[str, Any], name: str) -> object:
         self._globals[_path(space.get("__name__", ""), name)] = space, name

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import contextlib
 import types
 import weakref
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ from rerail.objects.values import OpenFile
 WHOLE = "get_state()"
 """Stands for all the attributes of an object that says for itself what its state is."""
 _DEPTH, _MOST_ITEMS = 4, 100
+_ABSTRACT = "abc", "collections.abc", "typing"
 
 IsEntered = Callable[[object], bool]
 
@@ -76,6 +78,13 @@ def _is_plain_object(value: object) -> bool:
     return known and hasattr(value, "__dict__") and not hasattr(kind, "__members__")  # an enum's are constants
 
 
+def _slots(kind: type) -> dict[str, Any]:
+    """The descriptors of the attributes that the script's classes keep outside an instance's `__dict__`."""
+    bases = [base for base in kind.__mro__[::-1] if "__slots__" in vars(base) and reach.is_the_scripts(base)]
+    pairs = (pair for base in bases for pair in list(vars(base).items()))
+    return {name: slot for name, slot in pairs if type(slot) is types.MemberDescriptorType}
+
+
 def is_part_of_an_input(value: object) -> bool:
     if isinstance(value, (*digests.CONTAINERS, type)) or digests.is_part_of_training(value):
         return False
@@ -84,13 +93,17 @@ def is_part_of_an_input(value: object) -> bool:
 
 
 def is_part_of_a_callback(value: object) -> bool:
-    """Another callback, or a plain object or class of the script's. An input is saved with its position instead."""
+    """Another callback, or a plain object or class of the script's. A PyDataset or the like is saved as an input."""
     if isinstance(value, type):
         return reach.is_the_scripts(value) and not hasattr(value, "__members__")
     if isinstance(value, adapters.classes("callbacks.Callback")) or type(value) in own_checkpoints.KINDS:
         return True
-    is_input = any(hasattr(type(value), name) for name in ("__getitem__", "__iter__"))
-    return _is_plain_object(value) and not (is_input or digests.is_part_of_training(value))
+    kind = type(value)
+    if not (_is_plain_object(value) or _slots(kind)) or digests.is_part_of_training(value):
+        return False
+    has_items = any(hasattr(kind, name) for name in ("__getitem__", "__iter__"))
+    is_all_own = all(reach.is_the_scripts(base) or base.__module__ in _ABSTRACT for base in kind.__mro__[:-1])
+    return is_all_own or not has_items
 
 
 def held_by(owner: Any) -> dict[str, object]:
@@ -103,6 +116,9 @@ def held_by(owner: Any) -> dict[str, object]:
         data = {name: value for name, value in held.items() if _is_data(value)}
         return {name: value for name, value in data.items() if not (name.startswith("_") and name.endswith("_"))}
     found = {name: value for name, value in held.items() if isinstance(name, str) and "." not in name}
+    for name, slot in _slots(type(owner)).items():
+        with contextlib.suppress(AttributeError):  # it has no value yet
+            found[name] = slot.__get__(owner)
     return keras_callbacks.kept(owner, _without_proxies(found))
 
 
@@ -120,6 +136,8 @@ def put(owner: Any, name: str, value: object) -> None:
         owner.set_state(value)
     elif isinstance(owner, type):
         setattr(owner, name, value)
+    elif slot := _slots(type(owner)).get(name):
+        slot.__set__(owner, value)
     else:
         vars(owner)[name] = value
 
@@ -155,7 +173,15 @@ def refilled(held: Any, value: Any) -> Any:
 
 
 def _refilled_item(held: object, value: object) -> object:
-    return refilled(held, value) if _is_plain_object(held) and not digests.is_part_of_training(held) else value
+    is_refilled = _is_plain_object(held) and not digests.is_part_of_training(held)
+    return refilled(held, value) if is_refilled else with_default(held, value)
+
+
+def with_default(held: object, value: object) -> object:
+    """A `defaultdict` is saved without a function of the script's, so it takes that of the one that it replaces."""
+    if isinstance(held, collections.defaultdict) and type(value) is dict:
+        return collections.defaultdict(held.default_factory, value)
+    return value
 
 
 def _reopened(file: OpenFile) -> object:

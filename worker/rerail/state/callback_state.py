@@ -50,6 +50,9 @@ class _Watched:
     def begin(self, saved_elsewhere: set[int]) -> None:
         self._variables.begin(self._of_the_script(), saved_elsewhere)
 
+    def note_drawn_by_input(self) -> None:
+        self._variables.note_input_resumed(self._of_the_script())
+
     def note_opened(self) -> None:
         if self.opened is None:
             self.opened = self.attributes.changes().unsaved
@@ -62,21 +65,25 @@ class _Watched:
         if owners.has_own_way(root := self.attributes.root):
             return values.encode(root.get_state(), arrays, self._known)
         (saved, unsaved), held = self.attributes.changes(), self._of_the_script()
-        unsaved = {path: unsaved[path] for path in unsaved if path in held and not HeldVariables.are_in(held[path])}
+        can_save = self.attributes.can_save
+        with_variables = {path: unsaved[path] for path in unsaved if HeldVariables.are_in(held.get(path))}
+        mixed = {path: checksum for path, checksum in with_variables.items() if lost.has_data(held[path], can_save)}
+        unsaved = {path: unsaved[path] for path in unsaved if path in held and path not in with_variables}
         opened = self.opened or {}
         late = [
             path
             for path, checksum in unsaved.items()
             if (opened.get(path) != checksum if _shows_changes(held[path]) else self._is_made_late(path))
         ]
-        parts = {path: lost.with_gaps(held[path], self.attributes.can_save) for path in late}
-        parts = {path: part for path, part in parts.items() if not lost.is_gap(part) and self.attributes.can_save(part)}
+        parts = {path: lost.with_gaps(held[path], can_save) for path in (*late, *mixed)}
+        parts = {path: part for path, part in parts.items() if not lost.is_gap(part) and can_save(part)}
+        mixed = {path: mixed[path] for path in mixed if path in parts}
         variables = self._variables.changes(held)
         late = [path for path in late if path not in parts or lost.gaps_in(parts[path]) - self._opened_gaps[path]]
         late = [path for path in late if not isinstance(held[path], io.IOBase)]  # which has been closed
         late += [path.rpartition(".")[0] for path in variables if path not in self._opened_variables]
         self.unsaved = list(map(self._described, dict.fromkeys(late)))
-        state = {"saved": saved, "unsaved": unsaved, "variables": variables, "parts": parts}
+        state = {"saved": saved, "unsaved": unsaved | mixed, "variables": variables, "parts": parts}
         return values.encode(state, arrays, self._known)
 
     def _is_made_late(self, path: str) -> bool:
@@ -88,7 +95,8 @@ class _Watched:
             root.set_state(state)
             return
         state = upgrades.callback_state(state)
-        missing = self.attributes.restore(Changes(state["saved"], state["unsaved"]), self.of_the_input, is_last=is_last)
+        wanted, is_complete = Changes(state["saved"], state["unsaved"]), state.get("is_complete", True)
+        missing = self.attributes.restore(wanted, self.of_the_input, is_last=is_last, is_complete=is_complete)
         found, held = self.attributes.owners(), self._of_the_script()
         absent = {path for path in held if held[path] is None}
         variables = self._variables.restore(held, state["variables"])
@@ -179,6 +187,7 @@ class CallbackStates:
     def note_input_resumed(self, *, in_background: bool) -> None:
         """What that has changed outside a callback is left to the input, whose threads may be reading ahead."""
         for name, watched in self._watched.items():
+            watched.note_drawn_by_input()
             if in_background or not name.startswith(_NAMED):
                 changed = watched.attributes.changed_paths()
                 watched.of_the_input = {path for path in changed if name.startswith(_NAMED) or not path.isidentifier()}

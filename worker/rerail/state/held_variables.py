@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from rerail.frameworks import variables
@@ -19,10 +20,19 @@ class HeldVariables:
     def __init__(self) -> None:
         self._saved_elsewhere: set[int] = set()
         self._initial: dict[str, digests.Digest] = {}
+        self._of_the_input: set[str] = set()
 
     def begin(self, attributes: Mapping[str, object], saved_elsewhere: set[int]) -> None:
         self._saved_elsewhere = saved_elsewhere
         self._initial = {path: digests.of(variable) for path, variable in self._found(attributes).items()}
+
+    def note_input_resumed(self, attributes: Mapping[str, object]) -> None:
+        """A generator that this has drawn from is left to the input, whose threads may be reading ahead."""
+        self._of_the_input = {
+            path
+            for path, variable in self._found(attributes).items()
+            if variables.is_random(variable) and self._initial.get(path) != digests.of(variable)
+        }
 
     def _found(self, attributes: Mapping[str, object]) -> dict[str, tf.Variable]:
         held = {path: _within(value, _DEPTH) for path, value in attributes.items()}
@@ -41,8 +51,8 @@ class HeldVariables:
 
     def restore(self, attributes: Mapping[str, object], changes: Mapping[str, tf.Tensor]) -> list[str]:
         """Returns the paths of those that are absent, or do not fit."""
-        found, lost = self._found(attributes), dict.fromkeys(changes)
-        for path in changes.keys() & found.keys():
+        found, lost = self._found(attributes), dict.fromkeys(path for path in changes if path not in self._of_the_input)
+        for path in lost.keys() & found.keys():
             with contextlib.suppress(tf.errors.InvalidArgumentError):
                 value = upgrades.tensor(changes[path], found[path].dtype)
                 if found[path].dtype == value.dtype and found[path].shape.is_compatible_with(value.shape):
@@ -64,6 +74,8 @@ def _within(value: Any, depth: int) -> list[tf.Variable]:
         if not depth or (len(items) > 100 and not _within(items[0], depth - 1)):
             return []
         return [variable for item in items for variable in _within(item, depth - 1)]
+    if isinstance(value, (tf.random.Generator, keras.random.SeedGenerator)):
+        return [variables.local(value.state)]
     if hasattr(type(value), "variables") and digests.is_part_of_training(value):  # a layer, a metric or an optimizer
         with contextlib.suppress(ValueError):  # Keras 2's model before it is built
             return list(map(variables.local, value.variables() if callable(value.variables) else value.variables))

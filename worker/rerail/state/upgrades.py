@@ -66,7 +66,10 @@ def variables_of_fit(
 
 
 def callback_state(stored: Any) -> dict[str, Any]:
-    """The changes to a callback's attributes were a tuple, whose third item the first release lacked."""
+    """The changes to a callback's attributes were a tuple, whose third item the first release lacked.
+
+    They were found in fewer kinds of object.
+    """
     if isinstance(stored, dict):
         return stored
     changed, made, facts = stored if len(stored) == 3 else (*stored, {})
@@ -75,7 +78,8 @@ def callback_state(stored: Any) -> dict[str, Any]:
         for path, value in changed.items()
     }
     unsaved = dict.fromkeys(made, 0) | facts.get("checksums", {})
-    return {"saved": saved, "unsaved": unsaved, "variables": facts.get("variables", {}), "parts": {}}
+    variables = facts.get("variables", {})
+    return {"saved": saved, "unsaved": unsaved, "variables": variables, "parts": {}, "is_complete": False}
 
 
 def tensor(stored: tf.Tensor | np.ndarray, dtype: tf.DType) -> tf.Tensor:
