@@ -290,6 +290,18 @@ def test_processes_draw_as_the_training_thread_would_and_one_that_dies_or_hangs_
     assert ["lost a reading process" in line for line in said] == [True, True]
 
 
+def test_the_ranks_keep_in_step_when_only_one_loses_a_reading_process():
+    parent = os.getpid()
+
+    def make(rank):
+        def noise():
+            return os._exit(1) if rank == 1 and os.getpid() != parent else np.random.normal()
+
+        return Noisy(noise, workers=1, use_multiprocessing=True)
+
+    assert joined(on_ranks(2, make, epochs(2))) == joined(on_ranks(1, lambda _: Noisy(), epochs(2)))
+
+
 def test_keras_2_gives_the_workers_to_fit(restart):
     import tf_keras as old
 

@@ -89,8 +89,8 @@ class Pool:
 
     @property
     def at_once(self) -> int:
-        """How many batches `read` should be asked for."""
-        return self.ahead if self._options.parallel and not self._forks else 1
+        """How many batches `read` should be asked for. All ranks must agree, also where one has lost its processes."""
+        return 1 if self._options.use_multiprocessing else self.ahead
 
     @property
     def ahead(self) -> int:
