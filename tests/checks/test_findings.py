@@ -1,12 +1,16 @@
 """What `rerail check` finds, and what it must leave alone."""
 
+import sys
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
+from rerail.checks import probe, samples
 from rerail.checks.examination import Examination
 from rerail.feeds import inputs
+from rerail.feeds.reader import FixedSeating, Reader
 from rerail.loop import run as runs
 from tests.launching import SCRIPTS, rerail
 from tests.wording import says
@@ -33,6 +37,37 @@ def with_nan():
     x = X.copy()
     x[17, 2] = np.nan
     return {"x": x, "y": Y, "shuffle": False}
+
+
+class Sorted(keras.utils.PyDataset):
+    def __init__(self):
+        super().__init__()
+        self.order = ORDER
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        chosen = self.order[50 * index :][:50]
+        return X[chosen], Y[chosen]
+
+
+class ShuffledByHooks(Sorted):
+    def on_epoch_begin(self):
+        self.order = np.random.permutation(ORDER)
+
+    on_epoch_end = on_epoch_begin
+
+
+class Callable(Sorted):
+    """The call is for `Dataset.from_generator`."""
+
+    def __init__(self):
+        super().__init__()
+        self.order = np.arange(300)
+
+    def __call__(self):
+        yield from map(self.__getitem__, range(6))
 
 
 FAULTY = {
@@ -67,12 +102,14 @@ CLEAN = {
     "parts of unequal size": lambda: {
         "x": tf.data.Dataset.zip((slices(X).batch(20), slices(np.tile(X, (2, 1))).batch(40)), slices(Y).batch(20))
     },
+    "a PyDataset that its hooks shuffle": lambda: {"x": ShuffledByHooks()},
+    "a PyDataset that can be called": lambda: {"x": Callable()},
     "endless with steps": lambda: {"x": slices((X, Y)).repeat().batch(20), "steps_per_epoch": 15},
 }
 
 
-def findings(arguments):
-    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3, activation="softmax")])
+def findings(arguments, *, built=True):
+    model = keras.Sequential([keras.Input((4,))] * built + [keras.layers.Dense(3, activation="softmax")])
     model.compile("adam", "sparse_categorical_crossentropy")
     arguments = {"shuffle": True, "class_weight": None, **arguments}
     data = inputs.pack(arguments["x"], arguments.get("y"), None)
@@ -92,6 +129,47 @@ def test_a_mistake_is_found_with_its_evidence(restart, name):
 @pytest.mark.parametrize("name", CLEAN)
 def test_what_only_looks_like_one_is_not(restart, name):
     assert findings(CLEAN[name]()) == []
+
+
+def test_a_model_without_an_input_layer_is_checked(restart):
+    assert [finding.kind for finding in findings({"x": X, "y": Y + 1}, built=False)] == ["out-of-range"]
+
+
+def test_the_first_batch_outlasts_a_generators_refilling_of_its_arrays():
+    def refilling():
+        x = np.empty((50, 4), "float32")
+        for start in range(0, 300, 50):
+            x[:] = X[start : start + 50]
+            yield (x,)
+
+    source = inputs.source_for(refilling(), Reader(FixedSeating(), 0), batch_size=None, steps=None, shuffle=False)
+    assert samples.take("training data", source, None).first[0].tolist() == X[:50].tolist()
+
+
+@pytest.mark.parametrize(
+    ("given", "size"),
+    [
+        (lambda: {"x": X, "y": Y}, 32),
+        (lambda: {"x": X, "y": Y, "batch_size": 7}, 7),
+        (lambda: {"x": slices((X, Y)).batch(20)}, 32),
+    ],
+)
+def test_the_trial_trains_on_batches_of_the_scripts_size(restart, monkeypatch, given, size):
+    sizes = set()
+
+    class Noting(keras.Sequential):
+        def call(self, x, training=None):
+            sizes.add(len(x))
+            return super().call(x)
+
+    model = Noting([keras.Input((4,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse", run_eagerly=True)
+    for name in ("save", "save_weights", "export"):  # the probe replaces them for good
+        monkeypatch.setattr(keras.Model, name, getattr(keras.Model, name))
+    monkeypatch.setattr(probe.script, "exit_at_once", sys.exit)
+    with pytest.raises(SystemExit):
+        probe._Probe("calm").fit(model, validation_data=(X, Y), **given())
+    assert max(sizes) == size
 
 
 def test_the_command_finds_what_takes_two_workers_and_touches_nothing(tmp_path):

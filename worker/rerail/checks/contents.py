@@ -54,7 +54,10 @@ def _fits(shape: tuple[int | None, ...], wanted: tuple[int | None, ...]) -> bool
 
 
 def feature_faults(sample: Sample, model: Model) -> Iterator[Finding]:
-    inputs = getattr(model, "inputs", None) or []
+    try:
+        inputs = getattr(model, "inputs", None) or []
+    except ValueError:  # from a Sequential without an Input, in older versions of Keras 3
+        return
     if len(inputs) != 1 or len(sample.features) != 1:
         return
     column, wanted = sample.features[0], inputs[0]

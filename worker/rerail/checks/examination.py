@@ -77,7 +77,7 @@ class Examination:
         training = self._sample("training data", data, "steps_per_epoch", shuffle=self._arguments["shuffle"])
         validation = None if held_out is None else self._sample("validation data", held_out, "validation_steps")
         agreed = len(set(self._group.gather(rows.fingerprint(training.first)))) == 1
-        if callable(data):
+        if callable(data) and inputs.is_function(data):
             self.findings += self._shards(data, training)
         elif self._is_sharded_by_hand(data):
             self.findings += overlaps.overlap(training, self._group.gather(training.keys))

@@ -57,9 +57,12 @@ class _Probe:
             "callbacks": kept,
             "initial_epoch": 0,
             "validation_steps": 2,
+            "validation_batch_size": arguments["validation_batch_size"] or arguments["batch_size"],
             "verbose": 0,
             "directory": None,
         }
+        if not inputs.makes_batches(arguments["x"]):  # or so few steps would divide all the rows between them
+            brief["batch_size"] = arguments["batch_size"]
         fit(**(inspect.signature(fit).bind(*positional, **named).arguments | _SHORT | brief))
         self._end()
 

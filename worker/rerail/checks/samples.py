@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from rerail.aliases import Leaf, Nest
 from rerail.feeds import rows
+from rerail.feeds.sequences import Sequence
 from rerail.feeds.source import Source
 
 _SECONDS = 8.0
@@ -115,13 +116,21 @@ def by_path(name: str, data: Nest) -> dict[str, Leaf]:
     return {name + "".join(f"[{key!r}]" for key in path): leaf for path, leaf in pairs if leaf is not None}
 
 
+def _detached(leaf: Leaf) -> Leaf:
+    """A generator may fill the same arrays again for each batch."""
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+
 def take(name: str, source: Source, steps: int | None) -> Sample:
     """Samples one epoch, or as much of it as some seconds allow."""
     sample, deadline = Sample(name, source.endless), time.monotonic() + _SECONDS
     limit = (steps if source.length is None else None) or (_ENDLESS_BATCHES if source.endless else None)
+    if isinstance(source, Sequence):  # its hooks may shuffle it
+        source.begin_call()
+        source.begin_epoch()
     source.open(0)
     for count, batch in enumerate(iter(source.read, None), 1):
-        sample.add(batch.data)
+        sample.add(rows.each(_detached, batch.data))
         if count == limit or len(sample.keys) > _ROWS or time.monotonic() > deadline:
             return sample
     sample.complete = True

@@ -57,6 +57,11 @@ def makes_batches(x: Input) -> bool:
     return isinstance(x, tf.distribute.DistributedDataset) or _kind_of(x) is not None
 
 
+def is_function(x: Input) -> bool:
+    """Whether `x` is an input function. Other kinds of input may be callable too."""
+    return _kind_of(x) is _of_function
+
+
 def pack(x: Input, y: Nest, sample_weight: Nest) -> Input:
     if makes_batches(x):
         for name, value in (("y", y), ("sample_weight", sample_weight)):
