@@ -86,8 +86,7 @@ class Passes:
         last = self._source.resume(position, state)
         self.replay_seconds = self._replay_seconds_since(started)
         self.number, self._last = position.number, None if position.has_journal else last
-        # Opening seeds the global generators for such a source, so it must come when it would have.
-        self.is_open = bool(position.index) or not self._source.draws_in_background
+        self.is_open = bool(position.index) or not self._source.seeds_when_opened
         return self._arrive(position)
 
     def can_read_on(self, position: Position) -> bool:

@@ -42,6 +42,8 @@ class Streamed(Source):
         return None if whole is None else self._cut(whole)
 
     def resume(self, position: Position, state: bytes | None) -> Nest:
+        if self.seeds_when_opened and not position.index:
+            return None
         self.open(position.number)
         if position.raw_batches is None and self._try_to_restore(state):
             self._index = position.index

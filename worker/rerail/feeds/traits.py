@@ -29,6 +29,8 @@ class Traits:
     """Why a resume must replay, which is to read the pass again up to the position. It is told to the user."""
     draws_in_background = False
     """Whether threads of the input's use Python's global random generators."""
+    seeds_when_opened = False
+    """Whether `open` seeds generators that another input may draw from too. A resume then opens no pass early."""
     attributes: Attributes | None = None
     """The attributes of the script's object that makes the batches. Checkpoints hold their changes."""
     journal: Journal | None = None

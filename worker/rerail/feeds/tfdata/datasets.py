@@ -5,7 +5,6 @@ import contextlib
 import threading
 from typing import cast
 
-import numpy as np
 import tensorflow as tf
 
 from rerail.aliases import Leaf, Nest, NestSpec
@@ -15,9 +14,9 @@ from rerail.feeds.position import Position
 from rerail.feeds.reader import Reader
 from rerail.feeds.streamed import STATE_LIMIT, Streamed
 from rerail.feeds.tfdata import iterators, pipelines
+from rerail.feeds.tfdata.random_variables import RandomVariables
 from rerail.feeds.tfdata.reseeded import Reseeded
 from rerail.frameworks import variables
-from rerail.frameworks.interfaces import AnyVariable
 from rerail.objects import randomness
 
 _END_SECONDS = 0.02
@@ -57,7 +56,6 @@ class GlobalDataset(Streamed):
         self._shares_state = False
         """Whether one pass's iterator could disturb the next one's."""
         self._reseeded: Reseeded | None = None
-        self._seeds: list[tuple[AnyVariable, np.ndarray]] = []
         self._iterate_over(dataset if iterated is None else iterated)
 
     def _iterate_over(self, dataset: tf.data.Dataset) -> None:
@@ -71,14 +69,8 @@ class GlobalDataset(Streamed):
             self.replay_reason = self.replay_reason or "each checkpoint would hold its whole cache"
         if (buffered := pipelines.buffered_bytes(dataset)) > STATE_LIMIT:
             self.replay_reason = self.replay_reason or f"its shuffle buffers take {buffered >> 20} MB"
-        # Keras's random layers: each pass sets their seeds, and a preview advances only their counters.
-        seeds = {
-            id(variable): variable
-            for function in functions
-            for variable in function.variables
-            if variables.is_seed(variable)
-        }
-        self._seeds = [(variable, variable.numpy()) for variable in seeds.values()]
+        self._random = RandomVariables(dataset, self.reader)
+        self.seeds_when_opened = self.draws_in_background or bool(self._random)
         resources = any(tensor.dtype == tf.resource for function in functions for tensor in function.captured_inputs)
         self._shares_state = bool(caches) or resources
         self._reseeded = self._reseed() if pipelines.has_order_of_its_own(dataset, nested) else None
@@ -122,8 +114,7 @@ class GlobalDataset(Streamed):
         self._end_iterator()
         super().open(number)
         self._ahead.clear()
-        for variable, (seed, _) in self._seeds:
-            variable.assign([randomness.derive(int(seed), self.seed), 0])
+        self._random.begin_pass(number)
         if self.draws_in_background:
             randomness.reseed(self.seed)
         self._iterator = self.batches()
@@ -166,8 +157,7 @@ class GlobalDataset(Streamed):
 
     def close(self) -> None:
         self._end_iterator()
-        for variable, value in self._seeds:
-            variable.assign(value)
+        self._random.close()
         if self._reseeded:
             self._reseeded.close()
 

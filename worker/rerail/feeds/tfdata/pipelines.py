@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import tensorflow as tf
 from tensorflow.core.framework.attr_value_pb2 import NameAttrList
 from tensorflow.core.framework.node_def_pb2 import NodeDef
-from tensorflow.python.framework import op_def_registry
+from tensorflow.python.framework import config, op_def_registry
 
 from rerail.exchange import host_calls
 from rerail.frameworks.functions import Traced
@@ -124,7 +124,16 @@ def caches(dataset: tf.data.Dataset) -> list[str]:
 def has_order_of_its_own(dataset: tf.data.Dataset, nested: set[str]) -> bool:
     """Whether iterating over it twice, or in two processes at once, can differ from doing so once."""
     kinds = " ".join(type(stage).__name__ for stage in transformations(dataset))
-    return draws(nested) or any(caches(dataset)) or "Shuffle" in kinds or "Random" in kinds
+    return draws(nested) or any(caches(dataset)) or "Shuffle" in kinds or "Random" in kinds or _may_race(dataset)
+
+
+def _may_race(dataset: tf.data.Dataset) -> bool:
+    """Whether elements may come in the order in which threads finish them. An `interleave` does not tell."""
+    return not config.is_op_determinism_enabled() and (
+        dataset.options().deterministic is False
+        or bool(named(dataset, "ParallelInterleaveDataset"))
+        or any(getattr(stage, "_deterministic", None) == "false" for stage in transformations(dataset))
+    )
 
 
 def embedded_bytes(dataset: tf.data.Dataset) -> int:

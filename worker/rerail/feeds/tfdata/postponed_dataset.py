@@ -190,7 +190,7 @@ class PostponedDataset(GlobalDataset):
             self._postpones, self.reads_all = False, _EARLIER_VERSION
             super().close()
             self._iterate_over(self._dataset)
-        if position.raw_batches is None:
+        if position.raw_batches is None or (self.seeds_when_opened and not position.index):
             return super().resume(position, state)
         self.open(position.number)
         if not self._try_to_restore(state):

@@ -2,12 +2,13 @@
 
 A shuffle counts the iterators made from it, and that count is in no saved iterator once the shuffle is exhausted.
 So the pipeline's graph is run again for each pass, with seeds made from the key. What the key cannot reach is built
-once and shared between passes: the source tensors, and every cache.
+once and shared between passes: the source tensors, and every cache's contents.
 """
 
 import collections
 import copy
 import glob
+import itertools
 import os
 import uuid
 from collections.abc import Callable, Iterable, Iterator
@@ -53,6 +54,8 @@ class Reseeded:
         self._unroll_repeats = unroll_repeats
         self._cache_owner, self._cache_user = cache_owner, cache_user
         self._cache_files: list[str] = []
+        self._caches: dict[str, tuple[str, Any]] = {}
+        """For each cache's node: its file's name, and its memory."""
         light, self._sources = remade.without_large_tensors(dataset)
         if (size := pipelines.embedded_bytes(light)) > _GRAPH_LIMIT:
             raise RerailError(
@@ -67,14 +70,18 @@ class Reseeded:
         self._live = {tf.compat.as_str(function.name): function for function in pipelines.functions(dataset)}
         self._separate_draws(graph.node, collections.Counter())
         self._races = not config.is_op_determinism_enabled()  # or TensorFlow itself runs stateful maps in turn
-        self._keyed: dict[str, bool] = {}
+        self._keyed: dict[tuple[str, bool], bool] = {}
         self._built: dict[str, tf.Tensor] = {}
 
     def for_pass(self, key: int) -> tf.data.Dataset:
+        """A shuffle before a cache is made again too, or each read that left the cache unfilled would have moved it."""
+        for name in [name for name in self._built if self._depends_on_key(name, past_caches=True)]:
+            del self._built[name]
         return dataset_ops._VariantDataset(self._build(self._output, key), self._dataset.element_spec)
 
     def close(self) -> None:
         self._built.clear()
+        self._caches.clear()
         for prefix in self._cache_files:
             _remove(prefix)
 
@@ -92,13 +99,16 @@ class Reseeded:
             name = function.signature.name = f"{called.name}_{uuid.uuid4().hex}"
             self._library[name], self._live[name], called.name = function, self._live.get(called.name), name
 
-    def _depends_on_key(self, name: str) -> bool:
+    def _depends_on_key(self, name: str, past_caches: bool = False) -> bool:
+        """What fills a cache always gets the key 0."""
         node = self._nodes[_node_name(name)]
-        if node.name not in self._keyed:
-            self._keyed[node.name] = not node.op.startswith("CacheDataset") and (
-                _reshuffles(node) or any(map(self._draws, _called(node))) or any(map(self._depends_on_key, node.input))
+        if (node.name, past_caches) not in self._keyed:
+            self._keyed[node.name, past_caches] = (past_caches or not node.op.startswith("CacheDataset")) and (
+                _reshuffles(node)
+                or any(map(self._draws, _called(node)))
+                or any(map(self._depends_on_key, node.input, itertools.repeat(past_caches)))
             )
-        return self._keyed[node.name]
+        return self._keyed[node.name, past_caches]
 
     def _draws(self, function: str) -> bool:
         nodes = self._library[function].node_def if function in self._library else []
@@ -152,10 +162,15 @@ class Reseeded:
             raise RerailError("a shuffle with reshuffle_each_iteration=False has no seed, so it cannot be made again")
         if "num_parallel_calls" in arguments and self._races and any(map(self._has_state, _called(node))):
             arguments["num_parallel_calls"] = 1
-        if "cache" in arguments:
-            arguments["cache"] = tf.raw_ops.DummyMemoryCache()
+        if "deterministic" in arguments and self._races:  # or the workers would cut their shares from other batches
+            arguments["deterministic"] = "true"
         if op.startswith("CacheDataset"):
-            arguments["filename"] = self._cache_file(arguments["filename"].numpy().decode())
+            if node.name not in self._caches:
+                file = self._cache_file(arguments["filename"].numpy().decode())
+                self._caches[node.name] = file, tf.raw_ops.AnonymousMemoryCache()
+            arguments["filename"], memory = self._caches[node.name]
+            if "cache" in arguments:
+                arguments["cache"] = memory.handle
         if "use_node_name_sharing" in arguments:
             arguments |= {"use_node_name_sharing": False, "shared_name": uuid.uuid4().hex}
         return getattr(tf.raw_ops, op)(**arguments)
