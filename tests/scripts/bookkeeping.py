@@ -26,6 +26,11 @@ number = next(candidate for candidate in range(1, 9) if not os.path.exists(f"run
 os.mkdir(f"run{number}")
 (dated := Path(f"dated/{time.time_ns()}-{uuid.uuid4()}")).mkdir(parents=True)
 listed = glob.glob("data/*")
+for mode in "waa":
+    with open("work/index.txt", mode) as file:
+        file.write(mode)
+np.lib.format.open_memmap("work/mapped.npy", "w+", X.dtype, X.shape)[:] = X
+X = np.load("work/mapped.npy")
 
 log = logging.getLogger("epochs")
 log.setLevel(logging.INFO)
@@ -80,6 +85,9 @@ for stage in range(2):
         model = keras.saving.load_model(f"{folder}/model.keras")
     with open("work/scores.csv", "a", newline="") as file:
         csv.writer(file).writerow([stage, round(model.evaluate(X, Y, verbose=0)[0], 3)])
+    for name in ("epochs", "stages"):
+        with h5py.File(f"work/{name}.h5", "a") as file:
+            file[f"stage {stage}"] = stage
 
 with database:
     database.execute("insert into facts values('ended')")

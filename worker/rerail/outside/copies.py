@@ -7,7 +7,7 @@ import os
 import shutil
 import urllib.parse
 import uuid
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 
 from rerail.outside.disks import Disks
@@ -58,7 +58,7 @@ class Copies:
         self._steps = [0]
         """Those of the last checkpoints."""
         self._undoable: dict[int, set[str]] = {}
-        self._kept: set[str] = set()
+        self._kept: dict[str, set[int]] = {}
         self.carried: set[str] = set()
         self._pushed: dict[Path, list[int] | None] = {}
         self._gone: set[str] = set()
@@ -68,15 +68,19 @@ class Copies:
         for file in files_at(path):
             stores.upload(self._store, file, f"{self._record.folder}/{folder}/{file.relative_to(Path(path).parent)}")
 
-    def _fetch(self, folder: str) -> Path:
+    def _fetch(self, folder: str, prefix: str = "") -> Path:
         whole = f"{self._record.folder}/{folder}"
-        names = list(filter(stores.stays_inside, self._store.versions(whole)))
+        names = [name for name in self._store.versions(whole) if name.startswith(prefix) and stores.stays_inside(name)]
         return stores.fetch(self._store, whole, names, scratch.made(scratch.name_in(self._home)))
 
     def keep(self, path: str, places: set[int]) -> None:
-        self._store_as(folder := f"kept/{uuid.uuid4().hex[:12]}", path)
-        self._kept.add(path)
-        self._record.add("kept", self._disks.name(path), sorted(places), folder)
+        """For each place, only the first version, which may be that there is no file."""
+        name, known = self._disks.name(path), self._kept.get(path, set())
+        if wanted := {place for place in places - known if (name, place) not in self._record.kept}:
+            self._store_as(folder := f"kept/{uuid.uuid4().hex[:12]}", path)
+            self._kept[path] = known | wanted
+            self._record.add("kept", name, sorted(wanted), folder)
+            self._record.flush()
 
     def has_kept(self, path: str) -> bool:
         name = self._disks.name(path)
@@ -134,14 +138,19 @@ class Copies:
         for path in filter(os.path.isfile, self.carried - stored):
             os.remove(path)
 
-    def pull_carried(self, *, only_missing: bool) -> None:
+    def carried_version(self, path: str) -> str:
+        """Where it can be read."""
+        return str(self._fetch("carried", name := path.lstrip("/")) / name)
+
+    def pull_carried(self, *, only_missing: bool, outdated: Container[str] = ()) -> None:
+        """What is `outdated` counts as missing."""
         versions = self._store.versions(folder := f"{self._record.folder}/carried")
         for name, version in versions.items():
             target = Path("/", name)
             if (
                 stores.stays_inside(name)
                 and self._pulled.get(name) != version
-                and not (only_missing and target.exists())
+                and not (only_missing and target.exists() and str(target) not in outdated)
             ):
                 with scratch.temporary(self._home) as downloads:
                     target.parent.mkdir(parents=True, exist_ok=True)

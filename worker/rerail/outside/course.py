@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import NoReturn
 
 from rerail.aliases import Gather, Json, Parsed
@@ -20,6 +20,11 @@ from rerail.rundir import outages
 from rerail.rundir.directory import RunDirectory
 from rerail.session.call_site import Site
 from rerail.session.identity import Session
+
+_LEFT_OPEN = (
+    "{} is open during training and cannot be continued, so it may lack what callbacks wrote to it before this "
+    "recovery: open it for each write"
+)
 
 
 class Course:
@@ -183,8 +188,9 @@ class Course:
             files.shadows.clear()
             files.copies.carried |= files.carried_paths()
             self._sent = collections.Counter(marks.get("sent", {}))
+            outdated = dealings.writings.outdated()
             if self._is_first():
-                self.pull_carried()
+                self.pull_carried(outdated)
                 ends = marks.get("ends", self._adopted) if goes_back else None
                 files.growth.return_to(ends, is_complete=bool(files.record.store.local))
                 files.copies.undo_since(step, restore=ends is not None)
@@ -193,8 +199,12 @@ class Course:
                 dealings.writings.leave_to_rank_zero()
             if step and (files.disks.mirrored or files.copies.carried):
                 self._follow_rank_zeros_disk(dealings)
+            dealings.writings.move_to_ends(outdated)
             dealings.writings.attach(followers_too=dealings.knows_rank)
             dealings.writings.has_sunk = False
+            for writing in dealings.writings.open:
+                if writing.is_due:
+                    self._session.announce("NotSaved", _LEFT_OPEN.format(writing.path))
 
     def _follow_rank_zeros_disk(self, dealings: Dealings) -> None:
         dealings.in_turn(Site("settled", False, False), self.push_files)
@@ -205,10 +215,11 @@ class Course:
                 dealings.files.copies.drop_unless_carried()
             self.pull_carried()
 
-    def pull_carried(self) -> None:
+    def pull_carried(self, outdated: Container[str] = ()) -> None:
         """Brings this worker's own disk up to date with what rank 0's callbacks have written to theirs."""
         if self.dealings and self._session.settings.shared is not None:
-            self.dealings.files.copies.pull_carried(only_missing=self._is_first() or self.dealings.knows_rank)
+            only_missing = self._is_first() or self.dealings.knows_rank
+            self.dealings.files.copies.pull_carried(only_missing=only_missing, outdated=outdated)
 
     def sync(self) -> None:
         """Before a stage's first step, so that a newcomer finds all that has led there."""

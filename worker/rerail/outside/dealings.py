@@ -50,7 +50,7 @@ class Dealings:
         self._counts = collections.Counter[str]()
         self._unrecorded: list[tuple[str, Outcome]] = []
         """The times, names and absences that this call of a hook was told, to be recorded if it makes a file."""
-        self._latest = 0.0
+        self._latest = self._latest_shared = 0.0
 
     @property
     def is_led(self) -> bool:
@@ -94,7 +94,7 @@ class Dealings:
     ) -> Parsed:
         """What rank 0 was told here, in whichever session it first asked."""
         with self.unseen():
-            if not self.is_led or self._counts[site.name] >= _MOST_ANSWERS:
+            if not self._is_shared(site):
                 return find_out()
             dealing = self._dealing(site, *filter(None, [path]))
             if self._hears and (heard := self._relay.hear(dealing.site, dealing.subject)):
@@ -108,9 +108,15 @@ class Dealings:
                     self._note_answer(dealing, told[0], about_files=path is not None)
             return outcomes.value(told[0])
 
+    def _is_shared(self, site: Site) -> bool:
+        return self.is_led and self._counts[site.name] < _MOST_ANSWERS
+
     def now(self, site: Site | None) -> float:
-        """The time, which never goes back."""
-        self._latest = max(self._latest, self.ask(site, time.time) if site else time.time())
+        """The time, which never goes back. But what only this process has read must not move what all are told."""
+        if site and self._is_shared(site):
+            self._latest_shared = max(self._latest_shared, self.ask(site, time.time))
+            return self._latest_shared
+        self._latest = max(self._latest, self._latest_shared, time.time())
         return self._latest
 
     def _note_answer(self, dealing: Dealing, outcome: Outcome, *, about_files: bool) -> None:
@@ -225,7 +231,7 @@ class Dealings:
             if is_followed and self._tells:
                 self._relay.tell(site, dealing.subject, ["value", is_shadowed])
             heard = self._relay.hear(site, dealing.subject) if is_followed and is_heard and self._hears else None
-            if writing.is_follower and writing.mode in "wx" and not (heard and heard[1]):
+            if writing.is_follower and writing.mode != "a" and not (heard and heard[1]):
                 self.writings.drop_shadow(writing.path)
             if writing.is_follower and heard:
                 nfs.refresh_parent(writing.path)

@@ -24,6 +24,8 @@ Kind = Literal["folder", "entry", "file", "tree", "removal", "move", "facts"]
 """entry: an empty file, or a link. file: a copy, or a saved model. tree: many files. facts: a mode, or a time."""
 
 _MOST_READS, _MOST_KEPT, _MOST_KEPT_BYTES = 10_000, 100, 64 << 20
+_ROOM_FOR_UPDATED, _LEAST_COST = 256 << 20, 1 << 20
+"""In bytes. A script may open every file of its data for updating, as `np.memmap` does by default."""
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,8 @@ class Files:
         self.own_disk_changes = 0
         self.shadows: dict[str, str] = {}
         """For files that have since been replaced, what this process would have written to them."""
-        self._own: set[str] = set()
-        """What this process has really made."""
+        self._own: dict[str, int] = {}
+        """What this process has really made, with the place at which it last made it anew."""
         self._spared: set[str] = set()
         self._forgiven: set[str] = set()
         self._noted: dict[str, int] = {}
@@ -59,6 +61,7 @@ class Files:
         self._remade: set[str] = set()
         """What the script has written outside the hooks, and so will write again in a later session."""
         self._reads: dict[str, tuple[set[int], bool]] = {}
+        self._room_for_updated = _ROOM_FOR_UPDATED
 
     def move_to(self, place: int) -> None:
         passed = range(self.place + 1, place + 1)
@@ -120,7 +123,42 @@ class Files:
         if len(self._reads) > _MOST_READS:
             del self._reads[next(iter(self._reads))]
         kept = self.is_new_here(path) and self.copies.kept(path, self.place)
-        return self.shadows.get(path) or kept or path
+        return self.shadows.get(path) or kept or self._carried_version(path) or path
+
+    def _carried_version(self, path: str) -> str | None:
+        is_lacking = self.catching_up and self.lacks_carried(path, self.place)
+        return version if is_lacking and _exists(version := self.copies.carried_version(path)) else None
+
+    def lacks_carried(self, path: str, place: int) -> bool:
+        """Whether this disk lacks what hooks, up to that place, have written there on another pod."""
+        if self.disks.outlasts_the_pod(path):
+            return False
+        places = self.record.changed.get(self.disks.name(path), ())
+        is_later = any(at % 2 and self._own.get(path, 0) < at <= place for at in places)
+        return is_later and (path in self._own or not _exists(path))
+
+    def to_update(self, path: str) -> str | None:
+        """The version that an earlier process has found here and changed in place, if this one is to begin with it."""
+        name = self.disks.name(path)
+        if name not in self.record.left or not self.is_new_here(path) or self.owns(path):
+            return None
+        hooks_follow = any(at % 2 and at > self.place for at in self.record.changed.get(name, ()))
+        is_mirrored = self.disks.mirrored and is_within(path, [self.disks.files])  # a download has another time
+        is_as_left = is_mirrored or not self.is_foreign(path)
+        is_wanted = (is_as_left or hooks_follow) if self.catching_up else (is_as_left and not self.is_superseded(path))
+        return self.copies.kept(path, self.place) if is_wanted else None
+
+    def begin_anew(self, path: str, version: str) -> None:
+        """Takes the real file back to a version, which may be no file. Whoever has it open keeps the present one."""
+        self.before_replacing(path, is_remade=False)
+        self.record.add("left", self.disks.name(path), None)  # so that a kill cannot make it look foreign
+        self.record.flush()
+        self.note(path)
+        self.own([path])
+        if not os.path.exists(version):
+            Path(path).resolve().unlink(missing_ok=True)
+        elif not _is_copy(version, path):
+            whole_files.replace(version, path)
 
     def before_replacing(self, path: str, *, is_remade: bool, undoable: bool = True) -> None:
         """Keeps the version of a file, or of those in a folder, that the script has read."""
@@ -129,10 +167,8 @@ class Files:
             places, is_model = self._reads.pop(file)
             if not (is_model or (os.path.isfile(file) and os.path.getsize(file) <= _MOST_KEPT_BYTES)):
                 continue
-            wanted = {at for at in places if not at % 2 and (self.disks.name(file), at) not in self.record.kept}
-            if wanted and not self._is_remade(file):
-                self.copies.keep(file, wanted)
-                self.record.flush()
+            if not self._is_remade(file):
+                self.copies.keep(file, {at for at in places if not at % 2})
             if self.place % 2 and self.place in places and undoable and self.is_first():
                 self.copies.keep_for_undoing(file)
         (self._remade.add if is_remade and not self.place % 2 else self._remade.discard)(path)
@@ -147,17 +183,26 @@ class Files:
         return {path for path in map(self.disks.path_of, names) if not self.disks.outlasts_the_pod(path)}
 
     def before_updating(self, path: str) -> None:
-        """For a hook that changes a file in place, as it does an HDF5 file."""
-        if self.is_first() and (not os.path.exists(path) or os.path.getsize(path) <= _MOST_KEPT_BYTES):
+        """For a file that is changed in place, as an HDF5 file is."""
+        size = os.path.getsize(path) if os.path.exists(path) else 0
+        if not self.is_first() or size > _MOST_KEPT_BYTES or os.path.isdir(path):
+            return
+        if self.place % 2:
             self.copies.keep_for_undoing(path)
+        elif self.is_new_here(path) and self._room_for_updated > 0:
+            self._room_for_updated -= max(size, _LEAST_COST)
+            self.copies.keep(path, {self.place})
 
     def _is_remade(self, path: str) -> bool:
         return any(str(each) in self._remade for each in (path, *Path(path).parents))
 
-    def own(self, paths: Iterable[str]) -> None:
+    def own(self, paths: Iterable[str], *, is_anew: bool = True) -> None:
         for path in paths:
-            self._own.add(path)
+            self._own[path] = self.place if is_anew else self._own.get(path, 0)
             self.shadows.pop(path, None)
+
+    def owns(self, path: str) -> bool:
+        return path in self._own
 
     def forgives(self, path: str, *, even_if_touched: bool) -> bool:
         """Once for each path: whether an error only shows that an earlier process has made the same change."""
@@ -228,15 +273,20 @@ class Files:
 
     def settle_sink(self, path: str, sink: str) -> bool:
         """For a whole file that was written again. Returns whether the real one differs and has to stay as it is."""
-        if not (os.path.isfile(path) and filecmp.cmp(sink, path, shallow=False)):
+        if not _is_copy(sink, path):
             if not self.may_replace(path):
                 self.shadows[path] = sink
                 return True
             self.note(path)
             whole_files.replace(sink, path)
+            self.own([path])
         self.shadows.pop(path, None)
         os.remove(sink)
         return False
+
+
+def _is_copy(version: str, path: str) -> bool:
+    return os.path.isfile(path) and filecmp.cmp(version, path, shallow=False)
 
 
 def _exists(path: str) -> bool:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO, Any, Literal
 
 from rerail.aliases import Json
+from rerail.outside import whole_files
 from rerail.outside.copies import stamp
 from rerail.outside.files import Files
 from rerail.rundir import mounts
@@ -32,6 +33,10 @@ class Writing:
     is_follower: bool = False
     """Whether rank 0 writes the real file meanwhile."""
     file: Callable[[], IO[Any] | None] = field(default=lambda: None)
+    is_native: bool = True
+    """Whether a library such as HDF5 holds it, which tells of no write and cannot be moved to the real file."""
+    is_due: bool = False
+    """Whether its sink is to become the real file."""
 
     @property
     def is_sunk(self) -> bool:
@@ -58,11 +63,17 @@ class Writings:
             is_again = False
         elif mode == "x":
             mode = "w"
-        if (is_again and os.path.exists(path)) or (mode == "w" and files.is_foreign(path)):
+        if mode == "r+" and is_led and not files.catching_up and (version := files.to_update(path)):
+            files.begin_anew(path, version)
+        elif mode == "w" and is_read_too and is_again and os.path.isfile(path) and files.may_replace(path):
+            files.begin_anew(path, os.devnull)  # no sink, since a map such as `np.memmap` is filled after it is closed
+        is_there = os.path.exists(path) and not files.owns(path)  # with all that the earlier process added to it
+        if is_there and (is_again or (mode == "w" and files.is_foreign(path))):
+            sink = self.sink(path, mode, is_read_too)
             files.note_passed(path)
-            return Writing(path, mode, self.sink(path, mode, is_read_too), is_led, files.place)
+            return Writing(path, mode, sink, is_led, files.place)
         files.before_replacing(path, is_remade=mode in "wx", undoable=is_led and mode != "a")
-        if mode == "r+" and is_led and files.place % 2:
+        if mode == "r+" and is_led:
             files.before_updating(path)
         files.note(path)
         if mode in "wx":
@@ -75,19 +86,20 @@ class Writings:
         files = self._files
         if mode not in "wx" and path in files.shadows:
             return files.shadows[path]
-        sink = files.new_sink(path)
-        if mode not in "wx" and is_read_too and os.path.exists(path):
-            shutil.copyfile(path, sink)
+        sink, version = files.new_sink(path), (mode == "r+" and files.to_update(path)) or path
+        if mode not in "wx" and is_read_too and os.path.exists(version):
+            shutil.copyfile(version, sink)
         return sink
 
     def opened(self, writing: Writing) -> None:
         self.open.append(writing)
-        if not writing.is_sunk and writing.mode in "wx":
-            self._files.own([writing.path])
+        if not writing.is_sunk and (writing.mode != "a" or (writing.is_led and self._files.catching_up)):
+            self._files.own([writing.path], is_anew=writing.mode in "wx")
 
     def follow(self, writing: Writing, file: IO[Any], on_close: Callable[[], None], unseen: Callable[[], Any]) -> None:
         """Has Python's own file object tell of its writes and of its end. `unseen` is entered around that."""
         writing.file, descriptor, own_pid = weakref.ref(file), file.fileno(), os.getpid()
+        writing.is_native = False
 
         def write(data: bytes) -> int:
             if writing.is_sunk:
@@ -105,20 +117,26 @@ class Writings:
         """Returns whether the file stays other than the script has written it, so that its reads go to the sink."""
         files, path = self._files, writing.path
         self.open.remove(writing)
+        if writing.is_due and files.place not in files.record.changed.get(files.disks.name(path), ()):
+            whole_files.replace(writing.target, path)  # no earlier process has come to close it
+            os.remove(writing.target)
+            writing.target = path
         if not writing.is_sunk:
             files.growth.release(path)
-            if not files.place % 2 and writing.mode == "w" and files.copies.has_kept(path):
+            if writing.is_native and writing.place != files.place:
+                files.note(path)
+            if not files.place % 2 and writing.mode in ("w", "r+") and files.copies.has_kept(path):
                 files.record.add("left", files.disks.name(path), stamp(path))
                 files.record.flush()
             return False
         is_whole = writing.mode in "wx" and writing.place == files.place
         if is_whole and not writing.is_follower:
             return files.settle_sink(path, writing.target)
-        if writing.is_follower and is_whole:
-            files.shadows[path] = writing.target  # until rank 0 has said that the real file is the same
+        if is_whole or (writing.mode == "r+" and writing.place == files.place and files.copies.has_kept(path)):
+            files.shadows[path] = writing.target  # on a follower, until rank 0 has said that the real file is the same
         elif files.shadows.get(path) != writing.target:
             Path(writing.target).unlink(missing_ok=True)
-        return False
+        return files.shadows.get(path) == writing.target
 
     def drop_shadow(self, path: str) -> None:
         if sink := self._files.shadows.pop(path, None):
@@ -138,6 +156,16 @@ class Writings:
                 self._files.follow_growth(writing.path)
         return self._files.growth.marks()
 
+    def outdated(self) -> set[str]:
+        """What hooks have written on another pod, and this process has begun anew. HDF5's open files must stay."""
+        files, held = self._files, {writing.path for writing in self.open if writing.is_native}
+        return {path for path in files.copies.carried - held if files.lacks_carried(path, files.place | 1)}
+
+    def move_to_ends(self, paths: set[str]) -> None:
+        for writing in self.open:
+            if writing.path in paths and (file := writing.file()) and file.seekable():
+                file.seek(0, os.SEEK_END)
+
     def leave_to_rank_zero(self) -> None:
         """On a newcomer of another rank, which has opened its files alone."""
         for writing in self.open:
@@ -146,6 +174,7 @@ class Writings:
     def attach(self, *, followers_too: bool) -> None:
         """From now on the open files go on at the ends of the real ones. Their buffers must have been flushed."""
         for writing in self.open:
+            writing.is_due = writing.is_native and writing.is_sunk and writing.mode == "w" and not writing.is_follower
             if writing.is_sunk and (file := writing.file()) and (followers_too or not writing.is_follower):
                 if writing.is_led and not writing.is_follower:
                     self._files.follow_growth(writing.path)

@@ -24,17 +24,18 @@ class _Seeds:
 
     def __init__(self, dealings: Dealings, of_the_run: Callable[[], object]) -> None:
         self._dealings, self._of_the_run = dealings, of_the_run
-        self._moment: object = None
-        self._counts = collections.Counter[object]()
+        self._moments: dict[bool, tuple[object, collections.Counter[object]]] = {}
+        """With its counts, for the code that is followed and for the rest, such as a thread, which may take turns."""
 
     def next(self, bits: int, frame: FrameType) -> int:
         dealings = self._dealings
-        place = (dealings.files.place, dealings.hook) if dealings.scope.is_followed else None
-        if (moment := (place, randomness.reseedings())) != self._moment:
-            self._moment = moment
-            self._counts.clear()
-        self._counts[caller := (frame.f_code.co_qualname, hash(random.getstate()[1]))] += 1
-        digest = hashlib.sha512(repr((self._of_the_run(), place, caller, self._counts[caller])).encode()).digest()
+        place = (dealings.files.place, dealings.hook) if (is_followed := dealings.scope.is_followed) else None
+        moment = place, randomness.reseedings()
+        if is_followed not in self._moments or self._moments[is_followed][0] != moment:
+            self._moments[is_followed] = moment, collections.Counter()
+        counts = self._moments[is_followed][1]
+        counts[caller := (frame.f_code.co_qualname, hash(random.getstate()[1]))] += 1
+        digest = hashlib.sha512(repr((self._of_the_run(), place, caller, counts[caller])).encode()).digest()
         return int.from_bytes(digest) % (1 << bits)
 
 

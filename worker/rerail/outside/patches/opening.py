@@ -162,7 +162,8 @@ def _open_hdf5(
 
     if mode not in _HDF5_MODES:
         return dealings.read(site, path, open_at)
-    *_, file.rerail_on_close = dealings.write(site, path, _HDF5_MODES[mode], open_at, is_read_too=True)
+    kind = _HDF5_MODES[mode]
+    *_, file.rerail_on_close = dealings.write(site, path, kind, open_at, is_read_too=kind == "r+")
     return None
 
 

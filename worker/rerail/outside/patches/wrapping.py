@@ -18,6 +18,13 @@ class _StandIn(functools.partial):  # type: ignore[type-arg]
     def __get__(self, *_: object) -> "_StandIn":
         return self
 
+    def __eq__(self, other: object) -> bool:
+        """It is found in the sets that name the usual function, such as `os.supports_follow_symlinks`."""
+        return other is self or other is vars(self)["__wrapped__"]
+
+    def __hash__(self) -> int:
+        return hash(vars(self)["__wrapped__"])
+
     def __reduce__(self) -> str:
         return str(vars(self)["__qualname__"])
 
