@@ -1,6 +1,7 @@
 """Keras's logs."""
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 import tensorflow as tf
@@ -26,13 +27,26 @@ def numeric(logs: Logs) -> dict[str, tf.Tensor]:
     return {
         name: tf.cast(value, tf.float32)
         for name, value in flat.items()
-        if value.dtype.is_numeric and value.shape.is_fully_defined()
+        if value.dtype.is_numeric or value.dtype.is_bool
     }
 
 
-def unpacked(vector: np.ndarray, shapes: dict[str, list[int]]) -> Logs:
+def packed(values: Iterable[tf.Tensor]) -> tf.Tensor:
+    """One vector of each value's rank, shape and elements. A shape can differ from step to step."""
+    parts = [tf.zeros(0)]
+    for value in values:
+        if value.shape.is_fully_defined():
+            header = tf.constant([value.shape.rank, *value.shape], tf.float32)
+        else:
+            header = tf.cast(tf.concat([[tf.rank(value)], tf.shape(value)], 0), tf.float32)
+        parts += [header, tf.reshape(value, [-1])]
+    return tf.concat(parts, 0)
+
+
+def unpacked(vector: np.ndarray, names: Iterable[str]) -> Logs:
     logs, start = {}, 0
-    for name, shape in shapes.items():
+    for name in names:
+        shape = list(map(int, vector[start + 1 : (start := start + 1 + int(vector[start]))]))
         values = vector[start : (start := start + math.prod(shape))]
         logs[name] = values.reshape(shape) if shape else float(values[0])
     return logs

@@ -21,7 +21,8 @@ class Pooling:
     by the ranks' rows, and anything else is rank 0's. What an optimizer updates is alike already."""
 
     def __init__(self, own: ModelStep, group: Group, used: list[Use], *, first_logs: bool) -> None:
-        """With `first_logs`, a log that is no metric's result is rank 0's, as under Keras 2. Otherwise it is a mean."""
+        """With `first_logs`, a log that is no metric's result is rank 0's, as under Keras 2. Otherwise it is a mean,
+        if the trace fixes its shape."""
         self._own, self._group, self._first_logs = own, group, first_logs
         model, adapter = own.model, own.adapter
         updated = [
@@ -47,13 +48,15 @@ class Pooling:
         """`run` makes this rank's step, with seeds of its own, and returns its logs."""
         group, before = self._group, tensors.arrays(self._totals)
         seeds.shift(filter(variables.is_random, self._firsts), group.rank)
-        logs = np.asarray(run())
+        logs = self._own.logs(run())
         fraction = batch.rows / batch.total
         gains = [now - old.astype("float64") for now, old in zip(tensors.arrays(self._totals), before, strict=True)]
         terms = [_weighed(gain, batch.rows > 0) for gain in gains]
         terms += [_weighed(value, fraction) for value in tensors.arrays(self._means)]
-        own_logs = _weighed(logs, group.rank == 0 if self._first_logs else fraction)
-        votes, logs, *sums = group.total([ballot.vector(group.rank, group.workers), own_logs, *terms])
+        fixed = [name for name, shape in self._own.log_shapes.items() if shape.is_fully_defined()]
+        own_logs = [_weighed(logs[name], group.rank == 0 if self._first_logs else fraction) for name in fixed]
+        votes, *sums = group.total([ballot.vector(group.rank, group.workers), *own_logs, *terms])
+        means, sums = sums[: len(fixed)], sums[len(fixed) :]
         values = [*(old + gain for old, gain in zip(before, sums, strict=False)), *sums[len(before) :]]
         pooled = [*self._totals, *self._means]
         tensors.assign(
@@ -61,11 +64,11 @@ class Pooling:
         )
         if self._firsts:
             tensors.assign(self._firsts, group.from_rank_zero(tensors.arrays(self._firsts)))
-        named = self._own.logs(logs.astype("float32"))
-        results = {
-            name: result.numpy() if result.shape.rank else float(result) for name, result in self._results().items()
-        }
-        return StepResult({name: results.get(name, value) for name, value in named.items()}, Tally.of(votes))
+        if len(fixed) < len(logs):  # The others may have another shape on each rank.
+            logs = dict(zip(logs, group.from_rank_zero(list(logs.values())), strict=True))
+        known = logs | dict(zip(fixed, means, strict=True)) | self._results()
+        arrays = {name: np.asarray(known[name], "float32") for name in logs}
+        return StepResult({name: log if log.ndim else float(log) for name, log in arrays.items()}, Tally.of(votes))
 
     def _results_of_updated_metrics(self) -> dict[str, tf.Tensor]:
         """The results of the metrics that the step updates. It has logged them before the other ranks' rows were in."""
@@ -82,6 +85,6 @@ def _ids(held: Iterable[AnyVariable]) -> set[int]:
     return {id(variables.local(variable)) for variable in held}
 
 
-def _weighed(value: np.ndarray, weight: float) -> np.ndarray:
+def _weighed(value: np.ndarray | float, weight: float) -> np.ndarray:
     """The value times the weight. A weight of zero gives zero, even if the value is NaN."""
     return np.asarray(value, "float64") * weight if weight else np.zeros(np.shape(value))

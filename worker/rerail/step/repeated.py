@@ -59,8 +59,9 @@ def _traced_loop(step: Traced, *, compiled: bool) -> Traced:
         def once(index: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             return index + 1, functions.call(step, [tf.gather(part, index) for part in stacked])
 
-        start, count = (0, tf.zeros(step.outputs[0].shape)), tf.shape(stacked[0])[0]
-        return tf.while_loop(lambda index, _: index < count, once, start, parallel_iterations=1)[1]
+        start, count = (0, tf.zeros(0)), tf.shape(stacked[0])[0]
+        shapes = tf.TensorShape([]), tf.TensorShape([None])
+        return tf.while_loop(lambda index, _: index < count, once, start, shapes, parallel_iterations=1)[1]
 
     specs = [tf.TensorSpec([None, *spec.shape], spec.dtype) for spec in rows.leaves(step.structured_input_signature[0])]
     with functions.few_passes(compiled=compiled):  # the inner call keeps the passes that it is traced under

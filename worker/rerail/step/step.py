@@ -52,7 +52,8 @@ class ModelStep:
         self.optimizers: list[Optimizer] = []
         """The optimizers that the step has applied gradients with."""
         self.created: list[tf.Variable] = []
-        self._log_shapes: dict[str, list[int]] = {}
+        self.log_shapes: dict[str, tf.TensorShape] = {}
+        """As far as the latest call has known them."""
 
     def __call__(self, data: Nest, patches: Iterable[Replacement] = ()) -> tf.Tensor:
         """Calls the model's method, and returns its logs as one vector. `patches` are applied after this step's own."""
@@ -69,11 +70,11 @@ class ModelStep:
         if not isinstance(logs, dict):
             raise RerailError(f"{self.method} returned a {type(logs).__name__}: return a dict of metrics")
         values = step_logs.numeric(logs)
-        self._log_shapes = {name: value.shape.as_list() for name, value in values.items()}
-        return tf.concat([tf.zeros(0), *(tf.reshape(value, [-1]) for value in values.values())], 0)
+        self.log_shapes = {name: value.shape for name, value in values.items()}
+        return step_logs.packed(values.values())
 
     def logs(self, vector: tf.Tensor | np.ndarray) -> Logs:
-        return step_logs.unpacked(np.asarray(vector), self._log_shapes)
+        return step_logs.unpacked(np.asarray(vector), self.log_shapes)
 
     def _apply(self, optimizer: Optimizer, gradients: Gradients, apply: Apply) -> object:
         if not any(optimizer is known for known in self.optimizers):
