@@ -25,7 +25,7 @@ from rerail.frameworks.replacement import Replacement, replaced
 from rerail.frameworks.variables import Use
 from rerail.step import determinism
 from rerail.step import logs as step_logs
-from rerail.step.patches import nested_functions, random_ops
+from rerail.step.patches import nested_functions, output_losses, random_ops
 
 Method = Literal["train_step", "test_step"]
 
@@ -57,7 +57,7 @@ class ModelStep:
 
     def __call__(self, data: Nest, patches: Iterable[Replacement] = ()) -> tf.Tensor:
         """Calls the model's method, and returns its logs as one vector. `patches` are applied after this step's own."""
-        own = [*random_ops.replacements(self.seeds), nested_functions.replacement()]
+        own = [*random_ops.replacements(self.seeds), nested_functions.replacement(), output_losses.replacement()]
         method = getattr(self.model, self.method)
         if self.adapter.uses_autograph and not tf.executing_eagerly():
             method = functools.partial(functions.call_with_autograph, method)
