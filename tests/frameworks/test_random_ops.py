@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from rerail.errors import RerailError
 from rerail.frameworks.replacement import replaced
-from rerail.step.patches import random_ops
+from rerail.step.patches import nested_functions, random_ops
 from rerail.step.step import new_seeds
 from tests.split.comparing import ROWS, compare, normal, trace
 
@@ -128,3 +128,26 @@ def test_a_step_that_draws_can_be_compiled():
 
     step = tf.function(patched(draws, new_seeds((1 << 32) - 1)), jit_compile=True, autograph=False)
     assert len(np.unique([step()[0], step()[0]])) == 2 * 3 * 2
+
+
+@EITHER
+def test_a_distorted_bounding_box_follows_from_the_seeds_and_keeps_to_its_options(eagerly):
+    def box():
+        options = {"area_range": [0.2, 0.3], "use_image_if_no_bounding_boxes": True, "seed": 1}
+        return tf.image.sample_distorted_bounding_box([100, 100, 3], tf.zeros([1, 0, 4]), **options)
+
+    found = results(box, eagerly, 5)
+    assert len({tuple(box.begin) for box in found}) == 5
+    assert all(2000 <= box.size[0] * box.size[1] <= 3000 for box in found)
+
+
+@EITHER
+def test_a_function_without_arguments_draws_from_the_seeds_although_it_was_traced_before(eagerly):
+    noise = tf.function(lambda: tf.random.normal([2], seed=1))
+    noise()
+
+    def step():
+        with replaced([nested_functions.replacement()]):
+            return noise()
+
+    assert len(np.unique(results(step, eagerly))) == 2 * 2

@@ -24,7 +24,7 @@ def replacement() -> Replacement:
     def call_inline(function: Function, *positional: object, **named: object) -> object:
         body = function.python_function
         own = type(function) is Function and (getattr(body, "__module__", None) or "").split(".")[0] not in _LIBRARIES
-        if not own or function.input_signature is not None:
+        if not own or function.input_signature:  # which is empty, and not None, for one without arguments
             return call(function, *positional, **named)
         if tf.executing_eagerly() or not function._autograph:
             return body(*positional, **named)

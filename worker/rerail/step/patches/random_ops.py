@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 import keras
 import tensorflow as tf
-from tensorflow.python.ops import gen_candidate_sampling_ops, gen_random_ops
+from tensorflow.python.ops import gen_candidate_sampling_ops, gen_image_ops, gen_random_ops
 from tensorflow.python.ops.control_flow_v2_func_graphs import WhileBodyFuncGraph
 from tensorflow.python.ops.parallel_for import control_flow_ops
 
@@ -46,6 +46,11 @@ def replacements(seeds: keras.random.SeedGenerator) -> Iterator[Replacement]:
     def counts(shape: tf.Tensor, rate: tf.Tensor, dtype: tf.DType = tf.int64) -> tf.Tensor:
         return tf.raw_ops.StatelessRandomPoisson(shape=_for_each(shape, rate), seed=seed(), lam=rate, dtype=dtype)
 
+    def box(image_size: tf.Tensor, bounding_boxes: tf.Tensor, **options: object) -> Nest:
+        stateless = gen_image_ops.stateless_sample_distorted_bounding_box
+        found: Nest = stateless(image_size, bounding_boxes, seed=seed(), **options)
+        return found
+
     for name, op in _STATELESS.items():
         yield _in_step(name, floats(op))
     yield _in_step("random_uniform_int", integers)
@@ -53,6 +58,7 @@ def replacements(seeds: keras.random.SeedGenerator) -> Iterator[Replacement]:
     yield _in_step("random_shuffle", shuffled)
     yield _in_step("random_gamma", gammas)
     yield _in_step("random_poisson_v2", counts)
+    yield _in_step("sample_distorted_bounding_box_v2", box, gen_image_ops)
     for name in candidates.SAMPLERS:
         sampled = functools.partial(candidates.sampled, getattr(gen_candidate_sampling_ops, name), seed)
         yield _in_step(name, sampled, gen_candidate_sampling_ops)
