@@ -71,6 +71,7 @@ HOLDERS = [
     ),
     (module("shutil"), "_UNPACK_FORMATS"),
     (tf.train.Checkpoint, "_save_counter"),
+    (lambda: tf.train.Checkpoint(items=[]).items, "_non_append_mutation"),
     (lambda: tf.train.CheckpointManager(tf.train.Checkpoint(), "none", 1), "_latest_checkpoint _maybe_delete"),
     (lambda: keras.Variable(1.0), "_value"),
     (lambda: keras.callbacks.ModelCheckpoint, "_set_monitor_op"),

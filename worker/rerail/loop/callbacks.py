@@ -12,6 +12,7 @@ import tensorflow as tf
 from rerail.errors import RerailError
 from rerail.frameworks import adapters, keras_callbacks
 from rerail.frameworks.interfaces import Callback, History, Logs, Model
+from rerail.loop.hook_random import HookRandom
 from rerail.loop.run import Run
 from rerail.session.identity import Session
 from rerail.state.callback_state import CallbackStates
@@ -54,6 +55,7 @@ class Callbacks:
         fit: bool,
     ) -> None:
         self._session, self._course, self.states = run.session, run.course, CallbackStates()
+        self._cursor, self._random = run.cursor, HookRandom(run.seed) if fit else None
         every, adapter = _checked(listed(given), run.session), adapters.of(model)
         if verbose == "auto":
             verbose = 1 if sys.stdout.isatty() else 2
@@ -96,25 +98,33 @@ class Callbacks:
         self.saves_models = any(_is(callback, "ModelCheckpoint") for callback in every)
         self.may_act_alone = not all(map(_acts_alike, every))
         """Whether one of them could change the variables on this rank otherwise than on another."""
-        self._hooks: dict[str, list[tuple[Callable[..., None], bool]]] = {}
+        self._hooks: dict[str, list[tuple[str, Callable[..., None], bool]]] = {}
 
     def call(self, hook: str, *arguments: object) -> None:
-        for method, alone in self._methods(hook):
+        for name, method, alone in self._methods(hook):
             with self._course.followed(alone=alone):
-                method(*arguments)
+                if self._random:
+                    self._random.call((name, hook, *self._moment(hook, arguments)), method, *arguments)
+                else:
+                    method(*arguments)
+
+    def _moment(self, hook: str, arguments: tuple[object, ...]) -> tuple[object, ...]:
+        """A hook that a resume calls again gets the moment of its first call. The last argument is the logs."""
+        epoch = None if hook in ("on_train_begin", "on_train_end") else self._cursor.epoch
+        return self._cursor.stage, epoch, *arguments[:-1]
 
     def call_for_batch(self, hook: str, batch: int, logs: Logs) -> None:
         """What these hooks add to the logs does not reach the epoch's."""
         self.call(hook, batch, dict(logs))
 
-    def _methods(self, hook: str) -> list[tuple[Callable[..., None], bool]]:
-        """Each with whether only rank 0 calls it."""
+    def _methods(self, hook: str) -> list[tuple[str, Callable[..., None], bool]]:
+        """Each with its callback's name, and whether only rank 0 calls it."""
         if hook not in self._hooks:
             if any(map(acts_once, self._named.values())):
                 self._session.wait_for_rank()
             adapt = _with_logs_by_name if "_batch_" in hook else lambda method: method
-            chosen = [callback for callback in self._named.values() if _has_own(callback, hook)]
-            self._hooks[hook] = [(adapt(getattr(callback, hook)), acts_once(callback)) for callback in chosen]
+            chosen = [pair for pair in self._named.items() if _has_own(pair[1], hook)]
+            self._hooks[hook] = [(name, adapt(getattr(each, hook)), acts_once(each)) for name, each in chosen]
         return self._hooks[hook]
 
     def running(self) -> list[Callback]:

@@ -5,6 +5,8 @@ What has not changed is not saved, so the data itself stays out of checkpoints a
 
 import copy
 import itertools
+import types
+import zlib
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -48,12 +50,19 @@ class Attributes:
         self._is_entered = owners.is_part_of_an_input if known is None else owners.is_part_of_a_callback
         self._generators: dict[str, object] = {}
         """Those that are deeper, as in a list of transforms or a library's object. They are restored in place."""
-        self._first_owners = {} if known is None else self.owners()
+        self._referents = {} if known is None else self._find_referents()
         """An attribute that moves from one of these to another, as to a next phase, is saved as a reference."""
         self._first: dict[str, _First] = {}
         for path, (value, digest) in self._look().items():
             copied = path == WHOLE or (digest.plain and (known is None or digests.is_small(value)))
             self._first[path] = _First(value, digest, copy.deepcopy(value) if copied else None, copied)
+
+    def _find_referents(self) -> dict[str, object]:
+        """The owners, by what their paths begin with, and the functions that they have or name."""
+        found = self.owners()
+        named: list[Any] = [] if isinstance(self.root, Names) else self._named()
+        functions = {f":{each.__qualname__}()": each for each in named if type(each) is types.FunctionType}
+        return functions | owners.functions_in(found) | found
 
     def first(self, path: str) -> object:
         """The object that an attribute was at first, if any."""
@@ -83,10 +92,14 @@ class Attributes:
         shown = self._generators | shown
         return {path: (held.get(path, value), self._digest(value)) for path, value in shown.items()}
 
-    def _digest(self, value: object) -> digests.Digest:
+    def _digest(self, value: Any) -> digests.Digest:
         """An input's own iterators are brought to their places by reading it again."""
         if self._known is not None and iterators.is_followed(value):
             return digests.Digest(iterators.checksum(value), False)
+        if self._known is not None and values.is_buffer(value):
+            contents = value.getvalue()
+            data = contents.encode(errors="replace") if isinstance(contents, str) else contents
+            return digests.Digest(zlib.crc32(data), False)
         return digests.of(value)
 
     def changes(self) -> Changes:
@@ -111,10 +124,10 @@ class Attributes:
         return [*changed, *self._moved(looked)]
 
     def _moved(self, looked: dict[str, tuple[object, digests.Digest]]) -> dict[str, str]:
-        """The attributes that have come to hold one of the first owners, each with the start of that owner's paths."""
-        starts = {id(owner): start for start, owner in self._first_owners.items()}
-        held = {path: value for path, (value, _) in looked.items() if id(value) in starts}
-        return {path: starts[id(value)] for path, value in held.items() if value is not self.first(path)}
+        """The attributes that have come to hold one of the referents, each with that one's name."""
+        names = {_identity(referent): name for name, referent in self._referents.items()}
+        held = {path: _identity(value) for path, (value, _) in looked.items()}
+        return {path: names[now] for path, now in held.items() if now in names and now != _identity(self.first(path))}
 
     def can_save(self, value: object) -> bool:
         return self._known is not None and values.can_encode(value, self._known)
@@ -190,8 +203,8 @@ class Attributes:
             for path in paths:
                 start, name = split(path)
                 if start in found and (target := _target(saved[path][0])) is not None:
-                    if target in self._first_owners:
-                        owners.put(found[start], name, self._first_owners[target])
+                    if target in self._referents:
+                        owners.put(found[start], name, self._referents[target])
                 elif start in found:
                     self._put(found[start], name, self._first.get(path), *saved[path])
         now: dict[str, Any] = self._look()
@@ -244,8 +257,13 @@ def split(path: str) -> tuple[str, str]:
     return start + dot, name
 
 
+def _identity(value: object) -> object:
+    """Each look at a method makes a new object."""
+    return (id(value.__self__), id(value.__func__)) if type(value) is types.MethodType else id(value)
+
+
 def _target(saved: object) -> str | None:
-    """For a reference, what the paths of its object's attributes began with at first."""
+    """For a reference, its referent's name."""
     is_reference = type(saved) is tuple and len(saved) == 2 and type(saved[0]) is str and saved[0] == _REFERENCE
     return cast(tuple[str, str], saved)[1] if is_reference else None
 

@@ -41,7 +41,7 @@ class Digest(NamedTuple):
 def of(value: Any, depth: int = _DEPTH) -> Digest:
     if type(value) in _SCALARS:
         return Digest(_checksum(value), True)
-    if type(value) in weakref.ProxyTypes:
+    if type(value) in weakref.ProxyTypes or tf.is_symbolic_tensor(value):
         return Digest(0, False)
     if isinstance(value, (np.ndarray, np.generic, tf.Tensor)):
         checksum, plain = _of_array(views.of(value))

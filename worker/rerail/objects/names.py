@@ -1,42 +1,55 @@
-"""The variables outside an object that its code names: globals, and those of enclosing functions."""
+"""The variables outside an object that its code names: globals, those of enclosing functions, and the attributes
+that the script has given to a model, a layer, an optimizer or a function."""
 
+import collections
 import contextlib
 import dis
 import functools
 import inspect
 import types
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
-from rerail.frameworks import adapters
+from rerail.frameworks import adapters, variables
 from rerail.objects import reach
 
 _GLOBAL_OPS = "LOAD_GLOBAL", "STORE_GLOBAL"
 _ATTRIBUTE_OPS = "LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"
 _COLLECTIONS, _MOST_ITEMS = (list, tuple, dict), 100
+_SET_BY_THE_LOOP = "history", "stop_training", "stop_evaluating", "stop_predicting"
 
 
 class Names:
     """They are found without running any code, also in the functions and classes that these name in turn.
 
-    Each is known as `module:name`, or as `function:name`.
+    Each is known as `module:name`, as `function:name`, or as `holder/number:name`.
     """
 
-    def __init__(self, holders: Iterable[object]) -> None:
+    def __init__(self, holders: Iterable[object], parts: Iterable[object] = ()) -> None:
+        """`parts` are the model's, which the code may reach in any way, as through `self.model`."""
         self._globals: dict[str, tuple[dict[str, Any], str]] = {}
         self._cells: dict[str, types.CellType] = {}
         self._fixed: dict[str, object] = {}
         """Objects that a function is tied to: its default arguments, or a bound method's instance."""
         self.used: list[object] = []
         """The values that these had, and those of the attributes that the code names on the script's classes."""
+        self._attributes: set[str] = set()
+        parts = [part for part in parts if not variables.is_variable(part)]
         seen, left = dict[int, object](), list(holders)
-        for thing in left:
-            if id(thing) not in seen:
-                seen[id(thing)] = thing
-                left += self._enter(thing) if type(thing) is types.FunctionType else self._code_in(thing)
+        while left:
+            for thing in left:
+                if id(thing) not in seen:
+                    seen[id(thing)] = thing
+                    left += self._enter(thing) if type(thing) is types.FunctionType else self._code_in(thing)
+            left = [method for method in self._methods_of(parts) if id(method) not in seen]
+        self._spaces = _spaces([*parts, *filter(_takes_attributes, seen.values())])
 
     def values(self) -> dict[str, object]:
         found = {path: space[name] for path, (space, name) in self._globals.items() if name in space}
+        for start, holder in self._spaces.items():
+            for name in sorted(self._attributes.intersection(space := vars(holder))):
+                if not _is_the_librarys(cast(type, type(holder)), name):
+                    found[f"{start}:{name}"] = space[name]
         for path, cell in self._cells.items():
             with contextlib.suppress(ValueError):  # it has no value yet
                 found[path] = cell.cell_contents
@@ -48,6 +61,16 @@ class Names:
             space[name] = value
         elif path in self._cells:
             self._cells[path].cell_contents = value
+        elif (start := path.rpartition(":")[0]) in self._spaces:
+            vars(self._spaces[start])[path.rpartition(":")[2]] = value
+
+    def _methods_of(self, parts: Iterable[object]) -> Iterator[object]:
+        """Those that the script has added to the parts' classes, and that the code names."""
+        for kind in filter(reach.is_the_scripts, dict.fromkeys(map(type, parts))):
+            for name in sorted(self._attributes):
+                bases = [base for base in kind.__mro__ if name in vars(base)]
+                if bases and all(map(reach.is_the_scripts, bases)):
+                    yield vars(bases[0])[name]
 
     def _enter(self, function: types.FunctionType) -> Iterator[object]:
         """Notes what a function names, and gives the present values."""
@@ -55,6 +78,7 @@ class Names:
         if not reach.is_the_scripts(function):
             return
         code, used = function.__code__, []
+        self._attributes.update(name for name in _names_in(code, *_ATTRIBUTE_OPS) if not name.startswith("__"))
         for name in _names_in(code, *_GLOBAL_OPS):
             used.append(self._note_global(function.__globals__, name))
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -111,6 +135,34 @@ class Names:
         while path in self._cells or path in self._fixed:
             path += "'"
         return path
+
+
+def _takes_attributes(thing: Any) -> bool:
+    if type(thing) is types.FunctionType:
+        return reach.is_the_scripts(thing)
+    return issubclass(type(thing), adapters.classes("layers.Layer"))
+
+
+def _spaces(holders: Iterable[Any]) -> dict[str, Any]:
+    """Each once, by what the paths of its attributes begin with."""
+    counts, found = collections.Counter[str](), {}
+    for holder in {id(holder): holder for holder in holders if hasattr(holder, "__dict__")}.values():
+        title = (holder if type(holder) is types.FunctionType else type(holder)).__name__
+        found[f"{title}/{counts[title]}"] = holder
+        counts[title] += 1
+    return found
+
+
+@functools.cache
+def _is_the_librarys(kind: type, name: str) -> bool:
+    """Whether Keras itself sets an attribute of this name, as it does a model's `optimizer`."""
+    bases = [base for base in kind.__mro__ if not reach.is_the_scripts(base)]
+    members = (member for base in bases for member in list(vars(base).values()))
+    methods = (member.fset if type(member) is property else member for member in members)
+    codes = (getattr(inspect.unwrap(each), "__code__", None) for each in methods if type(each) is types.FunctionType)
+    return name in _SET_BY_THE_LOOP or any(
+        code and name in code.co_names and name in _names_in(code, "STORE_ATTR") for code in codes
+    )
 
 
 def _is_the_scripts_namespace(value: Any) -> bool:

@@ -27,3 +27,9 @@ def set_state(saver: Any, state: tuple[int, list[str]]) -> None:
         saver._latest_checkpoint, saver = kept[-1] if kept else None, saver.checkpoint
     if count:
         saver.save_counter.assign(count)
+
+
+def keep_savable(refilled: Any) -> None:
+    """TensorFlow refuses to save a layer that has a list in which an inner list was replaced."""
+    if getattr(refilled, "_non_append_mutation", False):
+        refilled._non_append_mutation = False

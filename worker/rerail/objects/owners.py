@@ -13,7 +13,7 @@ import numpy as np
 from rerail.frameworks import adapters, keras_callbacks
 from rerail.objects import digests, own_checkpoints, randomness, reach
 from rerail.objects.names import Names
-from rerail.objects.values import OpenFile
+from rerail.objects.values import OpenFile, is_buffer
 
 WHOLE = "get_state()"
 """Stands for all the attributes of an object that says for itself what its state is."""
@@ -38,6 +38,22 @@ def within(root: object, is_entered: IsEntered) -> dict[str, object]:
                             yield from visit(f"{path}{key}.", item, left - 1)
 
     return dict(visit("", root, _DEPTH))
+
+
+def functions_in(found: dict[str, object]) -> dict[str, object]:
+    """The methods that these owners have from the script's classes, and the functions that they hold, by name."""
+    functions: dict[str, object] = {}
+    for start, owner in found.items():
+        for kind in filter(reach.is_the_scripts, type(owner).__mro__[::-1]):
+            own = {name: member for name, member in vars(kind).items() if type(member) is types.FunctionType}
+            functions |= {f"{start}{name}()": types.MethodType(member, owner) for name, member in own.items()}
+        items = (item for pair in ({} if has_own_way(owner) else held_by(owner)).items() for item in _items(*pair))
+        functions |= {f"{start}{key}()": item for key, item in items if is_function(item)}
+    return functions
+
+
+def is_function(value: object) -> bool:
+    return type(value) in (types.FunctionType, types.MethodType)
 
 
 def _items(name: str, value: object) -> list[tuple[str, object]]:
@@ -150,9 +166,11 @@ def refilled(held: Any, value: Any) -> Any:
         return value
     if isinstance(held, list):
         held[:] = [*map(_refilled_item, held, value), *value[len(held) :]]
+        own_checkpoints.keep_savable(held)
     elif isinstance(held, dict):
         items = {key: _refilled_item(held.get(key), item) for key, item in value.items()}
-        held.clear()
+        for key in list(held):  # TensorFlow takes `clear` for a change behind the back of a layer's dict
+            del held[key]
         for key, item in items.items():
             held[key] = item
     elif isinstance(held, (set, collections.deque)):
@@ -161,6 +179,11 @@ def refilled(held: Any, value: Any) -> Any:
     elif isinstance(held, np.ndarray) and (held.shape, held.dtype) == (value.shape, value.dtype):
         if held.flags.writeable:
             held[...] = value
+    elif is_buffer(held):
+        held.seek(0)
+        held.truncate()
+        held.write(value.getvalue())
+        held.seek(value.tell())
     elif randomness.is_generator(held):
         randomness.set_state(held, randomness.state_of(value))
     elif digests.is_table(held) and held.ndim == 2:

@@ -21,6 +21,7 @@ from rerail.objects import digests, randomness, reach
 ARRAYS = "arrays/"
 """Begins the name of each array that JSON does not hold, because of its size or type."""
 _INLINE_SIZE = 1024
+_TRACKED: tuple[type[Any], ...] = list, tuple, set, dict
 _MOMENTS = {kind.__name__: kind for kind in (datetime.datetime, datetime.date, datetime.time)}
 _FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float, str)}
 
@@ -41,6 +42,11 @@ class OpenFile(NamedTuple):
         if not isinstance(path, str) or path.startswith("<") or value.closed or not value.writable():  # type: ignore[attr-defined]
             return None
         return cls(path, getattr(value, "encoding", None))
+
+
+def is_buffer(value: Any) -> bool:
+    """Whether it is an open file in memory."""
+    return type(value) in (io.StringIO, io.BytesIO) and not value.closed
 
 
 def encode(value: object, arrays: Arrays | None, known: Sequence[object] = ()) -> Json:
@@ -79,7 +85,7 @@ class _Encoder:
             return cast(Json, value)
         if id(value) in self._places:
             return {"known": self._places[id(value)]}
-        if isinstance(value, (np.ndarray, np.generic, tf.Tensor)):
+        if isinstance(value, (np.ndarray, np.generic, tf.Tensor)) and not tf.is_symbolic_tensor(value):
             return self._array(value)
         if kind is list:
             return list(map(self.encode, value))
@@ -87,6 +93,10 @@ class _Encoder:
             return {"file": list(value)}
         if kind in (tuple, set, frozenset):
             return {kind.__name__: self.encode(list(value))}
+        if isinstance(value, _TRACKED) and digests.is_part_of_training(value) and not hasattr(value, "_fields"):
+            # Keras wraps the containers in a layer. One with parts of the model must stay as Keras has tracked it.
+            plain = next(plain for plain in _TRACKED if isinstance(value, plain))
+            return _Encoder(self._arrays, ()).encode(plain(value))
         if isinstance(value, dict):
             items = [[self.encode(key), self.encode(item)] for key, item in list(value.items())]
             factory = getattr(getattr(value, "default_factory", None), "__name__", None)
@@ -117,6 +127,8 @@ class _Encoder:
             return {"deque": self.encode([list(value), value.maxlen])}
         if randomness.is_generator(value):
             return {"generator": [kind.__name__, self.encode(randomness.state_of(value))]}
+        if is_buffer(value):
+            return {"buffer": self.encode([value.getvalue(), value.tell()])}
         if kind is bytes:
             return {"bytes": value.decode("latin-1")}
         if isinstance(value, pathlib.Path):
@@ -203,6 +215,8 @@ def decode(value: Parsed, arrays: Mapping[str, np.ndarray], known: Sequence[obje
             return randomness.generator_from(*inner(content))
         case "bytes":
             return content.encode("latin-1")
+        case "buffer":
+            return _buffer(*inner(content))
         case "path":
             return pathlib.Path(content)
         case "file":
@@ -224,6 +238,12 @@ def decode(value: Parsed, arrays: Mapping[str, np.ndarray], known: Sequence[obje
     else:
         array = np.array(inner(content), value["dtype"]).reshape(value["shape"])
     return tf.constant(array) if kind == "tensor" else array[()] if kind == "scalar" else array
+
+
+def _buffer(contents: str | bytes, place: int) -> io.IOBase:
+    buffer = io.StringIO(contents) if isinstance(contents, str) else io.BytesIO(contents)
+    buffer.seek(place)
+    return buffer
 
 
 def _dict(kind: str | None, items: dict[object, object]) -> dict[object, Any]:

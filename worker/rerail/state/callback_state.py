@@ -83,7 +83,8 @@ class _Watched:
         late = [path for path in late if not isinstance(held[path], io.IOBase)]  # which has been closed
         late += [path.rpartition(".")[0] for path in variables if path not in self._opened_variables]
         self.unsaved = list(map(self._described, dict.fromkeys(late)))
-        state = {"saved": saved, "unsaved": unsaved | mixed, "variables": variables, "parts": parts}
+        state: dict[str, object] = {"saved": saved, "unsaved": unsaved | mixed, "variables": variables, "parts": parts}
+        state["functions"] = [path for path in late if owners.is_function(held.get(path))]
         return values.encode(state, arrays, self._known)
 
     def _is_made_late(self, path: str) -> bool:
@@ -113,6 +114,7 @@ class _Watched:
             elif (
                 path in absent
                 or path not in held
+                or path in state.get("functions", ())
                 or iterators.is_followed(held[path])
                 or (_is_data(held[path]) and held[path] is not self.attributes.first(path))
             ):
@@ -140,7 +142,7 @@ def _is_data(value: object) -> bool:
 
 
 def _shows_changes(value: object) -> bool:
-    return _is_data(value) or type(value) is types.GeneratorType
+    return _is_data(value) or type(value) is types.GeneratorType or owners.is_function(value)
 
 
 class CallbackStates:
@@ -171,7 +173,7 @@ class CallbackStates:
         key = f"{_NAMED} of rank 0"
         first = [self._watched[name].attributes.root for name in sorted(self.on_first_rank_only - {key})]
         if first and self._saved_elsewhere is not None:
-            self._watched[key] = _Watched(_NAMED, Names(first), self._known)
+            self._watched[key] = _Watched(_NAMED, Names(first, self._known), self._known)
             self._watched[key].begin(self._saved_elsewhere)
             self.on_first_rank_only.add(key)
 
@@ -179,7 +181,7 @@ class CallbackStates:
         """Before the first hook. `known` are the model's parts, which the script's containers may refer to."""
         self._known[:], self._saved_elsewhere = known, set(map(id, of_the_stage))
         on_all = [each.attributes.root for name, each in self._watched.items() if name not in self.on_first_rank_only]
-        self._watched[_NAMED] = _Watched(_NAMED, Names([*on_all, *inputs]), self._known)
+        self._watched[_NAMED] = _Watched(_NAMED, Names([*on_all, *inputs], self._known), self._known)
         for watched in self._watched.values():
             watched.begin(self._saved_elsewhere)
         self._watch_names_of_first()

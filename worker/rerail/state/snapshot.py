@@ -32,7 +32,8 @@ class VariableSpec(NamedTuple):
 
     name: str
     dtype: str
-    shape: list[int | None]
+    shape: list[int | None] | None
+    """None if even the number of its axes can change."""
 
 
 @dataclass(frozen=True)

@@ -98,8 +98,10 @@ def _distinct(found: Iterable[Entry]) -> list[Entry]:
 
 
 def _spec(entry: Entry) -> VariableSpec:
-    return VariableSpec(entry.name, entry.variable.dtype.name, entry.variable.shape.as_list())
+    shape = entry.variable.shape
+    return VariableSpec(entry.name, entry.variable.dtype.name, None if shape.rank is None else shape.as_list())
 
 
 def _size(entry: Entry) -> int:
-    return int(entry.variable.shape.num_elements() * entry.variable.dtype.size)
+    """One whose shape can change counts as empty, since all ranks must get the same at any time."""
+    return int((entry.variable.shape.num_elements() or 0) * entry.variable.dtype.size)
