@@ -13,9 +13,11 @@ from types import SimpleNamespace
 import h5py
 import numpy as np
 import pytest
+import tensorflow as tf
 
+from rerail.errors import RerailError
 from rerail.frameworks.replacement import replaced
-from rerail.outside import dealings
+from rerail.outside import dealings, files
 from rerail.outside.course import Course
 from rerail.outside.patches import chance, clocks, file_patches
 from rerail.rundir.stores import open_store
@@ -51,7 +53,7 @@ class Run:
         session.id, session.run_id = f"{self.sessions:04}-a", "id"
         session.folders = Folders(self.folder / "scratch", session.id)
         session.settings = session.settings.but(shared=self.shared)
-        course = Course(session, SimpleNamespace(size=1, notes=None, alone=False))
+        course = Course(session, SimpleNamespace(size=1, notes=None, alone=False, seat=0))
         made = course.begin(self, [])
         made.files.is_guest = guest
 
@@ -189,6 +191,66 @@ def table_left_open(fit):
         return list(file)
 
 
+def table_that_hooks_fill_while_open(fit, mode="w"):
+    seen = []
+    with h5py.File("data.h5", mode) as file:
+        rows = file.create_dataset("rows", (0,), "int32", maxshape=(None,))
+
+        def note():
+            rows.resize((len(rows) + 1,))
+            rows[-1] = len(rows)
+
+        for _ in range(2):
+            fit(note)
+            seen.append(rows[:].tolist())
+            note()
+    with h5py.File("data.h5") as file:
+        return seen, file["rows"][:].tolist()
+
+
+def table_that_hooks_extend_while_open(fit):
+    return table_that_hooks_fill_while_open(fit, "a")
+
+
+def records_left_open(fit, compression=None):
+    with tf.io.TFRecordWriter("records", compression) as writer:
+        for _ in range(2):
+            writer.write(b"before")
+            fit(lambda: writer.write(b"hook"))
+        writer.write(b"after")
+    return Path("records").read_bytes()
+
+
+def compressed_records_left_open(fit):
+    return records_left_open(fit, "GZIP")
+
+
+def add_through(array, name, fit):
+    seen = []
+    for _ in range(2):
+        array[-1] += 1
+        fit(lambda: np.add.at(array, -1, 2))
+        seen.append(int(array[-1]))
+    array[-1] += 1
+    array.flush()
+    return seen, Path(name).read_bytes()
+
+
+def map_left_open(fit):
+    return add_through(np.lib.format.open_memmap("array.npy", "w+", "int32", (3,)), "array.npy", fit)
+
+
+def counter_mapped(fit):
+    return add_through(np.memmap("counter"), "counter", fit)
+
+
+def folder_removed(fit):
+    os.makedirs("outer/inner")
+    fit()
+    shutil.rmtree("outer")
+    fit()
+
+
 def counter_in_place(fit):
     with open("counter", "r+") as file:
         number = int(file.read()) + 1
@@ -229,18 +291,23 @@ MADE = [
     tables_for_each_stage,
     table_that_hooks_fill,
     table_left_open,
+    table_that_hooks_fill_while_open,
+    table_that_hooks_extend_while_open,
+    map_left_open,
+    records_left_open,
+    compressed_records_left_open,
 ]
 
 
 @pytest.mark.parametrize("killed_at", [0, 1, None])
-@pytest.mark.parametrize("script", [*MADE, counter_in_place, counter_replaced_twice])
+@pytest.mark.parametrize("script", [*MADE, counter_in_place, counter_mapped, counter_replaced_twice])
 def test_a_restart_has_files_that_were_written_in_several_goes(script, killed_at, home, tmp_path):
     wanted, run = as_under_python(script, home), Run(tmp_path)
     run.session(script, killed_at=killed_at)
     assert run.session(script) == wanted
 
 
-@pytest.mark.parametrize("script", [*MADE, counter_in_place, counter_replaced_twice])
+@pytest.mark.parametrize("script", [*MADE, counter_in_place, counter_mapped, counter_replaced_twice])
 def test_a_newcomer_has_them_and_leaves_them_as_they_are(script, home, tmp_path):
     wanted, run = as_under_python(script, home), Run(tmp_path)
     run.session(script)
@@ -266,6 +333,71 @@ def test_an_open_table_that_hooks_have_filled_stays_when_the_run_has_finished(tm
     run.session(script)
     with h5py.File("data.h5") as file:
         assert list(file) == ["epoch"]
+
+
+def test_a_folder_that_was_made_on_the_way_to_another_stays_removed(home, tmp_path):
+    (run := Run(tmp_path)).session(folder_removed)
+    run.session(folder_removed)
+    assert not list(home.iterdir())
+
+
+def test_a_folder_stays_removed_after_a_recovery_that_was_cut_short(home, tmp_path):
+    (run := Run(tmp_path)).session(folder_removed)
+    run.session(folder_removed, killed_at=0, guest=True)
+    run.session(folder_removed)
+    assert not list(home.iterdir())
+
+
+def test_a_table_that_a_hook_has_closed_stays(tmp_path):
+    def script(fit):
+        file = h5py.File("data.h5", "w")
+        fit(lambda: (file.create_group("epoch"), file.close()))
+        fit()
+        file.close()
+
+    run = Run(tmp_path)
+    for killed_at in (1, None, None):
+        run.session(script, killed_at=killed_at)
+    with h5py.File("data.h5") as file:
+        assert list(file) == ["epoch"]
+
+
+def test_an_open_file_without_a_copy_stops_the_resume_and_stays(home, tmp_path):
+    (run := Run(tmp_path)).session(table_that_hooks_fill_while_open)
+    shutil.rmtree(next((tmp_path / "run").rglob("held")))
+    left = (home / "data.h5").read_bytes()
+    with pytest.raises(RerailError, match=r"data\.h5"):
+        run.session(table_that_hooks_fill_while_open)
+    assert (home / "data.h5").read_bytes() == left
+
+
+@pytest.mark.parametrize("limit", ["_MOST_KEPT_BYTES", "_ROOM_FOR_UPDATED"])
+@pytest.mark.parametrize("script", [counter_in_place, counter_mapped])
+def test_an_update_of_a_file_that_is_too_large_to_keep_is_not_repeated(script, limit, home, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, limit, 0)
+    (home / "counter").write_text("0")
+    os.utime(home / "counter", (0, 0))
+    (run := Run(tmp_path)).session(script, killed_at=1)
+    left = (home / "counter").read_text()
+    with pytest.raises(RerailError, match="counter"):
+        run.session(script)
+    assert (home / "counter").read_text() == left
+
+
+def test_large_data_that_is_only_opened_for_updating_stops_nothing(home, tmp_path, monkeypatch):
+    def script(fit):
+        with h5py.File("data.h5", "a") as file:
+            data = np.memmap("data")
+            fit()
+            fit()
+            return list(file), data.tobytes()
+
+    monkeypatch.setattr(files, "_MOST_KEPT_BYTES", 0)
+    (home / "data").write_text("0")
+    with h5py.File("data.h5", "w") as file:
+        file["rows"] = 1
+    (run := Run(tmp_path)).session(script, killed_at=1)
+    assert run.session(script) == run.session(script) == (["rows"], b"0")
 
 
 def test_another_programs_update_stays(home, tmp_path):

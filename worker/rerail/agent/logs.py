@@ -27,6 +27,8 @@ class _File:
         self._text = bytearray()
         self._flushed = self._part_start = 0
         self._appends, self._has_warned = True, False
+        self._is_in_doubt = False
+        """Whether the last append failed, and so may have stored a part of its text."""
         self._flushing = threading.Lock()
 
     def add(self, chunk: bytes) -> None:
@@ -47,7 +49,12 @@ class _File:
     def _store_up_to(self, size: int) -> None:
         if (folder := self._store.local) and self._appends:
             (folder / "logs").mkdir(exist_ok=True)
-            self._appends = mounts.append(folder / self._path, bytes(self._text[self._flushed : size]))
+            file = folder / self._path
+            if self._is_in_doubt and file.is_file():
+                self._flushed = max(self._flushed, file.stat().st_size)
+            self._is_in_doubt = True
+            self._appends = mounts.append(file, bytes(self._text[self._flushed : size]))
+            self._is_in_doubt = False
             if self._appends:
                 return
         start = self._part_start

@@ -7,7 +7,8 @@ import os
 import shutil
 import urllib.parse
 import uuid
-from collections.abc import Container, Iterator
+import zlib
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 
 from rerail.outside.disks import Disks
@@ -32,6 +33,14 @@ def stamp(path: str | Path) -> list[int] | None:
     return None
 
 
+def checksum(path: str) -> int:
+    total = 0
+    with open(path, "rb") as file:
+        while piece := file.read(1 << 20):
+            total = zlib.crc32(piece, total)
+    return total
+
+
 def _folders_at(path: str | Path) -> list[str]:
     """A folder itself and those in it, relative to it, the innermost first."""
     return [os.path.relpath(folder, path) for folder, _, _ in os.walk(path, topdown=False)]
@@ -49,8 +58,9 @@ def _remove_all_but(folders: list[str], path: Path) -> None:
 
 
 class Copies:
-    """Of three kinds. `kept`: a version that the script has read and then replaced, to be read again at the same place.
+    """Of four kinds. `kept`: a version that the script has read and then replaced, to be read again at the same place.
     `undo`: one that a hook has read and then replaced since a checkpoint. `carried`: what hooks write to a pod's disk.
+    `held`: an open file that hooks have written to.
     """
 
     def __init__(self, record: Record, disks: Disks, home: Path) -> None:
@@ -98,6 +108,26 @@ class Copies:
             self._store_as(f"{folder}/files", path)
             names = " ".join(map(urllib.parse.quote, [name, *_folders_at(path)]))  # a store holds no empty folder
             stores.write(self._store, f"{self._record.folder}/{folder}/name", names.encode())
+
+    def store_held(self, save: Callable[[str], None], group: str) -> str:
+        """Without a `group`, it goes a few checkpoints later."""
+        held, name = f"{self._record.folder}/held", f"{group or self._steps[-1]}/{uuid.uuid4().hex[:12]}"
+        with scratch.temporary(self._home) as folder:
+            save(str(folder / "copy"))
+            stores.upload(self._store, folder / "copy", f"{held}/{name}/copy")
+        with contextlib.suppress(OSError):  # another rank removes them too
+            for step in filter(str.isdigit, self._store.list(held)):
+                if int(step) < self._steps[0]:
+                    self._store.remove(f"{held}/{step}")
+        return name
+
+    @contextlib.contextmanager
+    def held(self, name: str) -> Iterator[str | None]:
+        """Where it can be read, unless it is gone."""
+        whole = f"{self._record.folder}/held/{name}"
+        with scratch.temporary(self._home) as folder:
+            is_there = stores.stays_inside(name) and self._store.versions(whole)
+            yield str(stores.fetch(self._store, whole, ["copy"], folder) / "copy") if is_there else None
 
     def note_checkpoint(self, step: int) -> None:
         self._steps.append(step)

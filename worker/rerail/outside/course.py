@@ -12,6 +12,7 @@ from rerail.exchange.peer_loss import PeerLost
 from rerail.outside.dealings import Dealings
 from rerail.outside.disks import Disks
 from rerail.outside.files import Files
+from rerail.outside.holdings import NO_COPY
 from rerail.outside.record import Record
 from rerail.outside.relay import Relay
 from rerail.outside.scope import Scope
@@ -21,11 +22,6 @@ from rerail.rundir.directory import RunDirectory
 from rerail.session.call_site import Site
 from rerail.session.identity import Session
 
-_LEFT_OPEN = (
-    "{} is open during training and cannot be continued, so it may lack what callbacks wrote to it before this "
-    "recovery: open it for each write"
-)
-
 
 class Course:
     """Without a run directory there are no dealings, and its methods do nothing."""
@@ -34,7 +30,7 @@ class Course:
         self._session, self._group = session, group
         self._relay = Relay(group, self.ending_if_a_peer_is_lost)
         self._scope = Scope()
-        self.unseen, self.followed = self._scope.unseen, self._scope.followed
+        self.unseen = self._scope.unseen
         self.dealings: Dealings | None = None
         self._horizon = self._stored_changes = 0
         self._recalled = collections.Counter[str]()
@@ -114,12 +110,27 @@ class Course:
             with contextlib.suppress(OSError), outages.briefly():
                 self.push_files()
 
+    def followed(self, *, alone: bool = False, by_rank: bool = False) -> contextlib.AbstractContextManager[None]:
+        """Around the script's code, or a hook."""
+        if self._scope.is_own and not by_rank:
+            self._watch_open_files()  # a stage that is skipped does not repeat its `on_train_begin`
+        return self._scope.followed(alone=alone, by_rank=by_rank)
+
+    def _watch_open_files(self) -> None:
+        if self.dealings and not self.dealings.files.place % 2:
+            with self.unseen():
+                self.dealings.holdings.watch()
+
     def before_stage(self, stage: int) -> None:
-        if self.dealings:
-            self.dealings.move_to(2 * stage)
+        if dealings := self.dealings:
+            has_ended = dealings.files.place % 2 == 1 and dealings.files.place < 2 * stage
+            with self.unseen():
+                dealings.holdings.stop_watching(stage_has_ended=has_ended, leads=not self._group.seat)
+            dealings.move_to(2 * stage)
 
     def in_stage(self, stage: int, hook: str = "") -> None:
         if self.dealings:
+            self._watch_open_files()
             self.dealings.move_to(2 * stage + 1, hook)
 
     def note_rank_asked(self) -> None:
@@ -164,7 +175,11 @@ class Course:
             return None
         if step is not None:
             self.dealings.files.copies.note_checkpoint(step)
-        return {"ends": self.dealings.writings.marks(), "sent": dict(self._sent)}
+        with self.unseen():
+            held = self.dealings.holdings.marks(step)
+        for path in self.dealings.holdings.that_stop_a_resume(held):
+            self._session.announce("NotSaved", f"a resume will stop, because {NO_COPY.format(path)}")
+        return {"ends": self.dealings.writings.marks(), "sent": dict(self._sent), "held": dict(held)}
 
     def adopt(self, sizes: Mapping[str, int], stage: int) -> None:
         """For a checkpoint without marks: the stage's hooks have written these files, which ended at these sizes."""
@@ -189,8 +204,8 @@ class Course:
         dealings, files, marks = self.dealings, self.dealings.files, marks or {}
         with self.unseen():
             dealings.writings.flush()
-            files.catching_up = files.is_guest = False
-            files.shadows.clear()
+            files.note_caught_up()
+            shadows, files.shadows = files.shadows, {}
             files.copies.carried |= files.carried_paths()
             self._sent = collections.Counter(marks.get("sent", {}))
             outdated = dealings.writings.outdated()
@@ -207,9 +222,8 @@ class Course:
             dealings.writings.move_to_ends(outdated)
             dealings.writings.attach(followers_too=dealings.knows_rank)
             dealings.writings.has_sunk = False
-            for writing in dealings.writings.open:
-                if writing.is_due:
-                    self._session.announce("NotSaved", _LEFT_OPEN.format(writing.path))
+            held = marks.get("held", {}) if "held" in marks or not step else dealings.holdings.marks_in_doubt()
+            dealings.holdings.settle(held, step, shadows)
 
     def _follow_rank_zeros_disk(self, dealings: Dealings) -> None:
         dealings.in_turn(Site("settled", False, False), self.push_files)
@@ -269,6 +283,7 @@ class Course:
         if not (dealings := self.dealings):
             return
         with self.unseen():
+            dealings.holdings.note_left(is_held=False)
             if error is not None:
                 dealings.files.record.add("failed", isinstance(error, OSError))
                 dealings.files.record.flush()

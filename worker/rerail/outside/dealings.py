@@ -12,6 +12,7 @@ from typing import NamedTuple, NoReturn, TypeVar
 from rerail.aliases import Json, Parsed
 from rerail.outside import outcomes
 from rerail.outside.files import Change, Files
+from rerail.outside.holdings import Holdings
 from rerail.outside.outcomes import NOT_SHARED, Outcome
 from rerail.outside.relay import Relay
 from rerail.outside.scope import Scope
@@ -42,6 +43,7 @@ class Dealings:
 
     def __init__(self, files: Files, relay: Relay, scope: Scope, give_up: Callable[[str], NoReturn]) -> None:
         self.files, self.writings, self.scope, self._relay = files, Writings(files), scope, relay
+        self.holdings = Holdings(files, self.writings)
         self._record, self._give_up = files.record, give_up
         self.is_first, self.unseen = files.is_first, scope.unseen
         self.knows_rank = False
@@ -195,11 +197,20 @@ class Dealings:
         return results[0] if results else instead()
 
     def write(
-        self, site: Site, path: str, mode: Mode, open_at: Callable[[str, Mode], T], *, is_read_too: bool = False
+        self,
+        site: Site,
+        path: str,
+        mode: Mode,
+        open_at: Callable[[str, Mode], T],
+        *,
+        is_read_too: bool = False,
+        is_database: bool = False,
     ) -> tuple[T, Writing, Callable[[], None]]:
         """Calls `open_at` with the path or with a sink. The function that it returns is for when that is closed."""
         with self.unseen():
             dealing, opened = self._dealing(site, path), list[tuple[T, Writing]]()
+            if mode == "r+":  # rank 0 may still be filling it through a map
+                self.in_turn(site._replace(name=f"before {site.name}"), lambda: None)
             # Rank 0 opens it only once the others have come here, and so after they have copied it.
             sink = self.writings.sink(path, mode, is_read_too) if self._hears else ""
             heard = self._begin_change(dealing, [path])
@@ -211,7 +222,12 @@ class Dealings:
                 else:
                     was_done = bool(recorded) or bool(heard and mode == "x")
                     writing = self.writings.begin(
-                        path, mode, is_led=self.is_led, was_done=was_done, is_read_too=is_read_too
+                        path,
+                        mode,
+                        is_led=self.is_led,
+                        was_done=was_done,
+                        is_read_too=is_read_too,
+                        is_database=is_database,
                     )
                 opened.append((open_at(writing.target, writing.mode), writing))
                 self.writings.opened(writing)

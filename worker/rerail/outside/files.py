@@ -1,6 +1,7 @@
 """Changing files in a process that may be repeating what an earlier one has done. It talks to no other rank."""
 
 import filecmp
+import itertools
 import os
 import shutil
 import uuid
@@ -9,11 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import h5py
 import tensorflow as tf
 
 from rerail.aliases import Json
+from rerail.errors import RerailError
 from rerail.outside import outcomes, whole_files
-from rerail.outside.copies import Copies, stamp
+from rerail.outside.copies import Copies, checksum, stamp
 from rerail.outside.disks import Disks, is_within
 from rerail.outside.growth import Growth
 from rerail.outside.record import Record
@@ -54,6 +57,7 @@ class Files:
         """For files that have since been replaced, what this process would have written to them."""
         self._own: dict[str, int] = {}
         """What this process has really made, with the place at which it last made it anew."""
+        self._revived: set[str] = set()
         self._spared: set[str] = set()
         self._forgiven: set[str] = set()
         self._noted: dict[str, int] = {}
@@ -62,6 +66,7 @@ class Files:
         """What the script has written outside the hooks, and so will write again in a later session."""
         self._reads: dict[str, tuple[set[int], bool]] = {}
         self._room_for_updated = _ROOM_FOR_UPDATED
+        self._left: dict[str, object] = {}
 
     def move_to(self, place: int) -> None:
         passed = range(self.place + 1, place + 1)
@@ -142,17 +147,40 @@ class Files:
         name = self.disks.name(path)
         if name not in self.record.left or not self.is_new_here(path) or self.owns(path):
             return None
+        if self._has_lost_version(path):
+            raise RerailError(
+                f"the run cannot go on, because the script would update {path} in place a second time, and there "
+                f"is no copy of it as it was (only files up to {_MOST_KEPT_BYTES >> 20} MB get one, and "
+                f"{_ROOM_FOR_UPDATED >> 20} MB in all): put the file back, and write the result to a new one"
+            )
         hooks_follow = any(at % 2 and at > self.place for at in self.record.changed.get(name, ()))
         is_mirrored = self.disks.mirrored and is_within(path, [self.disks.files])  # a download has another time
         is_as_left = is_mirrored or not self.is_foreign(path)
         is_wanted = (is_as_left or hooks_follow) if self.catching_up else (is_as_left and not self.is_superseded(path))
         return self.copies.kept(path, self.place) if is_wanted else None
 
+    def _has_lost_version(self, path: str) -> bool:
+        name, now = self.disks.name(path), stamp(path)
+        if not (now and (found := self.record.found.get(name, {}).get(self.place))) or found[0] == now:
+            return False
+        left = self.record.left[name]
+        is_as_left = left in (None, now) or (left != found[0] and not self.disks.is_shared(path))
+        return is_as_left and (found[1] is None or found[1] != checksum(path))
+
+    def note_left(self, path: str, *, is_known: bool = True, is_held: bool = False) -> None:
+        """How the run leaves a file that it has updated, by which another program's change can be told."""
+        name = self.disks.name(path)
+        facts = stamp(path) if is_known else None, is_held
+        is_updated = path in self._left or name in self.record.found or self.copies.has_kept(path)
+        if is_updated and facts != self._left.get(path):
+            self._left[path] = facts
+            self.record.add("left", name, *facts)
+            self.record.flush()
+
     def begin_anew(self, path: str, version: str) -> None:
         """Takes the real file back to a version, which may be no file. Whoever has it open keeps the present one."""
         self.before_replacing(path, is_remade=False)
-        self.record.add("left", self.disks.name(path), None)  # so that a kill cannot make it look foreign
-        self.record.flush()
+        self.note_left(path, is_known=False)  # so that a kill cannot make it look foreign
         self.note(path)
         self.own([path])
         if not os.path.exists(version):
@@ -182,16 +210,23 @@ class Files:
         names = (name for name, places in self.record.changed.items() if any(place % 2 for place in places))
         return {path for path in map(self.disks.path_of, names) if not self.disks.outlasts_the_pod(path)}
 
-    def before_updating(self, path: str) -> None:
-        """For a file that is changed in place, as an HDF5 file is."""
+    def before_updating(self, path: str, *, is_database: bool = False) -> None:
+        """For a file that is changed in place, as an HDF5 file is. A database's updates are not taken back."""
         size = os.path.getsize(path) if os.path.exists(path) else 0
-        if not self.is_first() or size > _MOST_KEPT_BYTES or os.path.isdir(path):
+        if not self.is_first() or os.path.isdir(path) or (is_database and size > _MOST_KEPT_BYTES):
             return
         if self.place % 2:
             self.copies.keep_for_undoing(path)
-        elif self.is_new_here(path) and self._room_for_updated > 0:
+        elif self.is_new_here(path) and (not size or (size <= _MOST_KEPT_BYTES and self._room_for_updated > 0)):
             self._room_for_updated -= max(size, _LEAST_COST)
             self.copies.keep(path, {self.place})
+        elif self.is_new_here(path) and not is_database:
+            self._left[path] = None
+            # HDF5 sets a file's time even if it changes nothing, and each pod's copy of a file has a time of its own.
+            total = checksum(path) if h5py.is_hdf5(path) or not self.disks.is_shared(path) else None
+            self.record.add("found", self.disks.name(path), self.place, stamp(path), total)
+        if not (is_database or self.place % 2):
+            self.note_left(path, is_known=False)
 
     def _is_remade(self, path: str) -> bool:
         return any(str(each) in self._remade for each in (path, *Path(path).parents))
@@ -200,6 +235,23 @@ class Files:
         for path in paths:
             self._own[path] = self.place if is_anew else self._own.get(path, 0)
             self.shadows.pop(path, None)
+            if self.catching_up and self.disks.is_shared(path) and self.was_touched(path):
+                self._revived.add(name := self.disks.name(path))
+                self.record.add("revived", name)
+                self.record.flush()
+
+    def note_caught_up(self) -> None:
+        if names := self._revived | (set() if self.is_guest else self.record.revived):
+            self.record.add("caught up", sorted(names))
+            self.record.flush()
+        self.catching_up = self.is_guest = False
+
+    def _is_left_over(self, path: str) -> bool:
+        """Whether a recovery that was cut short has made it again, and the run has not used it since."""
+        name = self.disks.name(path)
+        if self.is_guest or not self.catching_up or name not in self.record.revived:
+            return False
+        return all(max(at) <= self.place for each, at in self.record.changed.items() if is_within(each, [name]))
 
     def owns(self, path: str) -> bool:
         return path in self._own
@@ -220,6 +272,7 @@ class Files:
                 self.note_passed(path)
             return None
         missing = [path for path in change.targets if not _exists(path)]
+        above = [folder for path in missing for folder in _missing_folders_above(path)]
         for path in paths if change.kind != "facts" else ():
             if change.kind in ("file", "removal", "move"):
                 self.before_replacing(path, is_remade=False)
@@ -233,6 +286,7 @@ class Files:
                 raise
             return None
         self.own(change.targets if change.kind in ("file", "move") else missing if change.kind != "removal" else ())
+        self.own(filter(os.path.isdir, above))
         self._remade.update(missing if change.kind == "tree" and not self.place % 2 else ())
         return result
 
@@ -240,7 +294,7 @@ class Files:
         first = change.targets[0] if change.targets else ""
         if change.kind == "removal":
             self.shadows.pop(first, None)
-            if is_spared := not is_within(first, self._own):
+            if is_spared := not (is_within(first, self._own) or self._is_left_over(first)):
                 self._spared.add(first)
             return is_spared
         if change.kind == "move":
@@ -287,6 +341,10 @@ class Files:
 
 def _is_copy(version: str, path: str) -> bool:
     return os.path.isfile(path) and filecmp.cmp(version, path, shallow=False)
+
+
+def _missing_folders_above(path: str) -> list[str]:
+    return [] if is_url(path) else list(itertools.takewhile(lambda up: not _exists(up), map(str, Path(path).parents)))
 
 
 def _exists(path: str) -> bool:

@@ -37,6 +37,10 @@ class Record:
         """By a file's name and a place, where the version that was read there is kept."""
         self.left: dict[str, Parsed] = {}
         """By name, the size and time with which the run has last left a file that it had read."""
+        self.found: dict[str, dict[int, Parsed]] = {}
+        """By name and place, the stamp and checksum of a file that was opened for updating, and too large to keep."""
+        self.revived: set[str] = set()
+        """What a process has made again on its way to the run's state, which it never reached."""
         self._long: dict[str, Parsed] = {}
         self._counts = RewrittenFiles(self.local, self.make_folder)
 
@@ -47,6 +51,8 @@ class Record:
             job, failure = (next((line[1] for line in entries if line[0] == kind), None) for kind in ("job", "failed"))
             doubtful = failure is not None and (failure or job != self._job)
             for kind, *facts in entries:
+                if kind == "left" and any(facts[2:]) and job == self._job:
+                    facts[1] = None  # it was still open, so a later change is the run's own
                 if not (kind == "answer" and doubtful and facts[0] >= horizon and facts[1]):
                     self._take(kind, facts)
 
@@ -70,6 +76,12 @@ class Record:
             self.note_earlier_change(*facts)
         elif kind == "kept":
             self.kept.update(((facts[0], place), facts[2]) for place in facts[1])
+        elif kind == "revived":
+            self.revived.add(facts[0])
+        elif kind == "caught up":
+            self.revived.difference_update(facts[0])
+        elif kind == "found":
+            self.found.setdefault(facts[0], {})[facts[1]] = facts[2:]
         elif kind == "left":
             self.left[facts[0]] = facts[1]
 

@@ -12,7 +12,6 @@ from typing import IO, Any, Literal
 
 from rerail.aliases import Json
 from rerail.outside import whole_files
-from rerail.outside.copies import stamp
 from rerail.outside.files import Files
 from rerail.rundir import mounts
 
@@ -37,6 +36,8 @@ class Writing:
     """Whether a library such as HDF5 holds it, which tells of no write and cannot be moved to the real file."""
     is_due: bool = False
     """Whether its sink is to become the real file."""
+    is_mapped: bool = False
+    """Whether it is written through memory, which goes on after it is closed."""
 
     @property
     def is_sunk(self) -> bool:
@@ -56,7 +57,9 @@ class Writings:
         self._files.note_passed(path)
         return Writing(path, mode, sink, True, self._files.place, is_follower=True)
 
-    def begin(self, path: str, mode: Mode, *, is_led: bool, was_done: bool, is_read_too: bool) -> Writing:
+    def begin(
+        self, path: str, mode: Mode, *, is_led: bool, was_done: bool, is_read_too: bool, is_database: bool
+    ) -> Writing:
         files = self._files
         is_again = files.catching_up and (was_done or files.was_touched(path)) and (is_led or mode in "wx")
         if mode == "x" and not (was_done or files.forgives(path, even_if_touched=False)):
@@ -74,7 +77,7 @@ class Writings:
             return Writing(path, mode, sink, is_led, files.place)
         files.before_replacing(path, is_remade=mode in "wx", undoable=is_led and mode != "a")
         if mode == "r+" and is_led:
-            files.before_updating(path)
+            files.before_updating(path, is_database=is_database)
         files.note(path)
         if mode in "wx":
             files.growth.forget(path)
@@ -125,10 +128,12 @@ class Writings:
             files.growth.release(path)
             if writing.is_native and writing.place != files.place:
                 files.note(path)
-            if not files.place % 2 and writing.mode in ("w", "r+") and files.copies.has_kept(path):
-                files.record.add("left", files.disks.name(path), stamp(path))
-                files.record.flush()
+            if not files.place % 2 and writing.mode in ("w", "r+"):
+                files.note_left(path, is_known=not writing.is_mapped)
             return False
+        if writing.is_mapped and not writing.is_follower:
+            files.shadows[path] = writing.target
+            return True
         is_whole = writing.mode in "wx" and writing.place == files.place
         if is_whole and not writing.is_follower:
             return files.settle_sink(path, writing.target)
@@ -174,7 +179,6 @@ class Writings:
     def attach(self, *, followers_too: bool) -> None:
         """From now on the open files go on at the ends of the real ones. Their buffers must have been flushed."""
         for writing in self.open:
-            writing.is_due = writing.is_native and writing.is_sunk and writing.mode == "w" and not writing.is_follower
             if writing.is_sunk and (file := writing.file()) and (followers_too or not writing.is_follower):
                 if writing.is_led and not writing.is_follower:
                     self._files.follow_growth(writing.path)

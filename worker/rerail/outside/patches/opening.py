@@ -5,13 +5,17 @@ import bz2
 import contextlib
 import functools
 import io
+import mmap
 import os
 import sys
 import tarfile
+import weakref
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import IO, Any
 
 import h5py
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.lib.io import file_io
 from tensorflow.python.ops import summary_ops_v2
@@ -20,8 +24,9 @@ from rerail.frameworks.replacement import Replacement
 from rerail.outside import whole_files
 from rerail.outside.dealings import Dealings
 from rerail.outside.files import Change
+from rerail.outside.handles import Hdf5, Map, Records
 from rerail.outside.patches import wrapping
-from rerail.outside.writing import Mode, after_closing
+from rerail.outside.writing import Mode, Writing, after_closing
 from rerail.rundir.stores import is_url
 from rerail.session import call_site
 
@@ -36,6 +41,9 @@ def replacements(dealings: Dealings) -> Iterator[Replacement]:
     yield wrapping.method(file_io.FileIO, "_prewrite_check", given(_open_gfile))
     yield wrapping.method(file_io.FileIO, "_preread_check", given(_read_gfile))
     yield wrapping.method(tf.io.TFRecordWriter, "__init__", given(_open_records))
+    for name in ("write", "flush"):
+        yield wrapping.method(tf.io.TFRecordWriter, name, _through_successor)
+    yield Replacement(np.memmap, "__new__", staticmethod(functools.partial(_map, dealings, np.memmap.__new__)))
     yield wrapping.method(h5py.File, "__init__", given(_open_hdf5))
     for kind in (tf.io.TFRecordWriter, h5py.File):
         yield wrapping.method(kind, "close", _close)
@@ -141,7 +149,49 @@ def _open_records(
     elif is_url(full):
         dealings.save(site, full, lambda: open_at(path), instead=lambda: open_at(os.devnull))
     else:
-        *_, writer.rerail_on_close = dealings.write(site, full, "w", open_at)
+        _, writing, writer.rerail_on_close = dealings.write(site, full, "w", open_at)
+        writer.rerail_handle = Records(writer, writing.target, options)
+        dealings.holdings.add(writing, writer.rerail_handle)
+
+
+def _through_successor(usual: Callable[..., object], writer: object, *more: object, **named: object) -> object:
+    if handle := vars(writer).get("rerail_handle"):
+        handle.writes += usual.__name__ == "write"
+        writer = handle.successor or writer
+    return usual(writer, *more, **named)
+
+
+def _map(
+    dealings: Dealings,
+    usual: Callable[..., Any],
+    kind: type,
+    filename: Any,
+    dtype: object = np.uint8,
+    mode: str = "r+",
+    offset: int = 0,
+    shape: object = None,
+    order: str = "C",
+) -> object:
+    """Opens the file for NumPy, to learn which one the map is of."""
+    letters = {"r+": "r+b", "readwrite": "r+b", "w+": "w+b", "write": "w+b"}.get(mode)
+    is_valid = letters == "r+b" or shape is not None
+    if not (letters and is_valid and dealings.scope.is_followed and isinstance(filename, (str, os.PathLike))):
+        return usual(kind, filename, dtype, mode, offset, shape, order)
+    with open(filename, letters) as file:
+        array = usual(kind, file, dtype, mode, offset, shape, order)
+        if isinstance(filename, Path):
+            array.filename = filename.resolve()
+        if writing := next((each for each in dealings.writings.open if each.file() is file), None):
+            writing.is_mapped, start = True, array.offset - array.offset % mmap.ALLOCATIONGRANULARITY
+            dealings.holdings.add(writing, Map(array.base, writing.target, start))
+            weakref.finalize(array.base, _unmapped, dealings, writing, os.getpid()).atexit = False
+    return array
+
+
+def _unmapped(dealings: Dealings, writing: Writing, own_pid: int) -> None:
+    if os.getpid() == own_pid and dealings.scope.is_followed and not writing.is_sunk:
+        with dealings.unseen():
+            dealings.files.note_left(writing.path, is_held=True)  # another map of it may be left
 
 
 def _open_hdf5(
@@ -163,12 +213,15 @@ def _open_hdf5(
     if mode not in _HDF5_MODES:
         return dealings.read(site, path, open_at)
     kind = _HDF5_MODES[mode]
-    *_, file.rerail_on_close = dealings.write(site, path, kind, open_at, is_read_too=kind == "r+")
+    _, writing, file.rerail_on_close = dealings.write(site, path, kind, open_at, is_read_too=kind == "r+")
+    dealings.holdings.add(writing, Hdf5(file, writing.target, named))
     return None
 
 
 def _close(usual: Callable[..., object], writer: object, *more: object) -> object:
     result = usual(writer, *more)
+    if (handle := vars(writer).get("rerail_handle")) and handle.successor:
+        handle.successor.close()
     vars(writer).pop("rerail_on_close", lambda: None)()
     return result
 
@@ -199,6 +252,6 @@ def of_sqlite(dealings: Dealings, wait_for_rank: Callable[[], None]) -> Iterator
         def open_at(target: str, _: Mode) -> object:
             return usual(path if dealings.is_first() else target, *more, **named)
 
-        return dealings.write(site, path, "r+", open_at, is_read_too=True)[0]
+        return dealings.write(site, path, "r+", open_at, is_read_too=True, is_database=True)[0]
 
     yield from wrapping.function(sys.modules["sqlite3"], "connect", connect, sys.modules["sqlite3.dbapi2"])
