@@ -300,7 +300,7 @@ def test_large_tensors_stay_out_of_the_graph_and_the_order_and_the_saved_state_a
     data = data.padded_batch(4).with_options(limited()).prefetch(1)
 
     def started():
-        reseeded = Reseeded(data, unroll_repeats=True, cache_owner=lambda: 0, cache_user="")
+        reseeded = Reseeded(data, unroll_repeats=True)
         return iter(reseeded.for_pass(5))
 
     wanted, serialized = list(map(as_rows, started())), started()

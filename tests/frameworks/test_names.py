@@ -48,6 +48,8 @@ HOLDERS = [
     (DATASET, "_inputs _functions _tensors _as_serialized_graph _variant_tensor"),
     (lambda: iter(DATASET()), "_iterator_resource"),
     (lambda: DATASET().cache(), "_filename"),
+    (lambda: tf.compat.v1.data.Dataset.range(1), "_dataset"),
+    (tf.data.Dataset.random, "_rerandomize"),
     (
         lambda: DATASET().batch(1, num_parallel_calls=2),
         "_drop_remainder _batch_size _num_parallel_calls _deterministic",

@@ -12,6 +12,9 @@ from rerail.feeds import rows
 from rerail.feeds.indexed import Indexed
 from rerail.feeds.reader import Reader
 
+_MOST_COPIED = 32 << 20
+"""Bytes of one array."""
+
 
 def indexable(data: Input) -> Nest:
     """Converts each leaf without copying it, so that a memory-mapped file stays on disk."""
@@ -51,7 +54,9 @@ class Arrays(Indexed):
 
     def __init__(self, data: Nest, reader: Reader, *, batch_size: int, shuffle: bool | str) -> None:
         super().__init__(reader)
-        self.held, self._batch_size, self._shuffle = data, batch_size, shuffle
+        self.held, self._batch_size, self._shuffle = rows.each(_copied_if_small, data), batch_size, shuffle
+        self._uncopied = [leaf for leaf in rows.leaves(data) if _is_large(leaf) and np.asarray(leaf).flags.writeable]
+        self._sample = rows.sample(self._uncopied)
         self._rows = self.size = rows.count(data)
         self.length = math.ceil(self._rows / batch_size)
         self.regular = not any(isinstance(leaf, tf.RaggedTensor) for leaf in rows.leaves(data))
@@ -66,6 +71,11 @@ class Arrays(Indexed):
         return spec if self._rows % self._batch_size else rows.with_rows(spec, self._batch_size)
 
     def open(self, number: int) -> None:
+        if not np.array_equal(self._sample, rows.sample(self._uncopied)):
+            raise RerailError(
+                "an array of over 32 MB has changed since the call that it was passed to, and Keras would not see "
+                "that: pass a copy of it, or a keras.utils.PyDataset if the change is to count"
+            )
         super().open(number)
         whole = self._shuffle and self._shuffle != "batch"
         self._order = np.random.default_rng(self.seed).permutation(self._rows) if whole else None
@@ -95,6 +105,15 @@ class Arrays(Indexed):
             return rows.as_array(tf.gather(leaf, indices) if isinstance(leaf, tf.RaggedTensor) else leaf[indices])
 
         return rows.each(pick, self.held)
+
+
+def _is_large(leaf: rows.Array) -> bool:
+    return isinstance(leaf, np.ndarray) and leaf.nbytes > _MOST_COPIED
+
+
+def _copied_if_small(leaf: rows.Array) -> rows.Array:
+    """Keras reads a copy, which a callback's edits do not reach."""
+    return leaf.copy() if isinstance(leaf, np.ndarray) and not _is_large(leaf) else leaf
 
 
 def _sparse_rows(tensor: tf.SparseTensor, indices: np.ndarray) -> tf.SparseTensor:

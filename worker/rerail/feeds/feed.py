@@ -111,7 +111,9 @@ class Feed:
 
     def _summarize(self, first: rows.Batch | None) -> None:
         class_weights = np.array(sorted((self._class_weight or {}).items()), "float32")
-        self.summary = summaries.of([self.source.held, first.whole if first else None, class_weights])
+        mark = [summaries.REVISED] if self.source.has_revised_order else []
+        rest = first.whole if first else None, class_weights
+        self.summary = [*summaries.of(self.source.held), *mark, *summaries.of(rest)]
         self._summary_due = False
 
     def _weighted(self, batch: rows.Batch) -> rows.Batch:
@@ -218,6 +220,8 @@ class Feed:
     def resume(self, position: Position, state: bytes | None) -> bool:
         """Returns False if a replay came to another batch than the one that was trained on."""
         self.batch, self._followed_journal = position.batch, position.has_journal
+        if position.number and not (self._passes.number or self._limit):
+            self.source.make_up_first_pass()
         return self._passes.resume(position, state)
 
     def read_on(self, position: Position, state: bytes | None) -> bool:

@@ -12,6 +12,9 @@ from rerail.feeds.source import Source
 from rerail.feeds.streamed import Streamed
 from rerail.feeds.tfdata.postponed_dataset import PostponedDataset
 
+_REVISED = "2:"
+"""Begins the fingerprints of a source that `has_revised_order`."""
+
 
 class Passes:
     """Where a source stands. It knows nothing of epochs."""
@@ -21,6 +24,7 @@ class Passes:
         self._turns = source if isinstance(source, (Sequence, PostponedDataset)) else None
         """The source, if the ranks may take turns to read it."""
         self._known_changes = source.reader.group.changes
+        self._mark = _REVISED if source.has_revised_order else ""
         self.number = self.index = 0
         self.is_open = self._just_resumed = False
         self._last: Nest = None
@@ -69,7 +73,7 @@ class Passes:
         return self._source.replay_seconds(seconds) if isinstance(self._source, PostponedDataset) else seconds
 
     def fingerprint(self) -> str | None:
-        return None if self._last is None else rows.fingerprint(self._last)
+        return None if self._last is None else self._mark + rows.fingerprint(self._last)
 
     def position(self, batch: int) -> Position:
         source, position = self._source, Position(self.number, self.index, batch, self.fingerprint())
@@ -100,4 +104,5 @@ class Passes:
     def _arrive(self, position: Position) -> bool:
         """Returns whether the last batch is the position's, as far as that is known."""
         self.index, self._just_resumed = position.index, True
-        return self._last is None or position.fingerprint in (None, self.fingerprint())
+        stored = position.fingerprint
+        return self._last is None or stored is None or not stored.startswith(self._mark) or stored == self.fingerprint()

@@ -14,14 +14,19 @@ _MOST_ELEMENTS = 1 << 23
 _WIDTH = 1021
 """A prime, so that no period in the data lines up with that of the weights."""
 _TOLERANCE = 1e-4
+REVISED: Json = [[], "revised", []]
+"""What follows this entry cannot be compared with a summary that lacks it."""
 
 
-def of(data: Nest) -> Json:
+def of(data: Nest) -> list[Json]:
     """For each array: its shape, a checksum of any that is not of floats, and weighted sums of any that is."""
     return [_of_array(_sample(leaf)) for leaf in tf.nest.flatten(rows.leaves(data), expand_composites=True)]
 
 
 def are_alike(one: Parsed, other: Parsed) -> bool:
+    """`one` is the earlier."""
+    if REVISED in other and REVISED not in one:
+        one, other = one[: other.index(REVISED)], other[: other.index(REVISED)]
     return len(one) == len(other) and all(map(_arrays_are_alike, one, other))
 
 

@@ -37,6 +37,8 @@ class Traits:
     """What has been asked of that object. Positions hold it."""
     functions: Sequence[Traced] = ()
     """The functions of a tf.data pipeline. Checkpoints hold the lookup tables that they use."""
+    has_revised_order = False
+    """Whether the first release gave other batches, so that what it has stored of them is not compared."""
 
     # What shows that the data was edited.
     size: int | None = None

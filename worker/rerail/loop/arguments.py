@@ -80,3 +80,4 @@ def opened_feed(
             group.require_a_slice_each(reason := f"each worker reads its own {name}")
             group.require_all(reason)
         yield Feed(source, name=name, steps=steps, class_weight=class_weight, announce=session.announce)
+        source.keep_files()

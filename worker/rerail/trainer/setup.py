@@ -1,9 +1,8 @@
 """What is fixed before the script's first line: everything outside the script that changes the bits."""
 
 import functools
-import itertools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 import keras
@@ -13,7 +12,8 @@ import wrapt
 from rerail.errors import RerailError
 from rerail.exchange import strategies
 from rerail.feeds.tfdata import unseeded
-from rerail.feeds.tfdata.reseeded import Reseeded
+from rerail.feeds.tfdata.cache_files import CacheFiles
+from rerail.feeds.tfdata.own_reads import OwnReads
 from rerail.frameworks import adapters
 from rerail.frameworks.adapters.adapter import Adapter
 from rerail.frameworks.replacement import replace_for_good
@@ -45,7 +45,8 @@ def configure(launch: Launch) -> None:
     tf.config.threading.set_intra_op_parallelism_threads(_threads((head and head.threads) or settings.threads))
     keras.utils.set_random_seed(session.seeding.seed)
     unseeded.mark()
-    unseeded.separate_when_read(functools.partial(_with_separate_draws, itertools.count()))
+    reads = OwnReads(_moment_of_hooks, lambda: CacheFiles(lambda: session.rank, session.id))
+    replace_for_good(reads.replacements())
     if settings.deterministic is not False:
         tf.config.experimental.enable_op_determinism()
         xla.allow_with_determinism()
@@ -99,14 +100,11 @@ def _threads(usual: int) -> int:
     return int(named) if named.isdecimal() else usual
 
 
-def _with_separate_draws(passes: Iterator[int], dataset: tf.data.Dataset) -> tf.data.Dataset:
-    """Reseeds a Dataset that is read outside the training, so that each pass differs, as without a global seed."""
-    session = identity.current()
-    if "rerail_reseeded" not in vars(dataset):
-        vars(dataset)["rerail_reseeded"] = Reseeded(
-            dataset, unroll_repeats=False, cache_owner=lambda: session.rank, cache_user=session.id
-        )
-    return vars(dataset)["rerail_reseeded"].for_pass(next(passes))
+def _moment_of_hooks() -> object:
+    """Where the run stands, if a callback or the body of a `batches` loop is running."""
+    run = runs.current()
+    dealings = run.course.dealings
+    return (dealings.files.place, dealings.hook) if run.open_calls and dealings and dealings.scope.is_followed else None
 
 
 def _say_not_overwritten(path: object) -> None:

@@ -14,6 +14,7 @@ from rerail.feeds.position import Position
 from rerail.feeds.reader import Reader
 from rerail.feeds.streamed import STATE_LIMIT, Streamed
 from rerail.feeds.tfdata import iterators, pipelines
+from rerail.feeds.tfdata.cache_files import CacheFiles
 from rerail.feeds.tfdata.random_variables import RandomVariables
 from rerail.feeds.tfdata.reseeded import Reseeded
 from rerail.frameworks import variables
@@ -47,6 +48,7 @@ class GlobalDataset(Streamed):
             self.share_rows = self._own_rows(size)
         self.functions = pipelines.functions(dataset)
         self._batched = pipelines.makes_batches(dataset, pipelines.op_types(self.functions))
+        self.has_revised_order = pipelines.has_revised_order(dataset, pipelines.op_types(self.functions))
         self._zipped = pipelines.zips_batches(dataset)
         used = [variable for function in self.functions for variable in function.variables]
         # A callback may set a variable before the first batch is read, and a stage that is skipped calls none.
@@ -56,6 +58,7 @@ class GlobalDataset(Streamed):
         self._shares_state = False
         """Whether one pass's iterator could disturb the next one's."""
         self._reseeded: Reseeded | None = None
+        self._files = CacheFiles(lambda: reader.group.rank, reader.session)
         self._iterate_over(dataset if iterated is None else iterated)
 
     def _iterate_over(self, dataset: tf.data.Dataset) -> None:
@@ -67,6 +70,11 @@ class GlobalDataset(Streamed):
         self._writes_files = any(caches)
         if self._writes_files or (caches and not self.endless):
             self.replay_reason = self.replay_reason or "each checkpoint would hold its whole cache"
+        if _reads_a_cache_oddly(dataset):
+            self.replay_reason = self.replay_reason or "TensorFlow cannot restore a cache that is partly filled"
+        # Python's draws for a cache are those of its first reader's first pass, whichever reader comes to fill it.
+        first, filled = self.reader.seed_of(0), pipelines.caches_of_python(dataset)
+        self._fill_seeds: list[int] = [vars(cache).setdefault("rerail_seed", first) for cache in filled]
         if (buffered := pipelines.buffered_bytes(dataset)) > STATE_LIMIT:
             self.replay_reason = self.replay_reason or f"its shuffle buffers take {buffered >> 20} MB"
         self._random = RandomVariables(dataset, self.reader)
@@ -80,12 +88,7 @@ class GlobalDataset(Streamed):
 
     def _reseed(self) -> Reseeded:
         try:
-            return Reseeded(
-                self._iterated,
-                unroll_repeats=self.replay_reason is None,
-                cache_owner=lambda: self.reader.group.rank,
-                cache_user=self.reader.session,
-            )
+            return Reseeded(self._iterated, unroll_repeats=self.replay_reason is None, files=self._files)
         except tf.errors.OpError as error:
             raise RerailError(
                 f"TensorFlow cannot copy this Dataset, so its order cannot be repeated: {error}"
@@ -116,8 +119,25 @@ class GlobalDataset(Streamed):
         self._ahead.clear()
         self._random.begin_pass(number)
         if self.draws_in_background:
-            randomness.reseed(self.seed)
+            randomness.reseed(self._fill_seeds[0] if self._fill_seeds and not number else self.seed)
         self._iterator = self.batches()
+
+    def make_up_first_pass(self) -> None:
+        """If Python draws numbers for a cache, a later pass would fill it with others."""
+        if not self._fill_seeds:
+            return
+        with randomness.preserved(), self._random.preserved():
+            randomness.reseed(self._fill_seeds[0])
+            unused = randomness.capture()
+            self.open(0)
+            for _ in self._iterator:
+                if randomness.is_at(unused):
+                    break
+            self._end_iterator()
+
+    def keep_files(self) -> None:
+        if self.same_on_all_ranks:
+            self._files.keep()
 
     def next_whole(self) -> Nest:
         while (data := next(self._iterator, None)) is not None and not self._count(data):
@@ -160,6 +180,7 @@ class GlobalDataset(Streamed):
         self._random.close()
         if self._reseeded:
             self._reseeded.close()
+        self._files.remove()
 
 
 class WorkerDataset(GlobalDataset):
@@ -236,6 +257,13 @@ class WorkerDataset(GlobalDataset):
             return tf.sparse.from_dense(dense) if isinstance(leaf, tf.SparseTensorSpec) else dense
 
         return rows.each(zeros, self._dataset.element_spec)
+
+
+def _reads_a_cache_oddly(dataset: tf.data.Dataset) -> bool:
+    """Whether a shuffled cache is cut, so that another reader may fill it, or is filled from a `repeat`."""
+    cuts = (*pipelines.named(dataset, "TakeDataset"), *pipelines.named(dataset, "SkipDataset"))
+    repeats = (pipelines.named(cache, "RepeatDataset") for cache in pipelines.unsteady_caches(dataset))
+    return any(map(pipelines.unsteady_caches, cuts)) or any(repeats)
 
 
 def _shard(data: Nest) -> tuple[int, bool]:

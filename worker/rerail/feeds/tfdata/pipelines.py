@@ -1,11 +1,14 @@
 """Looking inside a `tf.data.Dataset`. Where an argument is named `nested`, it is the `op_types` of its `functions`."""
 
+import contextlib
 import re
+import sys
 from collections.abc import Iterable, Iterator
 
 import tensorflow as tf
 from tensorflow.core.framework.attr_value_pb2 import NameAttrList
 from tensorflow.core.framework.node_def_pb2 import NodeDef
+from tensorflow.python.data.ops.dataset_ops import DatasetV1Adapter
 from tensorflow.python.framework import config, op_def_registry
 
 from rerail.exchange import host_calls
@@ -20,10 +23,26 @@ _HARMLESS_OP = re.compile(
 )
 
 
-def transformations(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
-    yield dataset
-    for source in dataset._inputs():
-        yield from transformations(source)
+def transformations(dataset: tf.data.Dataset, *, unwrap: bool = True) -> Iterator[tf.data.Dataset]:
+    """Each stage before its inputs. `unwrap` looks behind the wrapper that `tf.compat.v1` puts around each."""
+    waiting = [dataset]
+    while waiting:
+        stage = waiting.pop()
+        while unwrap and isinstance(stage, DatasetV1Adapter):
+            stage = stage._dataset
+        yield stage
+        waiting += reversed(stage._inputs())
+
+
+@contextlib.contextmanager
+def room_to_recurse(dataset: tf.data.Dataset) -> Iterator[None]:
+    """Around code that calls itself for each stage, of which a `concatenate` in a loop makes hundreds."""
+    usual = sys.getrecursionlimit()
+    sys.setrecursionlimit(usual + 5 * sum(1 for _ in transformations(dataset)))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(usual)
 
 
 def kind(stage: tf.data.Dataset) -> str:
@@ -38,7 +57,8 @@ def function_attributes(node: NodeDef) -> list[NameAttrList]:
 
 def constants(dataset: tf.data.Dataset) -> list[tf.Tensor]:
     """The tensors that its transformations were made with, but for their seeds."""
-    held = [value for stage in transformations(dataset) for name, value in vars(stage).items() if "seed" not in name]
+    stages = transformations(dataset, unwrap=False)  # as for the summaries of stored runs
+    held = [value for stage in stages for name, value in vars(stage).items() if "seed" not in name]
     parts = [part for value in held for part in (value if isinstance(value, list) else [value])]
     return [part for part in parts if isinstance(part, tf.Tensor) and part.dtype not in (tf.variant, tf.resource)]
 
@@ -119,6 +139,28 @@ def runs_python(ops: Iterable[str]) -> bool:
 def caches(dataset: tf.data.Dataset) -> list[str]:
     """The file name of each `cache`, or "" for one in memory."""
     return [stage._filename.numpy().decode() for stage in named(dataset, "CacheDataset")]
+
+
+def unsteady_caches(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
+    """The caches whose input may differ each time that TensorFlow reads it."""
+    return [cache for cache in named(dataset, "CacheDataset") if reshuffles(cache) or draws(op_types(functions(cache)))]
+
+
+def caches_of_python(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
+    return [cache for cache in named(dataset, "CacheDataset") if runs_python(op_types(functions(cache)))]
+
+
+def reshuffles(dataset: tf.data.Dataset) -> bool:
+    """Whether its order depends on how many iterators have been made from it."""
+    flags = "_reshuffle_each_iteration", "_rerandomize"
+    return any(getattr(stage, flag, False) for stage in transformations(dataset) for flag in flags)
+
+
+def has_revised_order(dataset: tf.data.Dataset, nested: set[str]) -> bool:
+    """Whether the first release gave its rows in another order, or with other draws."""
+    is_v1 = any(isinstance(stage, DatasetV1Adapter) for stage in transformations(dataset, unwrap=False))
+    shuffles_within = any("Shuffle" in op for op in nested) and draws(nested)
+    return bool(unsteady_caches(dataset) or caches_of_python(dataset)) or is_v1 or shuffles_within
 
 
 def has_order_of_its_own(dataset: tf.data.Dataset, nested: set[str]) -> bool:

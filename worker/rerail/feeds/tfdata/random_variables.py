@@ -1,5 +1,8 @@
 """The variables that a Dataset draws from: the seeds of Keras's random layers, and `tf.random.Generator`s."""
 
+import contextlib
+from collections.abc import Iterator
+
 import tensorflow as tf
 
 from rerail.feeds.reader import Reader
@@ -22,18 +25,27 @@ class RandomVariables:
         return len(self._given)
 
     def begin_pass(self, number: int) -> None:
-        """A cache holds the draws of the first pass, also where a resumed run fills it in a later one."""
+        """A cache holds the draws from the variables as they were given, whichever pass or reader fills it."""
         for variable, given in self._given:
-            own = number if id(variable) in self._uncached else 0
-            if variables.is_seed(variable):  # the second element counts its calls
-                variable.assign([randomness.derive(int(given[0]), self._reader.seed_of(own)), 0])
+            if id(variable) not in self._uncached:
+                variable.assign(given)
+            elif variables.is_seed(variable):  # the second element counts its calls
+                variable.assign([randomness.derive(int(given[0]), self._reader.seed_of(number)), 0])
             else:  # stored runs have drawn their first pass from the generator as it was given
-                variable.assign(_rekeyed(given.tolist(), self._reader.seed_of(own)) if own else given)
+                variable.assign(_rekeyed(given.tolist(), self._reader.seed_of(number)) if number else given)
+
+    @contextlib.contextmanager
+    def preserved(self) -> Iterator[None]:
+        before = [(variable, variable.numpy()) for variable, _ in self._given]
+        yield
+        for variable, value in before:
+            variable.assign(value)
 
     def close(self) -> None:
         """Leaves them alike whether or not the stage was skipped, and so that the next stage draws other numbers."""
         for variable, given in self._given:
-            variable.assign(given if variables.is_seed(variable) else _rekeyed(given.tolist(), self._reader.seed))
+            stays = variables.is_seed(variable) or id(variable) not in self._uncached
+            variable.assign(given if stays else _rekeyed(given.tolist(), self._reader.seed))
 
 
 def _rekeyed(state: list[int], seed: int) -> list[int]:

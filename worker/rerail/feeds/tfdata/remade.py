@@ -1,6 +1,7 @@
 """Making a stage of a `tf.data.Dataset` again on other input, without tracing the script's functions again."""
 
 import copy
+import uuid
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -26,8 +27,17 @@ def without_large_tensors(dataset: Dataset) -> tuple[Dataset, dict[str, Dataset]
     originals: dict[str, Dataset] = {}
 
     def lighter(stage: Dataset) -> Dataset:
+        if pipelines.kind(stage) == "CacheDataset":  # all of its readers must get one copy, with one memory
+            if "rerail_light" not in vars(stage):
+                source, found = without_large_tensors(stage._inputs()[0])
+                if not found:
+                    return stage
+                vars(stage)["rerail_light"] = on(stage, source), found
+            light, found = vars(stage)["rerail_light"]
+            originals.update(found)
+            return light
         if pipelines.kind(stage) == "TensorSliceDataset" and pipelines.embedded_bytes(stage) > _LARGE_BYTES:
-            originals[name := f"rerail_stand_in_{len(originals)}"] = stage
+            originals[name := f"rerail_stand_in_{uuid.uuid4().hex}"] = stage
             stand_in = copy.copy(stage)
             stand_in._tensors, stand_in._name = [tensor[:1] for tensor in stage._tensors], name
             stand_in._variant_tensor_attr = tf.raw_ops.TensorSliceDataset(
@@ -38,12 +48,13 @@ def without_large_tensors(dataset: Dataset) -> tuple[Dataset, dict[str, Dataset]
             return stand_in
         if pipelines.kind(stage) not in _WAYS:
             return stage
-        inputs = list(map(lighter, stage._inputs()))
+        inputs = [lighter(source) for source in stage._inputs()]
         return (
             stage if all(new is old for new, old in zip(inputs, stage._inputs(), strict=True)) else on(stage, *inputs)
         )
 
-    return lighter(dataset), originals
+    with pipelines.room_to_recurse(dataset):
+        return lighter(dataset), originals
 
 
 def _by_op(op: str, function: str | None, *names: str, **makers: Callable[[], tf.Tensor]) -> Callable[..., Dataset]:

@@ -2,16 +2,15 @@
 
 A shuffle counts the iterators made from it, and that count is in no saved iterator once the shuffle is exhausted.
 So the pipeline's graph is run again for each pass, with seeds made from the key. What the key cannot reach is built
-once and shared between passes: the source tensors, and every cache's contents.
+once and shared between passes: the source tensors, and every cache.
+
+A cache is always filled with what TensorFlow's first reading of its input gives, so all its readers see the same rows.
 """
 
 import collections
 import copy
-import glob
-import itertools
-import os
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
 import tensorflow as tf
@@ -25,6 +24,7 @@ from tensorflow.python.framework import config, op_def_registry
 
 from rerail.errors import RerailError
 from rerail.feeds.tfdata import pipelines, remade, unseeded
+from rerail.feeds.tfdata.cache_files import CacheFiles
 
 # For each op that holds a seed generator: its form without one, and where its two seeds are among the inputs.
 _SEEDED = {
@@ -35,27 +35,21 @@ _SEEDED = {
     "RandomDatasetV2": ("RandomDataset", 0),
 }
 _STRIDE = 0x9E3779B1
+_AS_GIVEN = -1
+"""The key that leaves every seed as it is."""
 _FOREVER = 1 << 62
 _GRAPH_LIMIT = 2_000_000_000  # of a protocol buffer
 
-Key: TypeAlias = int | tf.Tensor
-"""What a pass's seeds follow from. Inside an unrolled `repeat` it is a tensor."""
+Key: TypeAlias = int | tf.Tensor | None
+"""What a pass's seeds follow from. Inside an unrolled `repeat` it is a tensor. With None, they are the original's."""
 
 
 class Reseeded:
     """A Dataset's graph, from which a copy with new seeds is made for each pass."""
 
-    def __init__(
-        self, dataset: tf.data.Dataset, *, unroll_repeats: bool, cache_owner: Callable[[], int], cache_user: str
-    ) -> None:
-        """A file cache that is not complete yet is written under a name of this rank and session, so that neither a
-        peer's lock file nor a killed trainer's gets in the way."""
-        self._dataset = dataset
-        self._unroll_repeats = unroll_repeats
-        self._cache_owner, self._cache_user = cache_owner, cache_user
-        self._cache_files: list[str] = []
-        self._caches: dict[str, tuple[str, Any]] = {}
-        """For each cache's node: its file's name, and its memory."""
+    def __init__(self, dataset: tf.data.Dataset, *, unroll_repeats: bool, files: CacheFiles | None = None) -> None:
+        """`unroll_repeats` is for iterators that are saved. Without `files`, file caches keep the script's names."""
+        self._dataset, self._unroll_repeats, self._files = dataset, unroll_repeats, files
         light, self._sources = remade.without_large_tensors(dataset)
         if (size := pipelines.embedded_bytes(light)) > _GRAPH_LIMIT:
             raise RerailError(
@@ -70,20 +64,22 @@ class Reseeded:
         self._live = {tf.compat.as_str(function.name): function for function in pipelines.functions(dataset)}
         self._separate_draws(graph.node, collections.Counter())
         self._races = not config.is_op_determinism_enabled()  # or TensorFlow itself runs stateful maps in turn
-        self._keyed: dict[tuple[str, bool], bool] = {}
+        self._keyed: dict[str, bool] = {}
+        for node in graph.node:  # inputs come first, so this does not recurse far
+            self._depends_on_key(node.name)
         self._built: dict[str, tf.Tensor] = {}
 
-    def for_pass(self, key: int) -> tf.data.Dataset:
-        """A shuffle before a cache is made again too, or each read that left the cache unfilled would have moved it."""
-        for name in [name for name in self._built if self._depends_on_key(name, past_caches=True)]:
-            del self._built[name]
-        return dataset_ops._VariantDataset(self._build(self._output, key), self._dataset.element_spec)
+    @property
+    def has_original_shuffles(self) -> bool:
+        """Whether a pass with the key None is the original's next, and counts as one."""
+        return not self._sources
+
+    def for_pass(self, key: int | None) -> tf.data.Dataset:
+        with pipelines.room_to_recurse(self._dataset):
+            return dataset_ops._VariantDataset(self._build(self._output, key), self._dataset.element_spec)
 
     def close(self) -> None:
         self._built.clear()
-        self._caches.clear()
-        for prefix in self._cache_files:
-            _remove(prefix)
 
     def _separate_draws(self, nodes: Iterable[NodeDef], earlier: collections.Counter[int]) -> None:
         """Each call of a function that draws gets a copy, in which no op without a seed repeats an earlier one."""
@@ -99,16 +95,13 @@ class Reseeded:
             name = function.signature.name = f"{called.name}_{uuid.uuid4().hex}"
             self._library[name], self._live[name], called.name = function, self._live.get(called.name), name
 
-    def _depends_on_key(self, name: str, past_caches: bool = False) -> bool:
-        """What fills a cache always gets the key 0."""
+    def _depends_on_key(self, name: str) -> bool:
         node = self._nodes[_node_name(name)]
-        if (node.name, past_caches) not in self._keyed:
-            self._keyed[node.name, past_caches] = (past_caches or not node.op.startswith("CacheDataset")) and (
-                _reshuffles(node)
-                or any(map(self._draws, _called(node)))
-                or any(map(self._depends_on_key, node.input, itertools.repeat(past_caches)))
+        if node.name not in self._keyed:
+            self._keyed[node.name] = not node.op.startswith("CacheDataset") and (
+                _reshuffles(node) or any(map(self._draws, _called(node))) or any(map(self._depends_on_key, node.input))
             )
-        return self._keyed[node.name, past_caches]
+        return self._keyed[node.name]
 
     def _draws(self, function: str) -> bool:
         nodes = self._library[function].node_def if function in self._library else []
@@ -125,24 +118,24 @@ class Reseeded:
         else:
             if node.name not in self._built:
                 with tf.init_scope():
-                    self._built[node.name] = self._run(node, 0)
+                    self._built[node.name] = self._run(node, _AS_GIVEN)
             result = self._built[node.name]
         return result[int(name.partition(":")[2] or 0)] if isinstance(result, (list, tuple)) else result
 
     def _run(self, node: NodeDef, key: Key) -> Any:
         if node.op == "Const":
             tensor = node.attr["value"].tensor
-            if tensor.dtype == tf.resource:
-                return None  # the original's seed generator or cache, which is not shared
             return tf.io.parse_tensor(tensor.SerializeToString(), tf.as_dtype(tensor.dtype))
         if node.op == "TensorSliceDataset":
             name = dataset_metadata_pb2.Metadata.FromString(node.attr["metadata"].s).name.decode()
             if name in self._sources:
                 return self._sources[name]._variant_tensor
+        if node.op.startswith("CacheDataset"):
+            return self._cache(node)
         if node.op == "RepeatDataset" and self._unroll_repeats and self._depends_on_key(node.name):
             return self._unrolled(node, key)
 
-        op = _SEEDED[node.op][0] if node.op in _SEEDED else node.op
+        op = _SEEDED[node.op][0] if node.op in _SEEDED and key is not None else node.op
         definition = op_def_registry.get(op)
         for control in (name for name in node.input if name.startswith("^")):
             self._build(control, key)
@@ -153,10 +146,10 @@ class Reseeded:
         }
         for attr in definition.attr:
             if attr.name in node.attr and attr.name not in inferred:
-                arguments[attr.name] = self._attribute(node.attr[attr.name], key)
+                arguments[attr.name] = self._attribute(node.attr[attr.name], _AS_GIVEN if key is None else key)
 
-        seeds = node.input[_SEEDED[node.op][1] :][:2] if node.op in _SEEDED else ()
-        if _reshuffles(node):
+        seeds = node.input[_SEEDED[node.op][1] :][:2] if node.op in _SEEDED and key is not None else ()
+        if key is not None and _reshuffles(node):
             arguments["seed2"] += 1 + key
         elif seeds and not any(int(self._build(seed, 0)) for seed in seeds):
             raise RerailError("a shuffle with reshuffle_each_iteration=False has no seed, so it cannot be made again")
@@ -164,13 +157,6 @@ class Reseeded:
             arguments["num_parallel_calls"] = 1
         if "deterministic" in arguments and self._races:  # or the workers would cut their shares from other batches
             arguments["deterministic"] = "true"
-        if op.startswith("CacheDataset"):
-            if node.name not in self._caches:
-                file = self._cache_file(arguments["filename"].numpy().decode())
-                self._caches[node.name] = file, tf.raw_ops.AnonymousMemoryCache()
-            arguments["filename"], memory = self._caches[node.name]
-            if "cache" in arguments:
-                arguments["cache"] = memory.handle
         if "use_node_name_sharing" in arguments:
             arguments |= {"use_node_name_sharing": False, "shared_name": uuid.uuid4().hex}
         return getattr(tf.raw_ops, op)(**arguments)
@@ -188,7 +174,7 @@ class Reseeded:
             for index, name in enumerate(inputs)
         ]
 
-    def _attribute(self, value: AttrValue, key: Key) -> Any:
+    def _attribute(self, value: AttrValue, key: int) -> Any:
         kind = value.WhichOneof("value")
         if kind == "func":
             return self._reseeded_function(value.func.name, key)
@@ -208,7 +194,7 @@ class Reseeded:
         if not self._draws(name):
             return name
         function = copy.deepcopy(self._library[name])
-        function.signature.name = f"{name}_pass_{key}"
+        function.signature.name = f"{name}_pass_{1 + key}"
         if not context.context().has_function(function.signature.name):
             for node in function.node_def:
                 if pipelines.is_random(node.op):
@@ -220,8 +206,7 @@ class Reseeded:
 
     def _unrolled(self, node: NodeDef, key: Key) -> tf.Tensor:
         """`repeat` as a `flat_map` over the repetitions, whose number then is a part of the iterator's state."""
-        types, shapes = (self._attribute(node.attr[name], key) for name in ("output_types", "output_shapes"))
-        spec = tuple(tf.TensorSpec(shape, dtype) for dtype, shape in zip(types, shapes, strict=True))
+        spec = self._spec(node)
         count = int(self._build(node.input[1], key).numpy())
 
         def repetition(number: tf.Tensor) -> tf.data.Dataset:
@@ -234,12 +219,31 @@ class Reseeded:
         repeated = tf.data.Dataset.range(_FOREVER if count < 0 else count)
         return repeated.flat_map(tf.autograph.experimental.do_not_convert(repetition))._variant_tensor
 
-    def _cache_file(self, name: str) -> str:
-        if not name or tf.io.gfile.exists(f"{name}.index"):
-            return name
-        _remove(f"{name}.rerail-{self._cache_owner()}-")
-        self._cache_files.append(f"{name}.rerail-{self._cache_owner()}-{self._cache_user}")
-        return self._cache_files[-1]
+    def _spec(self, node: NodeDef) -> tuple[tf.TensorSpec, ...]:
+        types, shapes = (self._attribute(node.attr[name], 0) for name in ("output_types", "output_shapes"))
+        return tuple(tf.TensorSpec(shape, dtype) for dtype, shape in zip(types, shapes, strict=True))
+
+    def _cache(self, node: NodeDef) -> tf.Tensor:
+        """It has the memory of the script's own cache, which may be full already, unless that would spoil a saved
+        iterator: TensorFlow takes one that was filling a cache for exhausted, if another has filled it meanwhile."""
+        spec, is_steady = self._spec(node), not self._depends_on_key(node.input[0])
+
+        def reading(_: object) -> tf.data.Dataset:
+            return dataset_ops._VariantDataset(self._build(node.input[0], _AS_GIVEN), spec)
+
+        # Each iterator gets new shuffles, or a reading that left the cache unfilled would have moved them on.
+        once = tf.data.Dataset.range(1)
+        source = reading(0) if is_steady else once.flat_map(tf.autograph.experimental.do_not_convert(reading))
+        name = self._build(node.input[1], 0).numpy().decode()
+        memory = tf.raw_ops.DummyMemoryCache()
+        if node.op == "CacheDatasetV2" and not (name or (is_steady and self._unroll_repeats)):
+            memory = self._build(node.input[2], 0)
+        return tf.raw_ops.CacheDatasetV2(
+            input_dataset=source._variant_tensor,
+            filename=self._files.name_for(name) if name and self._files else name,
+            cache=memory,
+            **{attr: self._attribute(node.attr[attr], 0) for attr in ("output_types", "output_shapes", "metadata")},
+        )
 
 
 def _node_name(reference: str) -> str:
@@ -255,8 +259,3 @@ def _reshuffles(node: NodeDef) -> bool:
 
 def _called(node: NodeDef) -> list[str]:
     return [function.name for function in pipelines.function_attributes(node)]
-
-
-def _remove(prefix: str) -> None:
-    for path in glob.glob(f"{glob.escape(prefix)}*"):
-        os.unlink(path)

@@ -5,9 +5,8 @@ A script that sets the seed itself gets that without rerail too. For any other, 
 """
 
 import collections
-import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef
@@ -31,8 +30,11 @@ class _MarkingCounts(weakref.WeakKeyDictionary[tf.Graph, int]):
 
     def __setitem__(self, graph: tf.Graph, count: int) -> None:
         super().__setitem__(graph, count)
-        if graph.building_function and context.context()._rng is self._generator:
+        if graph.building_function and self.are_current():
             tf.constant(count, name=_MARK)
+
+    def are_current(self) -> bool:
+        return context.context()._rng is self._generator
 
 
 def mark() -> None:
@@ -40,19 +42,23 @@ def mark() -> None:
     random_seed._graph_to_seed_dict = _MarkingCounts()
 
 
-def separate_when_read(rebuild: Callable[[tf.data.Dataset], tf.data.Dataset]) -> None:
-    """A Dataset whose ops draw alike is rebuilt, if it is read as it is and not by a feed."""
-    iterate = tf.data.Dataset.__iter__
+def is_in_pipeline() -> bool:
+    """Whether a Dataset's function, such as a `flat_map`'s, is being traced, and the script has set no global seed."""
+    counts, name = random_seed._graph_to_seed_dict, getattr(tf.compat.v1.get_default_graph(), "name", "")
+    return name.startswith("Dataset_") and isinstance(counts, _MarkingCounts) and counts.are_current()
 
-    @functools.wraps(iterate)
-    def checked(dataset: tf.data.Dataset) -> tf.data.Iterator:
-        if random_seed._graph_to_seed_dict and tf.executing_eagerly():
-            numbers = [number for function in pipelines.functions(dataset) for number in _numbers_in(function.name)]
-            if len(set(numbers)) < len(numbers):
-                return iterate(rebuild(dataset))
-        return iterate(dataset)
 
-    tf.data.Dataset.__iter__ = checked
+def draw_inner_seed() -> tf.Tensor:
+    """Without a global seed, a shuffle in such a function has a new order in each call."""
+    return tf.random.uniform([], 1, _ZERO, tf.int64)
+
+
+def draw_alike(dataset: tf.data.Dataset) -> bool:
+    """Whether some of its ops without a seed have the same number."""
+    if not random_seed._graph_to_seed_dict:
+        return False
+    numbers = [number for function in pipelines.functions(dataset) for number in _numbers_in(function.name)]
+    return len(set(numbers)) < len(numbers)
 
 
 def _numbers_in(name: str | bytes) -> Iterator[int]:
