@@ -1,8 +1,8 @@
-"""A script that gives some of Keras's own callbacks to rank 0 alone, as one written for a chief does."""
+"""Keras's own callbacks where only rank 0 runs them: because they write files, or because the script says so."""
 
 import pytest
 
-from tests.launching import rerail
+from tests.launching import SCRIPTS, read_lines, rerail
 
 pytestmark = pytest.mark.long
 
@@ -27,3 +27,37 @@ def test_the_other_ranks_follow(tmp_path, callback):
     rerail("run", "--workers=2", "--dir=run", "train.py", cwd=tmp_path)
     assert (tmp_path / "weights-0").read_bytes() == (tmp_path / "weights-1").read_bytes()
     assert len(list(tmp_path.glob("run/sessions/*.json"))) == 1
+
+
+READING_BEST = """
+import {package} as keras, numpy as np, witness
+x = np.random.default_rng(0).normal(size=(40, 3))
+model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+model.compile("sgd", "mse")
+saver = keras.callbacks.ModelCheckpoint("best.weights.h5", save_best_only=True, save_weights_only=True)
+
+def go_back(epoch, logs):
+    witness.note("best", epoch=epoch, best=saver.best, now=logs["val_loss"])
+    if logs["val_loss"] > saver.best:
+        model.load_weights("best.weights.h5")
+
+hook = keras.callbacks.LambdaCallback(on_epoch_end=go_back)
+model.fit(x, x.sum(1), 4, epochs=8, verbose=0, validation_data=(x, -9 * x.sum(1)), callbacks=[saver, hook])
+witness.note("best", epoch=None, best=saver.best, now=model.evaluate(x, -9 * x.sum(1), 4, verbose=0))
+"""
+
+
+@pytest.mark.parametrize(
+    ("package", "heal"), [("keras", "--heal"), ("keras", "--no-heal"), ("tf_keras", "--heal")], ids=str
+)
+def test_every_rank_knows_a_model_checkpoints_best_through_recoveries(tmp_path, package, heal):
+    (tmp_path / "train.py").write_text(READING_BEST.format(package=package))
+    options = "--workers=2", heal, "--checkpoint-every=4steps", "--dir=run", SCRIPTS / "dying.py", "13:1,73:0"
+    said = rerail("run", *options, "train.py", cwd=tmp_path).stderr
+    first, *others = notes = read_lines(tmp_path / "run/files/best.jsonl")
+    assert {note["best"] for note in notes} == {first["now"]}
+    assert all(note["now"] > first["now"] for note in others if note["epoch"])
+    assert {note["rank"]: note["now"] for note in notes if note["epoch"] is None} == pytest.approx(
+        dict.fromkeys((0, 1), first["now"])
+    )
+    assert "after 2 restarts" in said

@@ -57,6 +57,15 @@ def test_any_damage_falls_back_to_the_older_checkpoint_and_is_named(directory, t
     assert [path in problem for problem in origin.damage] == [True]
 
 
+@pytest.mark.parametrize("was_committed", [False, True])
+def test_an_empty_manifest_is_damage_only_if_it_was_once_whole(directory, tmp_path, was_committed):
+    older, newest = (writer := Writer(directory, 1)).save(), writer.save()
+    directory.point_to(newest if was_committed else older)
+    (tmp_path / str(newest) / "manifest.json").write_bytes(b"")
+    origin = Writer(directory, 2).origin
+    assert (origin.checkpoint, len(origin.damage)) == (older, was_committed)
+
+
 def test_no_bit_of_a_manifest_can_flip_unnoticed(directory, tmp_path):
     name = Writer(directory, 1).save()
     data = (tmp_path / str(name) / "manifest.json").read_bytes()

@@ -12,6 +12,7 @@ import tensorflow as tf
 from rerail.errors import RerailError
 from rerail.frameworks import adapters, keras_callbacks
 from rerail.frameworks.interfaces import Callback, History, Logs, Model
+from rerail.loop import best_value
 from rerail.loop.hook_random import HookRandom
 from rerail.loop.run import Run
 from rerail.session.identity import Session
@@ -78,16 +79,21 @@ class Callbacks:
             elif _is(callback, "TensorBoard") and callback.update_freq != "epoch":
                 self._named[name] = _stand_in(callback, run.session)
                 self._named[name].set_model(model)
+            elif _is(callback, "ModelCheckpoint") and callback.save_best_only:
+                self._named[name] = best_value.keeper(callback, model, run.course.unseen)
+                self.states.watch_copy(name, callback)
             else:
                 del self._named[name]
 
         self._named: dict[str, Callback] = {}
+        self._writers: set[str] = set()
         self.of_every_rank: list[str] = []
         """The names of those that are not for rank 0 alone, though the script may have given them to no other."""
         kinds = [type(callback).__name__ for callback in every]
         for index, callback in enumerate(every):
             name = f"{kinds[index]}/{kinds[:index].count(kinds[index])}"
             self._named[name] = callback
+            self._writers.update([name] if _is(callback, *_WRITERS) else [])
             if acts_once(callback):  # TensorBoard opens its files when it is given the model
                 run.session.when_ranked(functools.partial(attach_on_rank_zero, name, callback))
             else:
@@ -140,7 +146,7 @@ class Callbacks:
     def leave_out_writers(self) -> None:
         """For a call that an earlier session has made: later stages may have added to the files that it wrote."""
         self._session.wait_for_rank()
-        self._named = {name: callback for name, callback in self._named.items() if not _is(callback, *_WRITERS)}
+        self._named = {name: callback for name, callback in self._named.items() if name not in self._writers}
 
 
 def _has_own(callback: Callback, hook: str) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from rerail.errors import DamagedError, RerailError, TornError
-from rerail.rundir import lineage
+from rerail.rundir import lineage, stores
 from rerail.rundir.directory import MANIFEST, RunDirectory
 from rerail.rundir.names import CheckpointName
 from rerail.rundir.records import Ancestor, SessionRecord
@@ -45,9 +45,11 @@ def choose(
             try:
                 verify(name)
             except DamagedError as error:
-                damage.append(str(error))
                 if name not in committed and isinstance(error, TornError):
+                    if not stores.read_record(directory.store, f"{name}/{MANIFEST}"):
+                        continue  # a kill came between making the file and writing it
                     torn.append(name)
+                damage.append(str(error))
             else:
                 return Origin(head, name, lineage.descend(head, name, found), tuple(damage))
     # A crash can tear the very first manifest. Then nothing was ever committed, and nothing is lost by starting again.

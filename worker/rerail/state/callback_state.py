@@ -153,6 +153,8 @@ class CallbackStates:
         self._known: list[object] = []
         self._saved_elsewhere: set[int] | None = None
         self.on_first_rank_only: set[str] = set()
+        self._apart: set[str] = set()
+        """Those of rank 0 alone, and other ranks' copies of them."""
         self.first_acts_in_steps = False
         """Whether one that only rank 0 runs does anything between two steps of an epoch."""
 
@@ -166,7 +168,13 @@ class CallbackStates:
         before = set(self._watched)
         self.watch(name, callback)
         self.on_first_rank_only |= self._watched.keys() - before
+        self._apart |= self.on_first_rank_only
         self._watch_names_of_first()
+
+    def watch_copy(self, name: str, callback: Callback) -> None:
+        """For one that rank 0 alone runs, and of whose state this rank keeps a part up to date."""
+        self.watch(name, callback)
+        self._apart.add(name)
 
     def _watch_names_of_first(self) -> None:
         """An understudy learns that it is rank 0 only after `begin`."""
@@ -176,11 +184,12 @@ class CallbackStates:
             self._watched[key] = _Watched(_NAMED, Names(first, self._known), self._known)
             self._watched[key].begin(self._saved_elsewhere)
             self.on_first_rank_only.add(key)
+            self._apart.add(key)
 
     def begin(self, known: Iterable[object], of_the_stage: Iterable[tf.Variable], inputs: Iterable[object]) -> None:
         """Before the first hook. `known` are the model's parts, which the script's containers may refer to."""
         self._known[:], self._saved_elsewhere = known, set(map(id, of_the_stage))
-        on_all = [each.attributes.root for name, each in self._watched.items() if name not in self.on_first_rank_only]
+        on_all = [each.attributes.root for name, each in self._watched.items() if name not in self._apart]
         self._watched[_NAMED] = _Watched(_NAMED, Names([*on_all, *inputs], self._known), self._known)
         for watched in self._watched.values():
             watched.begin(self._saved_elsewhere)
@@ -202,7 +211,7 @@ class CallbackStates:
 
     def watched(self) -> list[Callback]:
         """Those of rank 0 alone come last, so that the others' lookup tables have the same places on all ranks."""
-        names = sorted(self._watched, key=self.on_first_rank_only.__contains__)
+        names = sorted(self._watched, key=self._apart.__contains__)
         return [self._watched[name].attributes.root for name in names if not name.startswith(_NAMED)]
 
     def unsaved(self) -> list[str]:
@@ -220,7 +229,7 @@ class CallbackStates:
 
     def checksums(self) -> dict[str, int]:
         """Of those that every rank has."""
-        on_all = (pair for pair in self._watched.items() if pair[0] not in self.on_first_rank_only)
+        on_all = (pair for pair in self._watched.items() if pair[0] not in self._apart)
         return {_title(name): watched.attributes.checksum() for name, watched in on_all}
 
     def restore(self, states: Json, arrays: Mapping[str, np.ndarray], *, is_last: bool) -> None:

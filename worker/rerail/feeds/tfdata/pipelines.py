@@ -14,7 +14,9 @@ from tensorflow.python.framework import config, op_def_registry
 from rerail.exchange import host_calls
 from rerail.frameworks.functions import Traced
 
-RANDOM_OP = re.compile(r"Random(?!Dataset|Index).*|.*TruncatedNormal|Multinomial|SampleDistortedBoundingBox.*")
+RANDOM_OP = re.compile(
+    r"Random(?!Dataset|Index).*|.*TruncatedNormal|Multinomial|SampleDistortedBoundingBox.*|(?!All)\w+CandidateSampler"
+)
 _COSTLY_OP = re.compile("Decode|Parse|ReadFile|PyFunc|Resize|Image|Conv|MatMul|FFT|While|Random|String|Regex")
 # Marked stateful by TensorFlow, though their results follow from their inputs.
 _HARMLESS_OP = re.compile(
