@@ -1,7 +1,10 @@
 """A script that is run again up to its checkpoint sees and leaves what it does under plain Python."""
 
+import bz2
 import contextlib
+import gzip
 import itertools
+import lzma
 import os
 import shutil
 import sys
@@ -17,6 +20,7 @@ import tensorflow as tf
 
 from rerail.errors import RerailError
 from rerail.frameworks.replacement import replaced
+from rerail.objects import owners, values
 from rerail.outside import dealings, files
 from rerail.outside.course import Course
 from rerail.outside.patches import chance, clocks, file_patches
@@ -130,6 +134,13 @@ def open_log(fit):
         file.write("header ")
         for stage in "12":
             fit(lambda stage=stage: print(stage, file=file, flush=True))
+    return Path("rows").read_text()
+
+
+def printed_by_tensorflow(fit):
+    tf.print("before", output_stream="file://rows", end=" ")
+    for stage in range(2):
+        fit(lambda stage=stage: tf.print("stage", tf.constant([stage]), output_stream="file://rows"))
     return Path("rows").read_text()
 
 
@@ -285,6 +296,7 @@ MADE = [
     copied_and_extended,
     header_and_hooks_rows,
     open_log,
+    printed_by_tensorflow,
     saved_by_a_hook,
     mapped,
     tables_made_anew,
@@ -322,6 +334,35 @@ def test_a_new_pod_has_them_on_its_own_disk(script, killed_at, home, tmp_path):
     for file in home.iterdir():
         file.unlink()
     assert run.session(script) == wanted
+
+
+@pytest.mark.parametrize("mode", ["wt", "ab"])
+@pytest.mark.parametrize("module", [gzip, bz2, lzma])
+def test_a_restart_continues_an_open_compressed_log(module, mode, home, tmp_path):
+    def script(fit):
+        def write(text):
+            file.write(text if "t" in mode else text.encode())
+
+        with module.open("log", mode) as file:
+            write("header ")
+            for stage in "012":
+                fit(lambda stage=stage: write(stage))
+            write(" end")
+
+    run = Run(tmp_path)
+    for killed_at in (1, 2, None):
+        run.session(script, killed_at=killed_at)
+    assert module.decompress((home / "log").read_bytes()) == b"header 012 end"
+
+
+@pytest.mark.parametrize("mode", ["wt", "wb"])
+@pytest.mark.parametrize("module", [gzip, bz2, lzma])
+def test_a_compressed_file_is_not_reopened_as_a_plain_one(module, mode):
+    with module.open("log", mode) as file:
+        saved = values.decode(values.encode(values.OpenFile.of(file), {}), {})
+        assert owners.refilled(file, saved) is file
+    with pytest.raises(RerailError, match="compressed file log"):
+        owners.refilled(None, saved).write("row")
 
 
 def test_an_open_table_that_hooks_have_filled_stays_when_the_run_has_finished(tmp_path):

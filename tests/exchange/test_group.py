@@ -18,6 +18,7 @@ from rerail.exchange.peer_loss import PeerLost
 from rerail.exchange.rounds import Rounds
 from rerail.exchange.sums import Sums
 from rerail.split import Combine, Request
+from rerail.typed import Typed
 from tests.ranks import groups_of, on_each
 
 
@@ -124,6 +125,14 @@ def test_ranks_that_make_different_calls_are_told_so():
     for other in (Group.barrier, lambda group: group.total([np.ones(2)])):
         with groups_of(2) as groups, pytest.raises(OutOfStepError, match=r"ranks 0 and 1 .* same call"):
             on_each(groups, lambda group, other=other: other(group) if group.rank else group.total([np.ones(1)]))
+
+
+def test_a_rank_that_gathers_records_while_another_gathers_something_else_is_told_so():
+    class Count(Typed):
+        number: int
+
+    with groups_of(2) as groups, pytest.raises(OutOfStepError, match="ranks 0 and 1"):
+        on_each(groups, lambda group: group.barrier() if group.rank else group.gather_records(Count(number=1)))
 
 
 def test_a_late_rank_is_waited_for_and_a_stranger_is_not_taken_for_one():

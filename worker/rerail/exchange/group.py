@@ -17,7 +17,7 @@ from rerail.exchange.ballot import Ballot, Tally
 from rerail.exchange.buffers import Buffers
 from rerail.exchange.channel import Channel, Regrouped, Results
 from rerail.exchange.healer import Healer
-from rerail.exchange.links import Links
+from rerail.exchange.links import Links, OutOfStepError
 from rerail.exchange.notes import Notes
 from rerail.exchange.peer_loss import PeerLost, peer_loss_behind
 from rerail.frameworks.replacement import replaced
@@ -232,7 +232,12 @@ class Group:
         return self._with_any_members(functools.partial(collectives.gather, own=parcels.pack(value)))
 
     def gather_records(self, record: Record) -> list[Record]:
-        return [typed.read(type(record), each) for each in self.gather(record)]
+        records = []
+        for seat, each in enumerate(self.gather(record)):
+            if not isinstance(each, dict) and seat != self.seat:
+                raise OutOfStepError.between(*sorted((seat, self.seat)))
+            records.append(typed.read(type(record), each))
+        return records
 
     def from_rank_zero(self, value: object) -> Parsed:
         return self.gather(None if self.seat else value)[0]

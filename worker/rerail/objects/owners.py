@@ -12,6 +12,7 @@ import numpy as np
 
 from rerail.frameworks import adapters, keras_callbacks
 from rerail.objects import digests, own_checkpoints, randomness, reach
+from rerail.objects.lost import Lost
 from rerail.objects.names import Names
 from rerail.objects.values import OpenFile, is_buffer
 
@@ -161,7 +162,7 @@ def put(owner: Any, name: str, value: object) -> None:
 def refilled(held: Any, value: Any) -> Any:
     """`held` with the contents of `value`, since the script may hold it too. `value` itself where that cannot be."""
     if isinstance(value, OpenFile):
-        return held if OpenFile.of(held) == value else _reopened(value)
+        return held if (now := OpenFile.of(held)) and now[:2] == value[:2] else _reopened(value)
     if not isinstance(held, type(value)) or held is value:
         return value
     if isinstance(held, list):
@@ -208,4 +209,9 @@ def with_default(held: object, value: object) -> object:
 
 
 def _reopened(file: OpenFile) -> object:
+    if file.is_compressed:
+        return Lost(
+            f"the run cannot go on, because the compressed file {file.path} was opened in mid-training and cannot be "
+            "continued: open it before `fit`, in `on_train_begin`, or for each write"
+        )
     return open(file.path, "a", 1, file.encoding, newline="") if file.encoding else open(file.path, "ab")

@@ -35,13 +35,18 @@ class OpenFile(NamedTuple):
     path: str
     encoding: str | None
     """None for bytes."""
+    is_compressed: bool = False
 
     @classmethod
     def of(cls, value: object) -> "OpenFile | None":
-        path = getattr(value, "name", None) if isinstance(value, io.IOBase) else None
-        if not isinstance(path, str) or path.startswith("<") or value.closed or not value.writable():  # type: ignore[attr-defined]
+        if not isinstance(value, io.IOBase):
             return None
-        return cls(path, getattr(value, "encoding", None))
+        stream = getattr(value, "buffer", value)
+        is_compressed = type(stream).__module__ in ("gzip", "bz2", "lzma")
+        path = getattr(getattr(stream, "_fp", stream) if is_compressed else value, "name", None)
+        if not isinstance(path, str) or path.startswith("<") or value.closed or not value.writable():
+            return None
+        return cls(path, getattr(value, "encoding", None), is_compressed)
 
 
 def is_buffer(value: Any) -> bool:
@@ -90,7 +95,7 @@ class _Encoder:
         if kind is list:
             return list(map(self.encode, value))
         if kind is OpenFile:
-            return {"file": list(value)}
+            return {"file": list(value if value.is_compressed else value[:2])}
         if kind in (tuple, set, frozenset):
             return {kind.__name__: self.encode(list(value))}
         if isinstance(value, _TRACKED) and digests.is_part_of_training(value) and not hasattr(value, "_fields"):

@@ -13,6 +13,7 @@ from typing import IO, Any, Literal
 from rerail.aliases import Json
 from rerail.outside import whole_files
 from rerail.outside.files import Files
+from rerail.outside.members import Members
 from rerail.rundir import mounts
 
 Mode = Literal["w", "x", "a", "r+"]
@@ -38,6 +39,8 @@ class Writing:
     """Whether its sink is to become the real file."""
     is_mapped: bool = False
     """Whether it is written through memory, which goes on after it is closed."""
+    members: Members | None = None
+    """Of the compressor that writes to it."""
 
     @property
     def is_sunk(self) -> bool:
@@ -151,6 +154,8 @@ class Writings:
         for writing in list(self.open):
             if file := writing.file():
                 with contextlib.suppress(ValueError, RuntimeError, OSError):  # it is being closed, or the disk is full
+                    if writing.members:
+                        writing.members.end(file)
                     file.flush()
 
     def marks(self) -> dict[str, Json]:

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from rerail.frameworks.replacement import Replacement
 from rerail.outside.dealings import Dealings
-from rerail.outside.patches import changes, listings, opening
+from rerail.outside.patches import changes, compression, listings, opening
 
 
 def file_patches(dealings: Dealings) -> Iterator[Replacement]:
-    for family in (listings, changes, opening):
+    for family in (listings, changes, opening, compression):
         yield from family.replacements(dealings)

@@ -18,7 +18,7 @@ import h5py
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.lib.io import file_io
-from tensorflow.python.ops import summary_ops_v2
+from tensorflow.python.ops import gen_logging_ops, summary_ops_v2
 
 from rerail.frameworks.replacement import Replacement
 from rerail.outside import whole_files
@@ -40,6 +40,7 @@ def replacements(dealings: Dealings) -> Iterator[Replacement]:
     yield from wrapping.function(io, "open", given(_open), builtins, tarfile, bz2)
     yield wrapping.method(file_io.FileIO, "_prewrite_check", given(_open_gfile))
     yield wrapping.method(file_io.FileIO, "_preread_check", given(_read_gfile))
+    yield from wrapping.function(gen_logging_ops, "print_v2", given(_print))
     yield wrapping.method(tf.io.TFRecordWriter, "__init__", given(_open_records))
     for name in ("write", "flush"):
         yield wrapping.method(tf.io.TFRecordWriter, name, _through_successor)
@@ -135,6 +136,22 @@ def _read_gfile(dealings: Dealings, usual: Callable[..., None], gfile: file_io.F
 
     with _failing_as_gfile(gfile.name):
         return dealings.read(site, path, open_at)
+
+
+def _print(
+    dealings: Dealings,
+    usual: Callable[..., object],
+    text: object,
+    output_stream: str = "stderr",
+    end: str = "\n",
+    name: str | None = None,
+) -> object:
+    """The op of `tf.print`. In a graph it is no dealing."""
+    if not (dealings.scope.is_followed and tf.executing_eagerly() and str(output_stream).startswith("file://")):
+        return usual(text, output_stream, end, name)
+    with tf.io.gfile.GFile(output_stream.removeprefix("file://"), "ab") as file:
+        file.write(tf.convert_to_tensor(text).numpy() + tf.compat.as_bytes("\n" if end is None else end))
+    return None
 
 
 def _open_records(
