@@ -161,7 +161,8 @@ def test_every_private_name_is_listed_and_none_is_used_elsewhere():
 
 def test_the_standby_registers_the_kernels_and_starts_no_thread():
     program = (
-        "import os; from rerail.trainer import standby; standby.warm_up(); from rerail.trainer import kernels;"
+        "import os, sys; from rerail.trainer import standby; standby.warm_up();"
+        "kernels = sys.modules['rerail.trainer.kernels'];"  # which it loads only if all before that could be loaded
         "print(kernels.register(), len(os.listdir('/proc/self/task')))"
     )
     environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}

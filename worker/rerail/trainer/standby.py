@@ -25,7 +25,7 @@ _MODULES = (
     "rerail.trainer.terminal",
     "rerail.loop.fit",
     "rerail.loop.batches",
-    "rerail.loop.export",
+    "rerail.trainer.rank",
 )
 
 
