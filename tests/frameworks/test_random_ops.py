@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 
 from rerail.errors import RerailError
+from rerail.feeds.tfdata import pipelines
 from rerail.frameworks.replacement import replaced
 from rerail.step.patches import nested_functions, random_ops
 from rerail.step.step import new_seeds
@@ -151,3 +152,8 @@ def test_a_function_without_arguments_draws_from_the_seeds_although_it_was_trace
             return noise()
 
     assert len(np.unique(results(step, eagerly))) == 2 * 2
+
+
+def test_a_sampler_that_keeps_its_state_in_the_kernel_counts_as_a_random_op():
+    assert pipelines.is_random("LearnedUnigramCandidateSampler")
+    assert not pipelines.is_random("AllCandidateSampler")

@@ -6,6 +6,7 @@ from rerail import typed
 from rerail.aliases import Input
 from rerail.checkpoint.matching import find_stage
 from rerail.errors import RerailError
+from rerail.exchange.links import OutOfStepError
 from rerail.frameworks.interfaces import Model
 from rerail.loop import calls
 from rerail.loop.run import Run
@@ -57,7 +58,10 @@ class Placement:
 
     def _agree(self, call: Call | None, recorded: Sequence[Call | None]) -> _Choice:
         own = self._choose(call, recorded).to_data() if call else None
-        return typed.read(_Choice, self._run.group.from_rank_zero(own))
+        told = self._run.group.from_rank_zero(own)
+        if not (isinstance(told, dict) and "stage" in told):
+            raise OutOfStepError.between(0, self._run.group.rank)
+        return typed.read(_Choice, told)
 
     def _confirm(self) -> None:
         """The choice of a lone worker's understudy, now that it has joined."""
