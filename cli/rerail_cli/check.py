@@ -26,7 +26,7 @@ def check(command: Command = None, seed: TrialSeed = 0, take_over: TakeOver = No
     """Look for mistakes in the data and the resume of a script's first fit."""
     script = Script.parse(command)
     require_tensorflow()
-    options = {"seed": seed, "take_over": take_over}
+    options = {"seed": seed, "take_over": take_over, "heal": False}  # a survivor that stood in would restore nothing
     with tempfile.TemporaryDirectory(prefix="rerail-check-") as folder:
         say("1/2: reading the data, and planning how the step is split")
         _probe(script, "examine", folder, options)

@@ -178,3 +178,23 @@ def test_the_command_finds_what_takes_two_workers_and_touches_nothing(tmp_path):
     assert found.keys() == {"shards-overlap", "shards-miss-rows", "inexact-resume"}
     assert says("\n".join(result["notes"]), "4 rows ... split ... 1 round")
     assert not list(tmp_path.iterdir())
+
+
+COUNTING_OUTSIDE = """
+import keras, numpy as np, os
+model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+model.compile("sgd", "mse")
+
+def slow_down(*_):
+    os.putenv("STEPS", str(steps := int(os.popen("echo ${STEPS:-0}").read()) + 1))
+    model.optimizer.learning_rate.assign(0.1 / steps)
+
+model.fit(np.ones((99, 2)), np.ones(99), callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=slow_down)])
+"""
+
+
+@pytest.mark.long
+def test_the_command_finds_state_that_a_survivor_keeps_and_a_restart_loses(tmp_path):
+    (tmp_path / "train.py").write_text(COUNTING_OUTSIDE)
+    result = rerail("check", "--json", "train.py", cwd=tmp_path, expect=1).json()
+    assert "inexact-resume" in [finding["kind"] for finding in result["findings"]]

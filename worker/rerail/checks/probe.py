@@ -11,6 +11,7 @@ import json
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -32,7 +33,8 @@ from rerail.trainer import script
 
 _SHORT: dict[str, Any] = {"epochs": 5, "steps_per_epoch": 3}
 _KILL_AT = 5
-"""The step at which rank 1 is killed. It is in the second epoch, where the data lasts that long."""
+"""The step from which on rank 1 is killed. It is in the second epoch, where the data lasts that long."""
+_FIRST_WAIT_SECONDS = 0.05
 
 
 class _Probe:
@@ -88,8 +90,11 @@ class _Probe:
 
     def _step(self) -> None:
         doomed = self._mode == "killed" and session_number(self._run.session.id) == 1 and self._run.group.rank == 1
-        if next(self._steps) == _KILL_AT and doomed:
-            os.kill(os.getpid(), signal.SIGKILL)
+        if doomed and (late := next(self._steps) - _KILL_AT) >= 0:
+            with self._run.course.unseen():
+                if (directory := self._run.past.directory) and directory.latest():
+                    os.kill(os.getpid(), signal.SIGKILL)
+            time.sleep(_FIRST_WAIT_SECONDS * 2**late)  # short steps can outrun the writing of the first checkpoint
 
     def _end(self) -> NoReturn:
         """Exits without unwinding the script, whose `finally` blocks and exit handlers might save the model."""
