@@ -454,6 +454,22 @@ def test_another_programs_update_stays(home, tmp_path):
     assert (home / "counter").read_text() == "1 and more"
 
 
+def test_a_newcomer_repeats_an_update_whatever_the_survivors_have_written_since(home, tmp_path):
+    def script(fit):
+        with h5py.File("facts.h5", "a") as file:
+            file["first"] = 1
+            seen = list(file)
+        fit()
+        return seen
+
+    (run := Run(tmp_path)).session(script)
+    with h5py.File("facts.h5", "a") as file:  # as a survivor's hook does, after the newcomer has read the record
+        file["second"] = 2
+    assert run.session(script, guest=True) == ["first"]
+    with h5py.File("facts.h5") as file:
+        assert list(file) == ["first", "second"]
+
+
 def test_data_that_is_only_opened_for_updating_can_be_edited(home, tmp_path):
     def script(fit):
         seen = np.memmap("data").tobytes()

@@ -153,7 +153,8 @@ class Files:
                 f"is no copy of it as it was (only files up to {_MOST_KEPT_BYTES >> 20} MB get one, and "
                 f"{_ROOM_FOR_UPDATED >> 20} MB in all): put the file back, and write the result to a new one"
             )
-        hooks_follow = any(at % 2 and at > self.place for at in self.record.changed.get(name, ()))
+        # A guest's record lacks what the running session's hooks have changed since it was read.
+        hooks_follow = self.is_guest or any(at % 2 and at > self.place for at in self.record.changed.get(name, ()))
         is_mirrored = self.disks.mirrored and is_within(path, [self.disks.files])  # a download has another time
         is_as_left = is_mirrored or not self.is_foreign(path)
         is_wanted = (is_as_left or hooks_follow) if self.catching_up else (is_as_left and not self.is_superseded(path))
