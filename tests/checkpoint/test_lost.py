@@ -9,7 +9,7 @@ import pytest
 from rerail.errors import RerailError
 from rerail.objects import digests
 from rerail.objects.lost import Lost
-from rerail.state.callback_state import CallbackStates
+from tests.checkpoint.test_reach import watch
 
 USES = [
     *("lost == 1", "None != lost", "lost in [1]", "lost in {1}", "lost <= 1", "lost >= 1", "lost < 1", "not lost"),
@@ -30,13 +30,6 @@ def test_any_use_stops_the_run(use):
 
 
 def test_a_checkpoint_and_a_resume_leave_it_alone():
-    def watch(callback):
-        states = CallbackStates()
-        states.watch("Hook/0", callback)
-        states.begin([], [], [])
-        states.note_opened()
-        return states
-
     states = watch(first := Hook())
     lost = Lost("the reason")
     first.alone, first.among, first.inside = lost, {"kept": 1, "gone": lost}, types.SimpleNamespace(gone=lost)

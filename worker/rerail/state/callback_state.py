@@ -153,8 +153,7 @@ class CallbackStates:
         self._known: list[object] = []
         self._saved_elsewhere: set[int] | None = None
         self.on_first_rank_only: set[str] = set()
-        self._apart: set[str] = set()
-        """Those of rank 0 alone, and other ranks' copies of them."""
+        self._copies: set[str] = set()
         self.first_acts_in_steps = False
         """Whether one that only rank 0 runs does anything between two steps of an epoch."""
 
@@ -168,13 +167,17 @@ class CallbackStates:
         before = set(self._watched)
         self.watch(name, callback)
         self.on_first_rank_only |= self._watched.keys() - before
-        self._apart |= self.on_first_rank_only
         self._watch_names_of_first()
 
     def watch_copy(self, name: str, callback: Callback) -> None:
         """For one that rank 0 alone runs, and of whose state this rank keeps a part up to date."""
         self.watch(name, callback)
-        self._apart.add(name)
+        self._copies.add(name)
+
+    @property
+    def _apart(self) -> set[str]:
+        """Those of rank 0 alone, and other ranks' copies of them."""
+        return self.on_first_rank_only | self._copies
 
     def _watch_names_of_first(self) -> None:
         """An understudy learns that it is rank 0 only after `begin`."""
@@ -184,7 +187,6 @@ class CallbackStates:
             self._watched[key] = _Watched(_NAMED, Names(first, self._known), self._known)
             self._watched[key].begin(self._saved_elsewhere)
             self.on_first_rank_only.add(key)
-            self._apart.add(key)
 
     def begin(self, known: Iterable[object], of_the_stage: Iterable[tf.Variable], inputs: Iterable[object]) -> None:
         """Before the first hook. `known` are the model's parts, which the script's containers may refer to."""
