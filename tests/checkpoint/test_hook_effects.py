@@ -191,12 +191,69 @@ def test_eager_random_ops(calm_and_resumed):
     assert len(set(calm)) == len(calm)
 
 
+@pytest.mark.parametrize("package", ["keras", "tf_keras"])
+def test_random_ops_in_the_functions_that_a_hook_calls(calm_and_resumed, package):
+    library = pytest.importorskip(package)
+
+    class Sampling(library.layers.Layer):
+        def call(self, x):
+            return x + tf.random.normal(tf.shape(x))
+
+    def script(*more):
+        @tf.function
+        def in_a_loop():
+            return tf.map_fn(lambda _: tf.random.uniform(()), tf.zeros(2))
+
+        def draw(*_):
+            with tf.GradientTape() as tape:
+                product = scaled(one)
+            found = [product, early(), in_a_loop(), in_a_loop(), compiled(), sampler.predict(X[:1], verbose=0)[0]]
+            assert tape.gradient(product, one) == product
+            drawn.extend(np.hstack(found).tolist())
+
+        drawn, one, sampler = [], tf.Variable(1.0), library.Sequential([library.Input((2,)), Sampling()])
+        scaled = tf.function(lambda factor: factor * tf.random.uniform((), 1, 2))
+        early = tf.function(lambda: tf.random.normal((), seed=1)).get_concrete_function()
+        compiled = tf.function(lambda: tf.random.normal(()), jit_compile=True)
+        fit(new_model(), keras.callbacks.LambdaCallback(on_epoch_end=draw), *more)
+        return [*drawn, float(early())]
+
+    calm, resumed = calm_and_resumed(script)
+    assert calm == resumed
+    assert len(set(calm)) == len(calm)
+
+
+class Noisy(keras.Sequential):
+    """Its `noise` is traced before any step, like a function of a loaded SavedModel."""
+
+    def test_step(self, data):
+        return super().test_step((data[0] + self.noise(), data[1]))
+
+
+def validation_losses(*callbacks, **compiled):
+    model = Noisy(new_model().layers)
+    model.noise = tf.function(lambda: tf.random.normal(())).get_concrete_function()
+    model.compile("sgd", "mse", **compiled)
+    options = {"batch_size": 2, "epochs": 4, "verbose": 0, "callbacks": callbacks}
+    return rerail.fit(model, X, X[:, :1], validation_data=(X, X[:, :1]), **options).history["val_loss"]
+
+
+def test_random_ops_in_a_graph_that_an_eager_step_calls(calm_and_resumed):
+    calm, resumed = calm_and_resumed(lambda *more: validation_losses(*more, run_eagerly=True))
+    assert calm == resumed
+
+
+def test_random_ops_that_stay_in_the_graph_of_a_validation_step_stop_a_resume(calm_and_resumed):
+    with pytest.raises(RerailError, match="RandomStandardNormal"):
+        calm_and_resumed(validation_losses)
+
+
 def test_a_hook_that_sets_the_seed_gets_its_numbers(restart):
     def draw(*_):
         tf.random.set_seed(3)
-        drawn.append(float(tf.random.normal(())))
+        drawn.append((float(tf.random.normal(())), float(traced())))
 
-    drawn = []
+    drawn, traced = [], tf.function(lambda: tf.random.normal(()))
     fit(new_model(), keras.callbacks.LambdaCallback(on_epoch_end=draw))
     draw()
     assert drawn == drawn[-1:] * 5

@@ -17,6 +17,7 @@ from rerail.loop import overrides
 from rerail.loop import run as runs
 from rerail.loop.arguments import opened_feed, plain, prepared
 from rerail.loop.callbacks import Callbacks, GivenCallbacks
+from rerail.loop.caveats import unrestorable
 from rerail.loop.lockstep import Lockstep
 from rerail.loop.run import Run
 from rerail.loop.stage import Stage
@@ -88,7 +89,7 @@ class Evaluation:
                 callbacks.call_for_batch("on_test_batch_begin", feed.batch - 1, {})
             if counter is not None:
                 tensors.assign([variables.local(counter)], [np.array(feed.batch - 1)])
-            step = self._step(feed, batch).for_batch(batch)
+            step = self._step(feed, batch, stage).for_batch(batch)
             entries = discovery.of_fit(model, [], step.used, self._seeds.state, {})
             lockstep.conclude(batch, result := lockstep.make(step, batch, entries, stop=stopping))
             if not result.tally.all_stop:
@@ -99,7 +100,7 @@ class Evaluation:
         callbacks.call("on_test_end", logs)
         return logs
 
-    def _step(self, feed: Feed, batch: Batch) -> Step:
+    def _step(self, feed: Feed, batch: Batch, stage: Stage | None) -> Step:
         """It is traced at its first batch, and again once Keras's own function is gone."""
         model, run, kind = self.model, self._run, (feed.source.regular, feed.own_shapes)
         if model.test_function is not self._function:
@@ -112,6 +113,8 @@ class Evaluation:
             step = step_for(model, "test_step", feed, run.group, self._seeds, per_replica=per_replica)
             with self.design.tracing_test() if self.design else contextlib.nullcontext():
                 step.prepare(lambda: batch)
+            if stage:
+                stage.note_unrestorable(unrestorable(step))
             model.make_test_function()
             self._steps[kind], self._function = step, model.test_function
         self._steps[kind].feed = feed

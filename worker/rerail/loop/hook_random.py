@@ -1,4 +1,4 @@
-"""Eager `tf.random` ops in a callback, whose own state lies inside kernels, where no checkpoint reaches."""
+"""A callback's `tf.random` ops, eager or in a graph, whose state lies inside kernels, where no checkpoint reaches."""
 
 import threading
 from collections.abc import Callable

@@ -33,6 +33,7 @@ _FORMS = {
 _INT32, _INT64 = tf.int32.as_datatype_enum, tf.int64.as_datatype_enum
 _PHILOX = 1
 _LOOP = "loop"
+_XLA = "_XlaMustCompile"
 
 
 def can_replace(op: str) -> bool:
@@ -40,10 +41,10 @@ def can_replace(op: str) -> bool:
 
 
 def draws_under_xla(function: Traced) -> bool:
-    """XLA cannot compile the counters."""
+    """XLA cannot compile the counters, so a copy does without it."""
     if not any(map(can_replace, pipelines.op_types([function]))):
         return False
-    return any(inner.attr["_XlaMustCompile"].b for inner in function.graph.as_graph_def().library.function)
+    return any(inner.attr[_XLA].b for inner in function.graph.as_graph_def().library.function)
 
 
 class Counters:
@@ -55,10 +56,11 @@ class Counters:
 
     def copy(self, function: Traced) -> Traced | str:
         """The name of the copy, or the function itself if it has no random op."""
-        if not any(map(can_replace, pipelines.op_types([function]))):
-            return function
-        library = {inner.signature.name: inner for inner in function.graph.as_graph_def().library.function}
-        return self._copy(function.function_def, library, ())
+        return self.copy_of(function.name) or function
+
+    def copy_of(self, name: str | bytes) -> str | None:
+        """The name of the copy, if the function of that name has a random op."""
+        return self._copy(name, ()) if _draws(name) else None
 
     def set(self, value: tf.Tensor) -> None:
         """Sets every counter, to a value below 2**62. A call adds as much as it makes draws with one op."""
@@ -73,19 +75,21 @@ class Counters:
                 context.context().remove_function(name)
         self._names, self._functions = [], []
 
-    def _copy(self, original: FunctionDef, library: dict[str, FunctionDef], within: tuple[str, ...]) -> str:
+    def _copy(self, name: str | bytes, within: tuple[str, ...]) -> str:
         """`within` has the branches and loops around it.
 
         Each call of an inner function gets its own copy, since two calls may run in either order.
         """
-        function = FunctionDef()
+        original, function = context.context().get_function_def(name), FunctionDef()
         function.CopyFrom(original)
         function.signature.name = f"{original.signature.name}_{uuid.uuid4().hex}"
+        function.attr.pop(_XLA, None)
         apart = unseeded.ops_of(original)
         for node in list(function.node_def):
-            for called in pipelines.function_attributes(node):
+            for called in (each for each in pipelines.function_attributes(node) if _draws(each.name)):
                 inner = within if node.op.endswith("PartitionedCall") else (*within, _condition(node, original))
-                called.name = self._copy(library[called.name], library, inner)
+                called.name = self._copy(called.name, inner)
+                node.attr.pop(_XLA, None)
             if "parallel_iterations" in node.attr:
                 node.attr["parallel_iterations"].i = 1
             if can_replace(node.op):
@@ -136,6 +140,13 @@ class Counters:
                 node.attr[name].type = _INT64
             elif name in attributes:
                 node.attr[name].CopyFrom(attributes[name])
+
+
+def _draws(name: str | bytes) -> bool:
+    """An attribute that names a function may name a plain op."""
+    nodes = context.context().get_function_def(name).node_def if context.context().has_function(name) else []
+    called = (function.name for node in nodes for function in pipelines.function_attributes(node))
+    return any(can_replace(node.op) for node in nodes) or any(map(_draws, called))
 
 
 def _stream(node: NodeDef, function: FunctionDef, within: tuple[str, ...]) -> object:

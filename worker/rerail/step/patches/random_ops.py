@@ -6,13 +6,16 @@ from collections.abc import Callable, Iterator
 
 import keras
 import tensorflow as tf
+from tensorflow.python.eager import context
 from tensorflow.python.ops import gen_candidate_sampling_ops, gen_image_ops, gen_random_ops
 from tensorflow.python.ops.control_flow_v2_func_graphs import WhileBodyFuncGraph
 from tensorflow.python.ops.parallel_for import control_flow_ops
 
 from rerail.aliases import Nest
 from rerail.errors import RerailError
+from rerail.feeds.tfdata.stateless import Counters
 from rerail.frameworks.replacement import Replacement
+from rerail.objects import randomness
 from rerail.step.patches import candidates
 
 _STATELESS = {
@@ -21,11 +24,13 @@ _STATELESS = {
     "truncated_normal": "StatelessTruncatedNormal",
 }
 _MIXER = 1_000_003
+_copies: dict[bytes, tuple[str | None, Counters]] = {}
+"""By the name of each graph that has been called: that of its stateless copy if it draws, and the copy's counters."""
 
 
 def replacements(seeds: keras.random.SeedGenerator) -> Iterator[Replacement]:
     """The patches that draw from `seeds`, for a step that is being traced or, if none is, that is run eagerly."""
-    seed = _Seeds(seeds)
+    seed, call_function = _Seeds(seeds), context.Context.call_function
 
     def floats(op: str) -> Callable[..., tf.Tensor]:
         return lambda shape, dtype: getattr(tf.raw_ops, op)(shape=shape, seed=seed(), dtype=dtype)
@@ -51,6 +56,16 @@ def replacements(seeds: keras.random.SeedGenerator) -> Iterator[Replacement]:
         found: Nest = stateless(image_size, bounding_boxes, seed=seed(), **options)
         return found
 
+    def call_graph(eager: context.Context, name: bytes, *inputs: object, **named: object) -> Nest:
+        """For a graph that eager code calls, which may have been traced without these patches."""
+        copy, counters = _copy_of(name)
+        if copy:
+            with tf.device("CPU:0"):
+                counters.set(tf.constant(randomness.derive(seed().numpy().tolist()) << 31, tf.int64))
+        results: Nest = call_function(eager, copy.encode() if copy else name, *inputs, **named)
+        return results
+
+    yield _in_step("call_function", call_graph, context.Context)
     for name, op in _STATELESS.items():
         yield _in_step(name, floats(op))
     yield _in_step("random_uniform_int", integers)
@@ -63,6 +78,16 @@ def replacements(seeds: keras.random.SeedGenerator) -> Iterator[Replacement]:
         sampled = functools.partial(candidates.sampled, getattr(gen_candidate_sampling_ops, name), seed)
         yield _in_step(name, sampled, gen_candidate_sampling_ops)
     yield _in_step("pfor", functools.partial(seed.vectorized, control_flow_ops.pfor), control_flow_ops)
+
+
+def _copy_of(name: bytes) -> tuple[str | None, Counters]:
+    if name not in _copies:
+        with tf.device("CPU:0"):
+            for gone in [known for known in _copies if not context.context().has_function(known)]:
+                _copies.pop(gone)[1].close()
+        counters = Counters()
+        _copies[name] = counters.copy_of(name), counters
+    return _copies[name]
 
 
 class _Seeds:
