@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from tensorflow.python.framework import random_seed
+from tensorflow.python.framework import config, random_seed
 
 import rerail
 from rerail.errors import RerailError
@@ -17,7 +17,7 @@ from rerail.feeds.tfdata.own_reads import OwnReads
 from rerail.frameworks.replacement import replaced
 from tests.feeds.interrupted import Hook, X, Y, keras_fit, linear
 from tests.feeds.test_positions import feed_of, read
-from tests.feeds.test_repeatable import floats, generator, layer, python
+from tests.feeds.test_repeatable import floats, generator, layer, python, unshared
 
 D = tf.data.Dataset
 
@@ -85,13 +85,89 @@ def test_a_later_pass_finds_the_draws_that_python_made_for_a_cache():
     assert tuple(read(resumed) for _ in stream[5:]) == stream[5:]
 
 
-def test_a_hook_reads_by_where_the_run_stands_and_leaves_later_reads_alone():
+@pytest.mark.parametrize("shared_map", [False, True])
+@pytest.mark.parametrize(("steps", "validates"), [(3, False), (2, False), (1, True), (3, True), (4, True)])
+@pytest.mark.parametrize("rows", [6, 7])
+def test_a_resume_fills_a_cache_of_pythons_draws_as_far_as_limited_epochs_did(rows, steps, validates, shared_map):
+    def build():
+        data = D.from_tensor_slices(X[:rows, :1]).map(python()).cache()
+        return feed_of((data.map(tf.negative) if shared_map else data).batch(2, drop_remainder=True), steps)
+
+    def epoch(feed):
+        batches = list(iter(lambda: read(feed), None))
+        if validates:
+            feed.rewind()
+        return batches
+
+    tf.random.set_seed(0)
+    tf.config.experimental.enable_op_determinism()  # or a prefetch may fill the cache, or not
+    try:
+        feed, resumed = build(), build()
+        positions, epochs = zip(*[(feed.position(), epoch(feed)) for _ in range(4)], strict=True)
+        assert resumed.resume(positions[2], None, rewound=validates)
+        assert (epoch(resumed), epoch(resumed)) == epochs[2:]
+    finally:
+        config.disable_op_determinism()
+
+
+def in_a_function(data):
+    return tf.function(lambda: next(iter(data.batch(12))))().numpy().tolist()
+
+
+def as_an_argument(data):
+    @tf.function
+    def digits(rows):
+        total = tf.constant(0, tf.int64)
+        for row in rows:
+            total = 12 * total + row
+        return total
+
+    return [int(digits(data))]
+
+
+def reduced(data):
+    return [int(data.reduce(np.int64(0), lambda total, row: 12 * total + row))]
+
+
+def at_once(data):
+    return data.batch(12).get_single_element().numpy().tolist()
+
+
+@pytest.mark.parametrize("make", [layer, generator])
+def test_a_hook_draws_from_a_datasets_random_layers_without_moving_them(make):
+    def session(moments):
+        keras.utils.set_random_seed(0)
+        rows, now, trained, found = unshared(floats().map(make())), [None], [], []
+        feed = feed_of(rows.batch(1))
+        with own_reads(lambda: now[0]):
+            for moment in range(3):
+                trained.append(read(feed))
+                now[0] = moment
+                found += [listed(rows), listed(rows)] if moment in moments else []
+                now[0] = None
+            return [*trained, *iter(lambda: read(feed), None)], found
+
+    (trained, whole), (trained_again, resumed) = session([0, 1, 2]), session([2])
+    assert (trained_again, resumed) == (trained, whole[4:])
+    assert len(np.unique(whole)) == 6 * 6
+
+
+def test_random_layers_with_one_seed_draw_alike_for_a_hook():
+    one, two = (keras.layers.GaussianNoise(1.0, seed=1) for _ in range(2))
+    pairs = floats().map(lambda row: one(row, training=True) - two(row, training=True))
+    with own_reads(lambda: 1):
+        assert not np.any(listed(pairs))
+
+
+@pytest.mark.parametrize("reading", [listed, reduced, at_once, in_a_function, as_an_argument])
+def test_a_hook_reads_by_where_the_run_stands_and_leaves_later_reads_alone(reading):
     def session(moments):
         tf.random.set_seed(0)
-        rows, now, found = D.range(12).shuffle(12, seed=1), [None], []
+        now, found = [None], []
         with own_reads(lambda: now[0]):
+            rows = D.range(12).shuffle(12, seed=1)
             for now[0] in (*moments, None):
-                found.append([listed(data) for data in (rows, rows, D.range(12).shuffle(12))])
+                found.append([reading(data) for data in (rows, rows, D.range(12).shuffle(12))])
         return found
 
     whole, resumed = (session(moments) for moments in ([1, 2, 3], [3]))

@@ -217,11 +217,16 @@ class Feed:
         """Is told the bytes of the last captured state. Returns True if that has now made resumes replay."""
         return isinstance(self.source, Streamed) and self.source.limit_state(size)
 
-    def resume(self, position: Position, state: bytes | None) -> bool:
-        """Returns False if a replay came to another batch than the one that was trained on."""
+    def resume(self, position: Position, state: bytes | None, *, rewound: bool = False) -> bool:
+        """Returns False if a replay came to another batch than the one that was trained on.
+
+        `rewound` says that each epoch has begun a pass, as in validation.
+        """
         self.batch, self._followed_journal = position.batch, position.has_journal
-        if position.number and not (self._passes.number or self._limit):
-            self.source.make_up_first_pass()
+        if position.number and not self._passes.number:
+            limit, length = self._limit, self.source.length
+            ends_with_epoch = limit and length and not length % limit  # so its end was never asked for
+            self.source.make_up_first_pass(limit if rewound else length if ends_with_epoch else None)
         return self._passes.resume(position, state)
 
     def read_on(self, position: Position, state: bytes | None) -> bool:

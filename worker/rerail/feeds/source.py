@@ -52,8 +52,8 @@ class Source(Traits, ABC):
         first = self.example()
         return rows.spec_of(first.whole) if first else None
 
-    def make_up_first_pass(self) -> None:
-        """Comes before a resume in a later pass, for what the first leaves behind."""
+    def make_up_first_pass(self, most: int | None) -> None:
+        """Comes before a resume in a later pass, for what the first leaves behind. That had at most so many reads."""
 
     def keep_files(self) -> None:
         """Comes before `close`, unless there was an error."""

@@ -96,7 +96,7 @@ class EpochLoop:
             if self._resume.plan.action == "skip":
                 self._validation.feed.pass_by(position)
             else:
-                self._validation.feed.resume(position, None)
+                self._validation.feed.resume(position, None, rewound=True)
         stage.enter()
         if stage.saved:
             run.course.adopt(upgrades.file_sizes(stage.saved.record, self._callbacks.csv_files()), run.cursor.stage)

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import threading
 from typing import cast
 
@@ -122,15 +123,16 @@ class GlobalDataset(Streamed):
             randomness.reseed(self._fill_seeds[0] if self._fill_seeds and not number else self.seed)
         self._iterator = self.batches()
 
-    def make_up_first_pass(self) -> None:
-        """If Python draws numbers for a cache, a later pass would fill it with others."""
+    def make_up_first_pass(self, most: int | None) -> None:
+        """If Python draws numbers for a cache, a later pass would fill it with others. One that the first pass left
+        unfilled must stay so, since each pass then draws anew."""
         if not self._fill_seeds:
             return
         with randomness.preserved(), self._random.preserved():
             randomness.reseed(self._fill_seeds[0])
             unused = randomness.capture()
             self.open(0)
-            for _ in self._iterator:
+            for _ in itertools.islice(self._iterator, most):
                 if randomness.is_at(unused):
                     break
             self._end_iterator()
@@ -213,6 +215,9 @@ class WorkerDataset(GlobalDataset):
     def open(self, number: int) -> None:
         super().open(number)
         self._expected = None
+
+    def make_up_first_pass(self, most: int | None) -> None:
+        super().make_up_first_pass(most and most + 1)
 
     def _advance(self) -> Nest:
         data = self._ahead.pop() if self._ahead else self.next_whole()

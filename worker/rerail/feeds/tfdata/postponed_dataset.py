@@ -95,6 +95,9 @@ class PostponedDataset(GlobalDataset):
                 return dataclasses.replace(batch, identity=raw, all_rows=functools.partial(self._map_now, raw, number))
         return None
 
+    def make_up_first_pass(self, most: int | None) -> None:
+        super().make_up_first_pass(most and most + self._depth * self._postpones)
+
     def _map_now(self, raw: Nest, number: int) -> Nest:
         return self._submit(raw, number, 0).result()
 

@@ -10,16 +10,19 @@ from rerail.feeds.tfdata import pipelines
 from rerail.frameworks import variables
 from rerail.objects import randomness
 
+_FIRST_GIVEN = "rerail_given"
+
 
 class RandomVariables:
     """No checkpoint holds them, so each pass sets them to values that follow from its number."""
 
     def __init__(self, dataset: tf.data.Dataset, reader: Reader) -> None:
         self._reader, functions = reader, pipelines.functions(dataset)
-        cached = {id(each) for cache in pipelines.named(dataset, "CacheDataset") for each in pipelines.functions(cache)}
         used = {id(variable): variable for function in functions for variable in function.variables}
         self._given = [(variable, variable.numpy()) for variable in used.values() if variables.is_random(variable)]
-        self._uncached = {id(variable) for each in functions if id(each) not in cached for variable in each.variables}
+        self._uncached = set(map(id, uncached(dataset)))
+        for variable, given in self._given:
+            vars(variable).setdefault(_FIRST_GIVEN, given)
 
     def __len__(self) -> int:
         return len(self._given)
@@ -46,6 +49,24 @@ class RandomVariables:
         for variable, given in self._given:
             stays = variables.is_seed(variable) or id(variable) not in self._uncached
             variable.assign(given if stays else _rekeyed(given.tolist(), self._reader.seed))
+
+
+def uncached(dataset: tf.data.Dataset) -> list[tf.Variable]:
+    """Those that it draws from each time that it is read."""
+    cached = {id(each) for cache in pipelines.named(dataset, "CacheDataset") for each in pipelines.functions(cache)}
+    used = [variable for each in pipelines.functions(dataset) if id(each) not in cached for variable in each.variables]
+    return list(filter(variables.is_random, used))
+
+
+def set_stand_ins(stand_ins: dict[int, tf.Variable], originals: list[tf.Variable], key: int) -> None:
+    """For a read that leaves the originals alone, since a feed may be drawing from them. Equal ones stay equal."""
+    for variable in originals:
+        given = vars(variable).get(_FIRST_GIVEN, variable.numpy()).tolist()
+        if id(variable.handle) not in stand_ins:
+            with tf.device("CPU:0"), variables.creating_plain():
+                stand_ins[id(variable.handle)] = tf.Variable(given, dtype=variable.dtype)
+        state = [randomness.derive(given[0], key), 0] if variables.is_seed(variable) else _rekeyed(given, key)
+        stand_ins[id(variable.handle)].assign(state)
 
 
 def _rekeyed(state: list[int], seed: int) -> list[int]:

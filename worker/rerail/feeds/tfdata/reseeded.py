@@ -49,6 +49,8 @@ class Reseeded:
 
     def __init__(self, dataset: tf.data.Dataset, *, unroll_repeats: bool, files: CacheFiles | None = None) -> None:
         """`unroll_repeats` is for iterators that are saved. Without `files`, file caches keep the script's names."""
+        self.stand_ins: dict[int, tf.Variable] = {}
+        """What takes the place of a variable, by the `id` of that one's handle. It is filled before the first pass."""
         self._dataset, self._unroll_repeats, self._files = dataset, unroll_repeats, files
         light, self._sources = remade.without_large_tensors(dataset)
         if (size := pipelines.embedded_bytes(light)) > _GRAPH_LIMIT:
@@ -169,6 +171,7 @@ class Reseeded:
         # The graph holds copies of the variables and tables that a function uses. The originals serve better.
         called = [self._live.get(name) for name in _called(node)]
         live = called[0].captured_inputs if arg.name == "other_arguments" and len(called) == 1 and called[0] else []
+        live = [self.stand_ins[id(given)].handle if id(given) in self.stand_ins else given for given in live]
         return [
             live[index] if len(live) == count and live[index].dtype == tf.resource else self._build(name, key)
             for index, name in enumerate(inputs)
