@@ -104,6 +104,32 @@ def test_a_change_in_an_epoch_acts_at_once(kind, options):
     assert ("between two steps" if kind is Noisy else "batches are read") in said[0]
 
 
+@pytest.mark.parametrize("where", ["attribute", "closure"])
+def test_an_edit_of_a_large_array_between_two_steps_acts_at_once(restart, where):
+    def losses(**options):
+        labels = np.zeros(5_000_000)
+
+        class Held(keras.utils.PyDataset):
+            def __len__(self):
+                return 6
+
+            def __getitem__(self, index):
+                return X[:4], Y[:4] + self.labels[1]
+
+        class Named(keras.utils.PyDataset):
+            __len__ = Held.__len__
+
+            def __getitem__(self, index):
+                return X[:4], Y[:4] + labels[1]
+
+        data = Held(**options) if where == "attribute" else Named(**options)
+        data.labels = labels if where == "attribute" else None
+        relabel = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: labels.put(1, batch))
+        return rerail.fit(linear(), data, callbacks=[relabel], verbose=0).history
+
+    assert losses(workers=2) == losses()
+
+
 def level():
     return LEVEL
 

@@ -114,6 +114,23 @@ def test_a_callbacks_edit_of_an_array_does_not_reach_the_training(restart, monke
         losses(fit)
 
 
+@pytest.mark.parametrize(
+    ("hook", "options", "stops"),
+    [
+        ("on_epoch_end", {"epochs": 2}, True),
+        ("on_train_batch_end", {}, True),
+        ("on_train_batch_end", {"steps_per_epoch": 2}, True),
+        ("on_epoch_end", {"steps_per_epoch": 2}, False),
+    ],
+)
+def test_an_edit_of_one_number_in_a_large_array_is_not_trained_on(restart, monkeypatch, hook, options, stops):
+    monkeypatch.setattr(arrays, "_MOST_COPIED", 0)
+    x, y = np.zeros((30_000, 3), "float32"), np.zeros(30_000, "float32")
+    relabel = Hook(**{hook: lambda *_, **__: y.put(1, 5)})
+    with pytest.raises(RerailError, match="has changed") if stops else contextlib.nullcontext():
+        rerail.fit(linear(), x, y, batch_size=10_000, callbacks=[relabel], verbose=0, **options)
+
+
 @pytest.mark.parametrize("steps", [None, 2])
 def test_only_a_complete_file_cache_is_left_under_the_scripts_name(restart, tmp_path, steps):
     name = str(tmp_path / "cache")

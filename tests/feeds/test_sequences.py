@@ -16,7 +16,7 @@ import pytest
 from rerail.errors import RerailError
 from rerail.feeds.position import Position
 from rerail.objects import digests
-from rerail.objects.attributes import Attributes
+from rerail.objects.attributes import Attributes, Changes
 from tests.feeds.interrupted import Hook, X, Y, calm_and_resumed, keras_fit, linear, run
 from tests.feeds.test_positions import feed_of
 
@@ -142,6 +142,45 @@ def drawing_from_generators_of_its_own(fit):
 
     data = Noisy()
     return fit(linear(), data, epochs=5, steps_per_epoch=4, validation_data=Noisy()), data.calls
+
+
+class Large(Rows):
+    def __init__(self):
+        self.labels, self.frame = np.zeros(5_000_000), pd.DataFrame({"name": ["a"] * 5000})
+
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x, y + self.labels[1] + len(self.frame.name[1])
+
+
+def large_data_that_a_callback_edits(fit):
+    def relabel(*_):
+        labels[1] += 1
+        frame.loc[1, "name"] += "a"
+
+    data = Large()
+    labels, frame = data.labels, data.frame
+    return fit(linear(), data, epochs=3, callbacks=[Hook(on_epoch_end=relabel)])
+
+
+def large_data_that_its_hook_edits(fit):
+    class Relabelled(Large):
+        def on_epoch_end(self):
+            self.labels[1] += 1
+            self.frame.loc[1, "name"] += "a"
+
+    return fit(linear(), Relabelled(), epochs=3)
+
+
+def attributes_with_computed_names(fit):
+    class Counting(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs):
+            for number, part in enumerate([self.model, self.model.layers[0], self.model.optimizer]):
+                for name in (f"count_{number}", f"_count_{number}"):
+                    setattr(part, name, getattr(part, name, 0) + 1)
+                    logs[name] = getattr(part, name)
+
+    return fit(linear(), Rows(), epochs=3, callbacks=[Counting()])
 
 
 def a_table_that_its_hook_shuffles(fit):
@@ -277,6 +316,9 @@ def a_callback_with_a_generator(fit):
     [
         changed_by_callbacks,
         drawing_from_generators_of_its_own,
+        large_data_that_a_callback_edits,
+        large_data_that_its_hook_edits,
+        attributes_with_computed_names,
         a_table_that_its_hook_shuffles,
         state_outside_the_object,
         a_length_that_a_callback_shortens,
@@ -323,6 +365,22 @@ def test_what_has_changed_in_an_input_and_cannot_be_saved_stops_a_resume(restart
     run(restart, tmp_path, script, stop_at=11)
     with pytest.raises(RerailError, match="`lesson` of the training data"):
         run(restart, tmp_path, script)
+
+
+def test_an_edit_of_large_data_that_no_checkpoint_holds_stops_a_resume(restart, tmp_path):
+    def script(fit):
+        data = Large()
+        return fit(linear(), data, epochs=2, callbacks=[Hook(on_epoch_end=lambda *_: data.labels.put(1, 5))])
+
+    run(restart, tmp_path, script, stop_at=11)
+    with pytest.raises(RerailError, match="`labels` of the training data"):
+        run(restart, tmp_path, script)
+
+
+def test_a_stored_checksum_of_a_sample_still_matches():
+    attributes = Attributes(data := Large())
+    data.labels += 1
+    assert attributes.restore(Changes({}, {"labels": digests.of(data.labels).checksum})) == []
 
 
 def test_a_position_without_a_journal_has_had_the_hooks_around_each_pass():

@@ -11,6 +11,7 @@ from rerail.errors import RerailError
 from rerail.feeds import rows
 from rerail.feeds.indexed import Indexed
 from rerail.feeds.reader import Reader
+from rerail.objects import bulk
 
 _MOST_COPIED = 32 << 20
 """Bytes of one array."""
@@ -55,8 +56,8 @@ class Arrays(Indexed):
     def __init__(self, data: Nest, reader: Reader, *, batch_size: int, shuffle: bool | str) -> None:
         super().__init__(reader)
         self.held, self._batch_size, self._shuffle = rows.each(_copied_if_small, data), batch_size, shuffle
-        self._uncopied = [leaf for leaf in rows.leaves(data) if _is_large(leaf) and np.asarray(leaf).flags.writeable]
-        self._sample = rows.sample(self._uncopied)
+        self._uncopied = list(filter(_is_large, rows.leaves(data)))
+        self._checksums = list(map(bulk.checksum, self._uncopied))
         self._rows = self.size = rows.count(data)
         self.length = math.ceil(self._rows / batch_size)
         self.regular = not any(isinstance(leaf, tf.RaggedTensor) for leaf in rows.leaves(data))
@@ -70,12 +71,20 @@ class Arrays(Indexed):
         spec = rows.spec_of(self._gather(np.arange(1)))
         return spec if self._rows % self._batch_size else rows.with_rows(spec, self._batch_size)
 
-    def open(self, number: int) -> None:
-        if not np.array_equal(self._sample, rows.sample(self._uncopied)):
+    def end_reads(self) -> None:
+        if self._index != self.length:
+            self._require_unchanged()
+
+    def _require_unchanged(self) -> None:
+        """At both ends of a pass."""
+        if self._checksums != list(map(bulk.checksum, self._uncopied)):
             raise RerailError(
                 "an array of over 32 MB has changed since the call that it was passed to, and Keras would not see "
                 "that: pass a copy of it, or a keras.utils.PyDataset if the change is to count"
             )
+
+    def open(self, number: int) -> None:
+        self._require_unchanged()
         super().open(number)
         whole = self._shuffle and self._shuffle != "batch"
         self._order = np.random.default_rng(self.seed).permutation(self._rows) if whole else None
@@ -84,6 +93,8 @@ class Arrays(Indexed):
         return self._gather(self._indices(index))
 
     def share(self, index: int) -> rows.Batch:
+        if index + 1 == self.length:
+            self._require_unchanged()
         indices = self._indices(index)
         portion, total, all_rows = self.reader.portion(), len(indices), functools.partial(self._gather, indices)
         own = portion.rows(total)

@@ -6,7 +6,7 @@ every rank reads every batch for the rest of the epoch. So nothing of this needs
 """
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from rerail.aliases import Nest
 from rerail.errors import RerailError
@@ -29,6 +29,12 @@ class ReadAhead:
         self._stamp: object = None
         self._named: list[int] = []
         self._undo: Callable[[], None] = lambda: None
+        self._may_miss_changes = False
+
+    def note_reached_in_steps(self, reached: Iterable[object]) -> None:
+        """Large data cannot be looked at before each step, so it counts as changed if a batch's hook could edit it."""
+        unstamped = {id(value): value for value in self._attributes.unstamped()}
+        self._may_miss_changes = any(id(value) in unstamped for value in reached)
 
     def begin_epoch(self) -> None:
         self.close()
@@ -51,8 +57,13 @@ class ReadAhead:
         if self._taken == 2:
             self._undo = self._attributes.undoer()
             self._stamp = self._attributes.stamp()
-        elif any(self._reader.gather((self._attributes.stamp(), named) != (self._stamp, self._named))):
-            self._give_up("is changed between two steps, or a variable of the script's that it uses is")
+        else:
+            changed = (self._attributes.stamp(), named) != (self._stamp, self._named)
+            changes, doubts = zip(*self._reader.gather([changed, self._may_miss_changes]), strict=True)
+            if any(changes):
+                self._give_up("is changed between two steps, or a variable of the script's that it uses is")
+            elif any(doubts):
+                self._give_up("uses large data that a callback could change between two steps")
         if not self._given_up and indices[0] not in self._ready:
             self._read_round(indices, request, cut)
             named = self._attributes.stamp_of_named()  # reads may count themselves in a global

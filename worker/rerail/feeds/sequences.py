@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import cast
 
 import keras
@@ -22,7 +22,8 @@ from rerail.feeds.journal import READ, Journal
 from rerail.feeds.position import Position
 from rerail.feeds.read_ahead import ReadAhead
 from rerail.feeds.reader import Reader, seeded
-from rerail.objects import randomness
+from rerail.frameworks import adapters
+from rerail.objects import bulk, randomness
 from rerail.objects.attributes import Attributes, Changes
 
 _CALL, _BEGIN, _END = "call", "on_epoch_begin", "on_epoch_end"
@@ -142,7 +143,13 @@ class Sequence(Indexed):
     def _call(self, hook: str, seed: int | None = None) -> None:
         seed = randomness.derive(self.reader.seed, hook, len(self.journal.entries)) if seed is None else seed
         self.journal.entries.append([hook, seed])
-        seeded(seed, getattr(self._dataset, hook, lambda: None))
+        seeded(seed, method := getattr(self._dataset, hook, lambda: None))
+        if not adapters.is_built_in(method):
+            bulk.forget()
+
+    def note_reached_in_steps(self, reached: Iterable[object]) -> None:
+        if self._ahead:
+            self._ahead.note_reached_in_steps(reached)
 
     def begin_call(self) -> None:
         """A `fit`, an `evaluate` or a validation begins."""

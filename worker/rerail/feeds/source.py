@@ -1,6 +1,7 @@
 """What a feed asks of its input. A kind of input gets all of these methods from `Indexed` or from `Streamed`."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 
 from rerail.aliases import Nest, NestSpec
 from rerail.feeds import rows
@@ -54,6 +55,12 @@ class Source(Traits, ABC):
 
     def make_up_first_pass(self) -> None:
         """Comes before a resume in a later pass, for what the first leaves behind."""
+
+    def note_reached_in_steps(self, reached: Iterable[object]) -> None:
+        """Is told what the script's hooks could change between two steps."""
+
+    def end_reads(self) -> None:
+        """Comes after the last step of a `fit`, where that is known before the hooks of the epoch's end."""
 
     def keep_files(self) -> None:
         """Comes before `close`, unless there was an error."""

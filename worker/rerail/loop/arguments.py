@@ -17,7 +17,7 @@ from rerail.feeds.reader import Reader
 from rerail.frameworks import adapters, variables
 from rerail.frameworks.interfaces import Model
 from rerail.loop.run import Run
-from rerail.objects import randomness
+from rerail.objects import bulk, randomness
 
 T = TypeVar("T")
 
@@ -75,7 +75,8 @@ def opened_feed(
     )
     source = inputs.source_for(data, reader, batch_size=batch_size, steps=steps, shuffle=shuffle)
     gathers[0] = group.gather
-    with contextlib.closing(source):
+    with contextlib.closing(source), contextlib.ExitStack() as stack:
+        stack.callback(bulk.forget)
         if not source.same_on_all_ranks:
             group.require_a_slice_each(reason := f"each worker reads its own {name}")
             group.require_all(reason)

@@ -4,7 +4,7 @@ import functools
 import inspect
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, TypeVar, cast
 
 import tensorflow as tf
@@ -15,6 +15,8 @@ from rerail.frameworks.interfaces import Callback, History, Logs, Model
 from rerail.loop import best_value
 from rerail.loop.hook_random import HookRandom
 from rerail.loop.run import Run
+from rerail.objects import bulk, reach
+from rerail.objects.names import Names
 from rerail.session.identity import Session
 from rerail.state.callback_state import CallbackStates
 
@@ -104,6 +106,7 @@ class Callbacks:
         self.saves_models = any(_is(callback, "ModelCheckpoint") for callback in every)
         self.may_act_alone = not all(map(_acts_alike, every))
         """Whether one of them could change the variables on this rank otherwise than on another."""
+        self._in_steps = [callback for callback in every if _acts_in_steps(callback) and not _acts_alike(callback)]
         self._hooks: dict[str, list[tuple[str, Callable[..., None], bool]]] = {}
 
     def call(self, hook: str, *arguments: object) -> None:
@@ -113,6 +116,13 @@ class Callbacks:
                     self._random.call((name, hook, *self._moment(hook, arguments)), method, *arguments)
                 else:
                     method(*arguments)
+            if not adapters.is_built_in(method):
+                bulk.forget()
+
+    def reached_in_steps(self) -> Iterator[object]:
+        """What the script's callbacks that act between two steps hold or name."""
+        held = (value for callback in self._in_steps for value in vars(callback).values())
+        return reach.within([*held, *Names(self._in_steps).used])
 
     def _moment(self, hook: str, arguments: tuple[object, ...]) -> tuple[object, ...]:
         """A hook that a resume calls again gets the moment of its first call. The last argument is the logs."""
@@ -181,7 +191,7 @@ def _with_logs_by_name(hook: Callable[..., None]) -> Callable[..., None]:
         inspect.signature(hook).bind(0, logs={})
     except (TypeError, ValueError):
         return hook
-    return lambda batch, logs: hook(batch, logs=logs)
+    return functools.wraps(hook)(lambda batch, logs: hook(batch, logs=logs))
 
 
 def _checked(callbacks: list[Callback], session: Session) -> list[Callback]:

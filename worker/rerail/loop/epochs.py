@@ -58,6 +58,7 @@ class EpochLoop:
         inputs = [each.script_objects() for each in (feed, *([validation.feed] if validation else []))]
         of_the_stage = (entry.variable for entry in training.variables.entries)
         callbacks.states.begin(parts, of_the_stage, itertools.chain(*inputs))
+        feed.source.note_reached_in_steps(callbacks.reached_in_steps())
         if validation:
             validation.evaluation.design = training.design
         validation_feed = validation.feed if validation else None
@@ -216,6 +217,8 @@ class EpochLoop:
             model.stop_training = True
         elif (index + 1) % every:
             self._end_batch(index)
+        if model.stop_training or self.stage.cursor.epoch + 1 == self.stage.epochs:
+            self._feed.source.end_reads()
         self._feed.end_epoch(stopped=bool(model.stop_training), callbacks_follow=True)
         return index >= 0
 

@@ -12,12 +12,13 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from rerail.objects import digests, iterators, owners, randomness, reach, values
+from rerail.objects import bulk, digests, iterators, owners, randomness, reach, values
 from rerail.objects.names import Names
 from rerail.objects.owners import WHOLE, refilled
 from rerail.objects.values import OpenFile
 
 _GENERATOR = "random generator "
+_EDITABLE = np.ndarray, list, dict, set
 _REFERENCE = "the object that was first at"
 
 
@@ -100,7 +101,10 @@ class Attributes:
             contents = value.getvalue()
             data = contents.encode(errors="replace") if isinstance(contents, str) else contents
             return digests.Digest(zlib.crc32(data), False)
-        return digests.of(value)
+        digest = digests.of(value)
+        if large := bulk.within(value):
+            return digest._replace(checksum=digests.of([digest.checksum, *map(bulk.checksum, large)]).checksum)
+        return digest
 
     def changes(self) -> Changes:
         """The values are not copies."""
@@ -160,6 +164,12 @@ class Attributes:
         """Like `stamp`, for the settings outside the object that it uses, such as a global that a callback sets."""
         return [digests.quick(value) for value in self._named() if digests.is_small(value)]
 
+    def unstamped(self) -> list[object]:
+        """The data that it holds or uses, and in which the stamps may miss a change."""
+        held = [found for value in self.values().values() for found in bulk.within(value)]
+        named = (each for each in reach.within(self._named()) if isinstance(each, _EDITABLE) or digests.is_table(each))
+        return held + [value for value in named if not digests.is_small(value)]
+
     def follow_the_training(self) -> bool:
         """Whether it holds or uses something that a step or a callback changes unseen, such as a model."""
         return any(map(reach.is_changed_by_training, reach.within([self.root, *self._named()])))
@@ -207,6 +217,8 @@ class Attributes:
                         owners.put(found[start], name, self._referents[target])
                 elif start in found:
                     self._put(found[start], name, self._first.get(path), *saved[path])
+        if any(bulk.within(value) for value, _ in saved.values()):
+            bulk.forget()
         now: dict[str, Any] = self._look()
         for path, value in generators.items():
             if isinstance(held := self._generators.get(path), type(value)):
@@ -216,7 +228,9 @@ class Attributes:
         for path, checksum in wanted.unsaved.items():
             value, digest = now.get(path, (None, None))
             can_advance = is_last and iterators.is_followed(value) and path not in left_alone
-            if not (digest and (digest.checksum == checksum or (can_advance and iterators.advance(value, checksum)))):
+            # A stored checksum may have been taken of a sample alone.
+            is_same = digest and checksum in (digest.checksum, digests.of(value).checksum)
+            if not (digest and (is_same or (can_advance and iterators.advance(value, checksum)))):
                 lost.append(path)
         return sorted(path for path in lost if path not in left_alone)
 

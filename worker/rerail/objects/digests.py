@@ -12,7 +12,7 @@ import types
 import weakref
 import zlib
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import tensorflow as tf
@@ -68,6 +68,15 @@ def is_small(value: object) -> bool:
     return _weight(value, _DEPTH) <= _SMALL and _unweighed(value, _DEPTH) <= _SMALL
 
 
+def is_sampled(value: object) -> bool:
+    """Whether its digest may miss a change of a few items."""
+    if isinstance(value, np.ndarray):
+        return value.nbytes > _LIMIT or (value.dtype.kind == "O" and value.size > _SAMPLE)
+    if isinstance(value, (list, tuple, dict)):
+        return _weight(value, _DEPTH) > _LIMIT
+    return is_table(value) and len(cast(Any, value)) >= 2 * _SAMPLE
+
+
 def _unweighed(value: object, depth: int) -> float:
     """The bytes that `_weight` leaves out. A table's do not show."""
     if isinstance(value, (str, bytes)):
@@ -97,7 +106,7 @@ def _checksum(value: object) -> int:
 
 
 def _of_array(array: np.ndarray) -> Digest:
-    whole = array.nbytes <= _LIMIT and (array.dtype.kind != "O" or array.size <= _SAMPLE)
+    whole = not is_sampled(array)
     # Evenly spaced places could all fall on one column, such as the black corner of each image.
     read = array if whole else array.flat[np.random.default_rng(0).integers(array.size, size=_SAMPLE)]
     checksum = of(read.ravel().tolist(), 3).checksum if array.dtype.hasobject else checksum_of_bytes(read)
