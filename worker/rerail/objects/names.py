@@ -10,11 +10,14 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
+import numpy as np
+
 from rerail.frameworks import adapters, variables
 from rerail.objects import reach
 
 _GLOBAL_OPS = "LOAD_GLOBAL", "STORE_GLOBAL"
 _ATTRIBUTE_OPS = "LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"
+_BY_COMPUTED_NAME = {"getattr", "setattr", "vars", "__dict__", "__setattr__"}
 _COLLECTIONS, _MOST_ITEMS = (list, tuple, dict), 100
 _SET_BY_THE_LOOP = "history", "stop_training", "stop_evaluating", "stop_predicting"
 
@@ -34,6 +37,8 @@ class Names:
         self.used: list[object] = []
         """The values that these had, and those of the attributes that the code names on the script's classes."""
         self._attributes: set[str] = set()
+        self._computes_names = False
+        """Whether the code may reach an attribute without naming it, as by `setattr`."""
         parts = [part for part in parts if not variables.is_variable(part)]
         seen, left = dict[int, object](), list(holders)
         while left:
@@ -47,9 +52,10 @@ class Names:
     def values(self) -> dict[str, object]:
         found = {path: space[name] for path, (space, name) in self._globals.items() if name in space}
         for start, holder in self._spaces.items():
-            for name in sorted(self._attributes.intersection(space := vars(holder))):
-                if not _is_the_librarys(cast(type, type(holder)), name):
-                    found[f"{start}:{name}"] = space[name]
+            for name, value in sorted(vars(holder).copy().items()):
+                is_named = name in self._attributes or (self._computes_names and _may_be_computed(name, value))
+                if is_named and not _is_the_librarys(cast(type, type(holder)), name):
+                    found[f"{start}:{name}"] = value
         for path, cell in self._cells.items():
             with contextlib.suppress(ValueError):  # it has no value yet
                 found[path] = cell.cell_contents
@@ -79,6 +85,7 @@ class Names:
             return
         code, used = function.__code__, []
         self._attributes.update(name for name in _names_in(code, *_ATTRIBUTE_OPS) if not name.startswith("__"))
+        self._computes_names |= not _BY_COMPUTED_NAME.isdisjoint(_names_in(code, *_GLOBAL_OPS, *_ATTRIBUTE_OPS))
         for name in _names_in(code, *_GLOBAL_OPS):
             used.append(self._note_global(function.__globals__, name))
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -135,6 +142,11 @@ class Names:
         while path in self._cells or path in self._fixed:
             path += "'"
         return path
+
+
+def _may_be_computed(name: str, value: object) -> bool:
+    """Keras keeps a layer's structure in private attributes, some of which it sets by computed names itself."""
+    return not name.startswith("_") or isinstance(value, (int, float, str, np.generic, np.ndarray))
 
 
 def _takes_attributes(thing: Any) -> bool:
