@@ -1,10 +1,12 @@
 """A script that is run again up to its checkpoint sees and leaves what it does under plain Python."""
 
 import bz2
+import collections
 import contextlib
 import gzip
 import itertools
 import lzma
+import mmap
 import os
 import shutil
 import sys
@@ -40,6 +42,7 @@ class Run:
         (folder / "run").mkdir()
         self.folder, self.shared, self.store = folder, shared, open_store(str(folder / "run"))
         self.sessions, self.stage, self.marks = 0, None, None
+        self.relay = None
 
     def __str__(self):
         return str(self.folder / "run")
@@ -50,14 +53,15 @@ class Run:
     def manifest(self, _):
         return self
 
-    def session(self, script, *, killed_at=None, guest=False):
+    def session(self, script, *, killed_at=None, guest=False, rank=0):
         """The kill comes at the start of that stage."""
         self.sessions += 1
-        session, stages = Session(), itertools.count()
+        session, stages = type("Ranked", (Session,), {"rank": rank})(), itertools.count()
         session.id, session.run_id = f"{self.sessions:04}-a", "id"
         session.folders = Folders(self.folder / "scratch", session.id)
         session.settings = session.settings.but(shared=self.shared)
-        course = Course(session, SimpleNamespace(size=1, notes=None, alone=False, seat=0))
+        course = Course(session, SimpleNamespace(size=1, notes=None, alone=False, seat=rank))
+        course._relay = self.relay or course._relay
         made = course.begin(self, [])
         made.files.is_guest = guest
 
@@ -243,7 +247,7 @@ def add_through(array, name, fit):
         fit(lambda: np.add.at(array, -1, 2))
         seen.append(int(array[-1]))
     array[-1] += 1
-    array.flush()
+    getattr(array, "flush", lambda: None)()
     return seen, Path(name).read_bytes()
 
 
@@ -253,6 +257,32 @@ def map_left_open(fit):
 
 def counter_mapped(fit):
     return add_through(np.memmap("counter"), "counter", fit)
+
+
+def counter_mapped_without_numpy(fit):
+    with open("counter", "r+b") as file:
+        memory = mmap.mmap(file.fileno(), 0)
+    return add_through(np.frombuffer(memory, "uint8"), "counter", fit)
+
+
+def counter_mapped_while_open(fit):
+    with open("counter", "r+b") as file, mmap.mmap(file.fileno(), 0) as memory:
+        for _ in range(2):
+            memory[0] += 1
+            fit(lambda: memory.__setitem__(0, memory[0] + 2))
+    return Path("counter").read_text()
+
+
+def counter_rewritten(fit):
+    Path("counter").write_text(str(number := int(Path("counter").read_text()) + 1))
+    fit()
+    fit()
+    return number, Path("counter").read_text()
+
+
+def counter_updated_later(fit):
+    fit()
+    return counter_in_place(fit)
 
 
 def folder_removed(fit):
@@ -309,17 +339,25 @@ MADE = [
     records_left_open,
     compressed_records_left_open,
 ]
+UPDATED = [
+    counter_in_place,
+    counter_mapped,
+    counter_mapped_without_numpy,
+    counter_mapped_while_open,
+    counter_rewritten,
+    counter_replaced_twice,
+]
 
 
 @pytest.mark.parametrize("killed_at", [0, 1, None])
-@pytest.mark.parametrize("script", [*MADE, counter_in_place, counter_mapped, counter_replaced_twice])
+@pytest.mark.parametrize("script", [*MADE, *UPDATED])
 def test_a_restart_has_files_that_were_written_in_several_goes(script, killed_at, home, tmp_path):
     wanted, run = as_under_python(script, home), Run(tmp_path)
     run.session(script, killed_at=killed_at)
     assert run.session(script) == wanted
 
 
-@pytest.mark.parametrize("script", [*MADE, counter_in_place, counter_mapped, counter_replaced_twice])
+@pytest.mark.parametrize("script", [*MADE, *UPDATED])
 def test_a_newcomer_has_them_and_leaves_them_as_they_are(script, home, tmp_path):
     wanted, run = as_under_python(script, home), Run(tmp_path)
     run.session(script)
@@ -334,6 +372,61 @@ def test_a_new_pod_has_them_on_its_own_disk(script, killed_at, home, tmp_path):
     for file in home.iterdir():
         file.unlink()
     assert run.session(script) == wanted
+
+
+@pytest.mark.parametrize("guest", [False, True])
+@pytest.mark.parametrize("script", UPDATED)
+def test_a_new_pod_updates_the_file_of_its_image(script, guest, home, tmp_path):
+    wanted, run = as_under_python(script, home), Run(tmp_path, shared=())
+    run.session(script, killed_at=1)
+    (home / "counter").write_text("0")
+    assert run.session(script, guest=guest) == wanted
+
+
+def test_a_new_pod_updates_a_file_that_is_too_large_to_keep(home, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_MOST_KEPT_BYTES", 0)
+    test_a_new_pod_updates_the_file_of_its_image(counter_in_place, False, home, tmp_path)
+
+
+class Notes:
+    """What rank 0 has told, for a rank that runs after it."""
+
+    is_open, is_over, has_lost_rank_zero = True, False, False
+
+    def __init__(self):
+        self.told = collections.defaultdict(list)
+
+    def wait_for_others(self):
+        pass
+
+    def tell(self, site, subject, outcome):
+        self.told[site, subject].append(outcome)
+
+    def hear(self, site, subject):
+        return told.pop(0) if (told := self.told[site, subject]) else None
+
+
+@pytest.mark.parametrize("script", [*UPDATED, counter_updated_later])
+def test_each_rank_updates_its_own_disks_file_once(script, home, tmp_path, monkeypatch):
+    wanted, run = as_under_python(script, home), Run(tmp_path, shared=())
+    shutil.copytree(home, other := tmp_path / "other")
+
+    def on_both(killed_at=None):
+        """Each starts from the same checkpoint, and rank 1 has read the record before rank 0 has added to it."""
+        run.relay, stage, marks, before = Notes(), run.stage, run.marks, set(tmp_path.rglob("*.jsonl"))
+        monkeypatch.chdir(home)
+        first = run.session(script, killed_at=killed_at)
+        hidden = [file.rename(file.with_suffix(".new")) for file in set(tmp_path.rglob("*.jsonl")) - before]
+        run.stage, run.marks = stage, marks
+        monkeypatch.chdir(other)
+        second = run.session(script, killed_at=killed_at, rank=1)
+        for file in hidden:
+            file.rename(file.with_suffix(".jsonl"))
+        return [first, second]
+
+    for _ in range(2):
+        on_both(killed_at=1)
+    assert on_both() == [wanted, wanted]
 
 
 @pytest.mark.parametrize("mode", ["wt", "ab"])

@@ -216,7 +216,13 @@ class Dealings:
             heard = self._begin_change(dealing, [path])
             recorded = self._record.answers.get(dealing.key) if self.is_led else None
 
-            def begin() -> None:
+            def begin() -> Json:
+                """Returns whether the file is another program's, for the ranks that have a disk of their own."""
+                is_foreign = None
+                if mode != "a" and self.files.is_new_here(path) and not self.files.disks.is_shared(path):
+                    if heard:
+                        self.files.foreign_on_rank_zero[path] = bool(heard[1])
+                    is_foreign = self._tells and self.files.is_foreign(path)
                 if heard and self.files.disks.is_shared(path):
                     writing = self.writings.begin_as_follower(path, mode, sink or self.writings.sink(path, mode, False))
                 else:
@@ -231,6 +237,7 @@ class Dealings:
                     )
                 opened.append((open_at(writing.target, writing.mode), writing))
                 self.writings.opened(writing)
+                return is_foreign
 
             with self._telling(dealing) as told:
                 known = heard or recorded

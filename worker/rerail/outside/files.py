@@ -66,7 +66,9 @@ class Files:
         """What the script has written outside the hooks, and so will write again in a later session."""
         self._reads: dict[str, tuple[set[int], bool]] = {}
         self._room_for_updated = _ROOM_FOR_UPDATED
-        self._left: dict[str, object] = {}
+        self._left: dict[str, tuple[Json, bool]] = {}
+        self.foreign_on_rank_zero: dict[str, bool] = {}
+        """What rank 0 has said of its own disk's file. The record has the times of no other disk."""
 
     def move_to(self, place: int) -> None:
         passed = range(self.place + 1, place + 1)
@@ -88,7 +90,18 @@ class Files:
     def is_foreign(self, path: str) -> bool:
         """Whether another program has changed a file since the run has read and rewritten it."""
         name = self.disks.name(path)
-        return (name, self.place) in self.record.kept and self.record.left.get(name) not in (None, stamp(path))
+        if (name, self.place) not in self.record.kept or self.record.left.get(name) in (None, stamp(path)):
+            return False
+        return self.foreign_on_rank_zero.get(path, True) and not self.is_as_found(path)
+
+    def is_as_found(self, path: str) -> bool:
+        """Whether this pod's own disk has a file as the run first found it here, as a new pod has its image's."""
+        if self.disks.outlasts_the_pod(path) or self.owns(path) or not os.path.isfile(path):
+            return False
+        if version := self.copies.kept(path, self.place):
+            return os.path.isfile(version) and _is_copy(version, path)
+        found = self.record.found.get(self.disks.name(path), {}).get(self.place)
+        return bool(found and found[1] == checksum(path))
 
     def new_sink(self, path: str) -> str:
         """A path for what must not reach `path`."""
@@ -175,7 +188,11 @@ class Files:
         is_updated = path in self._left or name in self.record.found or self.copies.has_kept(path)
         if is_updated and facts != self._left.get(path):
             self._left[path] = facts
-            self.record.add("left", name, *facts)
+            self._record_left(path)
+
+    def _record_left(self, path: str) -> None:
+        if self.is_first() or self.disks.is_shared(path):
+            self.record.add("left", self.disks.name(path), *self._left[path])
             self.record.flush()
 
     def begin_anew(self, path: str, version: str) -> None:
@@ -222,7 +239,7 @@ class Files:
             self._room_for_updated -= max(size, _LEAST_COST)
             self.copies.keep(path, {self.place})
         elif self.is_new_here(path) and not is_database:
-            self._left[path] = None
+            self._left[path] = None, True
             # HDF5 sets a file's time even if it changes nothing, and each pod's copy of a file has a time of its own.
             total = checksum(path) if h5py.is_hdf5(path) or not self.disks.is_shared(path) else None
             self.record.add("found", self.disks.name(path), self.place, stamp(path), total)
@@ -245,6 +262,8 @@ class Files:
         if names := self._revived | (set() if self.is_guest else self.record.revived):
             self.record.add("caught up", sorted(names))
             self.record.flush()
+        for path in itertools.filterfalse(self.disks.is_shared, self._left):
+            self._record_left(path)  # an understudy has not known that it would be rank 0
         self.catching_up = self.is_guest = False
 
     def _is_left_over(self, path: str) -> bool:

@@ -139,7 +139,7 @@ class Holdings:
     def _move(self, held: _Holding, shadows: Mapping[str, str]) -> None:
         writing, files = held.writing, self._files
         path: str | None = writing.path
-        if writing.is_mapped:  # the script may have renamed, replaced or removed the file since
+        if writing.is_mapped and writing not in self._writings.open:  # the script may have moved or removed it since
             path = next((name for name, sink in shadows.items() if sink == writing.target), None)
         if not held.handle.can_continue:
             writing.is_due = writing.mode == "w"

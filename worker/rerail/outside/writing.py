@@ -69,7 +69,9 @@ class Writings:
             is_again = False
         elif mode == "x":
             mode = "w"
-        if mode == "r+" and is_led and not files.catching_up and (version := files.to_update(path)):
+        if mode == "r+" and is_again and files.is_new_here(path) and files.is_as_found(path):
+            files.own([path])  # this disk has yet to get the update
+        elif mode == "r+" and is_led and not files.catching_up and (version := files.to_update(path)):
             files.begin_anew(path, version)
         elif mode == "w" and is_read_too and is_again and os.path.isfile(path) and files.may_replace(path):
             files.begin_anew(path, os.devnull)  # no sink, since a map such as `np.memmap` is filled after it is closed
@@ -194,8 +196,10 @@ class Writings:
                 os.dup2(real, file.fileno(), inheritable=False)
                 os.close(real)
                 file.seek(0, os.SEEK_END)
-                Path(writing.target).unlink(missing_ok=True)
-                writing.target, writing.is_follower = writing.path, False
+                writing.is_follower = False
+                if not writing.is_mapped:  # or else its map is still of the sink, until its holding is settled
+                    Path(writing.target).unlink(missing_ok=True)
+                    writing.target = writing.path
 
 
 def after_closing(file: IO[Any], action: Callable[[], None]) -> None:

@@ -45,6 +45,7 @@ def replacements(dealings: Dealings) -> Iterator[Replacement]:
     for name in ("write", "flush"):
         yield wrapping.method(tf.io.TFRecordWriter, name, _through_successor)
     yield Replacement(np.memmap, "__new__", staticmethod(functools.partial(_map, dealings, np.memmap.__new__)))
+    yield Replacement(mmap, "mmap", _followed_maps(dealings))
     yield wrapping.method(h5py.File, "__init__", given(_open_hdf5))
     for kind in (tf.io.TFRecordWriter, h5py.File):
         yield wrapping.method(kind, "close", _close)
@@ -189,7 +190,7 @@ def _map(
     shape: object = None,
     order: str = "C",
 ) -> object:
-    """Opens the file for NumPy, to learn which one the map is of."""
+    """Opens the file for NumPy, so that it counts as the script's own and not as a library's cache."""
     letters = {"r+": "r+b", "readwrite": "r+b", "w+": "w+b", "write": "w+b"}.get(mode)
     is_valid = letters == "r+b" or shape is not None
     if not (letters and is_valid and dealings.scope.is_followed and isinstance(filename, (str, os.PathLike))):
@@ -198,11 +199,47 @@ def _map(
         array = usual(kind, file, dtype, mode, offset, shape, order)
         if isinstance(filename, Path):
             array.filename = filename.resolve()
-        if writing := next((each for each in dealings.writings.open if each.file() is file), None):
-            writing.is_mapped, start = True, array.offset - array.offset % mmap.ALLOCATIONGRANULARITY
-            dealings.holdings.add(writing, Map(array.base, writing.target, start))
-            weakref.finalize(array.base, _unmapped, dealings, writing, os.getpid()).atexit = False
     return array
+
+
+def _followed_maps(dealings: Dealings) -> type[mmap.mmap]:
+    """Stands in for `mmap.mmap`, which `np.memmap` calls too."""
+    usual = mmap.mmap
+
+    class Kind(type):
+        def __instancecheck__(cls, thing: object) -> bool:
+            return isinstance(thing, usual) if cls is Followed else super().__instancecheck__(thing)
+
+    class Followed(usual, metaclass=Kind):  # type: ignore[misc, valid-type]
+        def __new__(cls, *positional: Any, **named: Any) -> "Followed":
+            memory: Followed = super().__new__(cls, *positional, **named)
+            if dealings.scope.is_followed:
+                _follow_map(dealings, memory, *positional, **named)
+            return memory
+
+    return Followed
+
+
+def _follow_map(
+    dealings: Dealings,
+    memory: mmap.mmap,
+    fileno: int,
+    length: int,
+    flags: int = mmap.MAP_SHARED,
+    prot: int = mmap.PROT_WRITE,
+    access: int = mmap.ACCESS_DEFAULT,
+    offset: int = 0,
+    **_: object,
+) -> None:
+    if access not in (mmap.ACCESS_DEFAULT, mmap.ACCESS_WRITE) or not (
+        flags & mmap.MAP_SHARED and prot & mmap.PROT_WRITE
+    ):
+        return
+    for writing in dealings.writings.open:
+        if (file := writing.file()) and not file.closed and file.fileno() == fileno:
+            writing.is_mapped = True
+            dealings.holdings.add(writing, Map(memory, writing.target, offset))
+            weakref.finalize(memory, _unmapped, dealings, writing, os.getpid()).atexit = False
 
 
 def _unmapped(dealings: Dealings, writing: Writing, own_pid: int) -> None:
