@@ -118,9 +118,10 @@ def test_a_callbacks_edit_of_an_array_does_not_reach_the_training(restart, monke
     ("hook", "options", "stops"),
     [
         ("on_epoch_end", {"epochs": 2}, True),
-        ("on_train_batch_end", {}, True),
+        ("on_batch_end", {}, True),
         ("on_train_batch_end", {"steps_per_epoch": 2}, True),
         ("on_epoch_end", {"steps_per_epoch": 2}, False),
+        ("on_epoch_end", {}, False),
     ],
 )
 def test_an_edit_of_one_number_in_a_large_array_is_not_trained_on(restart, monkeypatch, hook, options, stops):

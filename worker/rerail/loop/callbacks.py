@@ -89,12 +89,14 @@ class Callbacks:
 
         self._named: dict[str, Callback] = {}
         self._writers: set[str] = set()
+        self._of_the_script: dict[str, Callback] = {}
         self.of_every_rank: list[str] = []
         """The names of those that are not for rank 0 alone, though the script may have given them to no other."""
         kinds = [type(callback).__name__ for callback in every]
         for index, callback in enumerate(every):
             name = f"{kinds[index]}/{kinds[:index].count(kinds[index])}"
             self._named[name] = callback
+            self._of_the_script |= {} if _acts_alike(callback) else {name: callback}
             self._writers.update([name] if _is(callback, *_WRITERS) else [])
             if acts_once(callback):  # TensorBoard opens its files when it is given the model
                 run.session.when_ranked(functools.partial(attach_on_rank_zero, name, callback))
@@ -104,9 +106,8 @@ class Callbacks:
                 self.of_every_rank.append(name)
         self.states.first_acts_in_steps = any(map(_acts_in_steps, filter(acts_once, every)))
         self.saves_models = any(_is(callback, "ModelCheckpoint") for callback in every)
-        self.may_act_alone = not all(map(_acts_alike, every))
+        self.may_act_alone = bool(self._of_the_script)
         """Whether one of them could change the variables on this rank otherwise than on another."""
-        self._in_steps = [callback for callback in every if _acts_in_steps(callback) and not _acts_alike(callback)]
         self._hooks: dict[str, list[tuple[str, Callable[..., None], bool]]] = {}
 
     def call(self, hook: str, *arguments: object) -> None:
@@ -116,13 +117,14 @@ class Callbacks:
                     self._random.call((name, hook, *self._moment(hook, arguments)), method, *arguments)
                 else:
                     method(*arguments)
-            if not adapters.is_built_in(method):
+            if name in self._of_the_script:
                 bulk.forget()
 
     def reached_in_steps(self) -> Iterator[object]:
         """What the script's callbacks that act between two steps hold or name."""
-        held = (value for callback in self._in_steps for value in vars(callback).values())
-        return reach.within([*held, *Names(self._in_steps).used])
+        callbacks = list(filter(_acts_in_steps, self._of_the_script.values()))
+        held = (value for callback in callbacks for value in vars(callback).values())
+        return reach.within([*held, *Names(callbacks).used])
 
     def _moment(self, hook: str, arguments: tuple[object, ...]) -> tuple[object, ...]:
         """A hook that a resume calls again gets the moment of its first call. The last argument is the logs."""
@@ -191,7 +193,7 @@ def _with_logs_by_name(hook: Callable[..., None]) -> Callable[..., None]:
         inspect.signature(hook).bind(0, logs={})
     except (TypeError, ValueError):
         return hook
-    return functools.wraps(hook)(lambda batch, logs: hook(batch, logs=logs))
+    return lambda batch, logs: hook(batch, logs=logs)
 
 
 def _checked(callbacks: list[Callback], session: Session) -> list[Callback]:
