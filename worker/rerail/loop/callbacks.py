@@ -4,7 +4,7 @@ import functools
 import inspect
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, TypeVar, cast
 
 import tensorflow as tf
@@ -15,6 +15,8 @@ from rerail.frameworks.interfaces import Callback, History, Logs, Model
 from rerail.loop import best_value
 from rerail.loop.hook_random import HookRandom
 from rerail.loop.run import Run
+from rerail.objects import bulk, reach
+from rerail.objects.names import Names
 from rerail.session.identity import Session
 from rerail.state.callback_state import CallbackStates
 
@@ -87,12 +89,14 @@ class Callbacks:
 
         self._named: dict[str, Callback] = {}
         self._writers: set[str] = set()
+        self._of_the_script: dict[str, Callback] = {}
         self.of_every_rank: list[str] = []
         """The names of those that are not for rank 0 alone, though the script may have given them to no other."""
         kinds = [type(callback).__name__ for callback in every]
         for index, callback in enumerate(every):
             name = f"{kinds[index]}/{kinds[:index].count(kinds[index])}"
             self._named[name] = callback
+            self._of_the_script |= {} if _acts_alike(callback) else {name: callback}
             self._writers.update([name] if _is(callback, *_WRITERS) else [])
             if acts_once(callback):  # TensorBoard opens its files when it is given the model
                 run.session.when_ranked(functools.partial(attach_on_rank_zero, name, callback))
@@ -102,7 +106,7 @@ class Callbacks:
                 self.of_every_rank.append(name)
         self.states.first_acts_in_steps = any(map(_acts_in_steps, filter(acts_once, every)))
         self.saves_models = any(_is(callback, "ModelCheckpoint") for callback in every)
-        self.may_act_alone = not all(map(_acts_alike, every))
+        self.may_act_alone = bool(self._of_the_script)
         """Whether one of them could change the variables on this rank otherwise than on another."""
         self._hooks: dict[str, list[tuple[str, Callable[..., None], bool]]] = {}
 
@@ -113,6 +117,14 @@ class Callbacks:
                     self._random.call((name, hook, *self._moment(hook, arguments)), method, *arguments)
                 else:
                     method(*arguments)
+            if name in self._of_the_script:
+                bulk.forget()
+
+    def reached_in_steps(self) -> Iterator[object]:
+        """What the script's callbacks that act between two steps hold or name."""
+        callbacks = list(filter(_acts_in_steps, self._of_the_script.values()))
+        held = (value for callback in callbacks for value in vars(callback).values())
+        return reach.within([*held, *Names(callbacks).used])
 
     def _moment(self, hook: str, arguments: tuple[object, ...]) -> tuple[object, ...]:
         """A hook that a resume calls again gets the moment of its first call. The last argument is the logs."""
