@@ -355,6 +355,24 @@ def test_a_restart_continues_an_open_compressed_log(module, mode, home, tmp_path
     assert module.decompress((home / "log").read_bytes()) == b"header 012 end"
 
 
+def test_a_restart_continues_a_gfile_that_only_hooks_have_written_to(home, tmp_path):
+    def script(fit):
+        with tf.io.gfile.GFile("closed", "w") as closed:
+            closed.write("stays")
+        early = tf.io.gfile.GFile("later/log", "w")
+        with tf.io.gfile.GFile("log", "w") as file:
+            for stage in "012":
+                fit(lambda stage=stage: file.write(stage))
+        os.mkdir("later")
+        with early:
+            early.write("late")
+
+    run = Run(tmp_path)
+    for killed_at in (1, 2, None):
+        run.session(script, killed_at=killed_at)
+    assert [(home / name).read_text() for name in ("log", "closed", "later/log")] == ["012", "stays", "late"]
+
+
 @pytest.mark.parametrize("mode", ["wt", "wb"])
 @pytest.mark.parametrize("module", [gzip, bz2, lzma])
 def test_a_compressed_file_is_not_reopened_as_a_plain_one(module, mode):

@@ -121,6 +121,13 @@ class Course:
             with self.unseen():
                 self.dealings.holdings.watch()
 
+    def _open_held_files(self) -> None:
+        """So that they are open at the same place in every session, and a resume continues them."""
+        if self.dealings and (unopened := self.dealings.unopened):
+            for handle, open_now in list(unopened.items()):
+                unopened.pop(handle, None)
+                open_now(handle)
+
     def before_stage(self, stage: int) -> None:
         if dealings := self.dealings:
             has_ended = dealings.files.place % 2 == 1 and dealings.files.place < 2 * stage
@@ -130,6 +137,7 @@ class Course:
 
     def in_stage(self, stage: int, hook: str = "") -> None:
         if self.dealings:
+            self._open_held_files()
             self._watch_open_files()
             self.dealings.move_to(2 * stage + 1, hook)
 
@@ -152,6 +160,7 @@ class Course:
 
     def flush(self) -> None:
         """Before each step, so that the end of the step shows every rank that rank 0's files are whole."""
+        self._open_held_files()
         if self.dealings and self.dealings.writings.open:
             self.dealings.writings.flush()
 

@@ -5,9 +5,10 @@ import contextlib
 import functools
 import os
 import time
+import weakref
 import zlib
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from rerail.aliases import Json, Parsed
 from rerail.outside import outcomes
@@ -47,6 +48,8 @@ class Dealings:
         self._record, self._give_up = files.record, give_up
         self.is_first, self.unseen = files.is_first, scope.unseen
         self.knows_rank = False
+        self.unopened = weakref.WeakKeyDictionary[object, Callable[[Any], None]]()
+        """The script's handles that open their files only at the first write, each with what opens it at once."""
         self.hook = ""
         """Tells the call of a hook that is under way from the stage's other calls."""
         self._counts = collections.Counter[str]()

@@ -38,6 +38,8 @@ def replacements(dealings: Dealings) -> Iterator[Replacement]:
         return functools.partial(wrapper, dealings)
 
     yield from wrapping.function(io, "open", given(_open), builtins, tarfile, bz2)
+    yield wrapping.method(file_io.FileIO, "__init__", given(_make_gfile))
+    yield wrapping.method(file_io.FileIO, "close", given(_close_gfile))
     yield wrapping.method(file_io.FileIO, "_prewrite_check", given(_open_gfile))
     yield wrapping.method(file_io.FileIO, "_preread_check", given(_read_gfile))
     yield from wrapping.function(gen_logging_ops, "print_v2", given(_print))
@@ -110,6 +112,27 @@ def _failing_as_gfile(name: str) -> Iterator[None]:
         yield
     except FileNotFoundError as error:
         raise tf.errors.NotFoundError(None, None, f"{name}; {error.strerror}") from None
+
+
+def _make_gfile(
+    dealings: Dealings, usual: Callable[..., None], gfile: file_io.FileIO, *more: object, **named: object
+) -> None:
+    """Only its first write empties the file. After a resume, that would take away what the earlier sessions wrote."""
+    usual(gfile, *more, **named)
+    site = dealings.site("GFile") if "w" in gfile.mode else None
+    if site and (path := dealings.path(site, gfile.name)) and not is_url(path):
+        alone, by_rank = dealings.scope.alone, dealings.scope.by_rank
+
+        def open_now(unopened: file_io.FileIO) -> None:
+            with dealings.scope.followed(alone=alone, by_rank=by_rank), contextlib.suppress(OSError, tf.errors.OpError):
+                unopened._prewrite_check()  # if it fails, the script's first write tries again
+
+        dealings.unopened[gfile] = open_now
+
+
+def _close_gfile(dealings: Dealings, usual: Callable[..., None], gfile: file_io.FileIO) -> None:
+    dealings.unopened.pop(gfile, None)
+    usual(gfile)
 
 
 def _open_gfile(dealings: Dealings, usual: Callable[..., None], gfile: file_io.FileIO) -> None:
