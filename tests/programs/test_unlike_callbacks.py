@@ -61,3 +61,32 @@ def test_every_rank_knows_a_model_checkpoints_best_through_recoveries(tmp_path, 
         dict.fromkeys((0, 1), first["now"])
     )
     assert "after 2 restarts" in said
+
+
+ADDING_LOGS = """
+import {package} as keras, numpy as np, witness
+x = np.random.default_rng(0).normal(size=(40, 3))
+model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+model.compile("sgd", "mse")
+
+class Saver(keras.callbacks.ModelCheckpoint):
+    def on_epoch_end(self, epoch, logs):
+        logs["score"] = np.float32(abs(epoch - 2))
+        super().on_epoch_end(epoch, logs)
+
+saver = Saver("best.weights.h5", "score", save_best_only=True, save_weights_only=True, mode="min")
+callbacks = [saver, keras.callbacks.CSVLogger("log.csv"), keras.callbacks.EarlyStopping("score", 0, 5, mode="min")]
+history = model.fit(x, x.sum(1), 4, epochs=20, verbose=0, callbacks=callbacks).history
+witness.note("ends", scores=history["score"], best=saver.best)
+"""
+
+
+@pytest.mark.parametrize(("package", "heal"), [("keras", "--heal"), ("tf_keras", "--heal"), ("tf_keras", "--no-heal")])
+def test_what_a_writer_adds_to_the_logs_reaches_every_rank_and_the_csv_file_keeps_its_rows(tmp_path, package, heal):
+    (tmp_path / "train.py").write_text(ADDING_LOGS.format(package=package))
+    options = "--workers=2", heal, "--checkpoint-every=4steps", "--dir=run", SCRIPTS / "dying.py", "35:0"
+    said = rerail("run", *options, "train.py", cwd=tmp_path).stderr
+    ends = read_lines(tmp_path / "run/files/ends.jsonl")
+    assert [(end["scores"], end["best"]) for end in ends] == [([2, 1, 0, 1, 2, 3, 4, 5], 0)] * 2
+    assert [row.partition(",")[0] for row in (tmp_path / "log.csv").read_text().split()] == ["epoch", *"01234567"]
+    assert ("took the state" if heal == "--heal" else "starts again") in said

@@ -27,11 +27,11 @@ def kept(thing: object, attributes: dict[str, object]) -> dict[str, object]:
     made_again = {name for kind in kinds for name in _OF_CLASS[kind]}
     made_again.update(_OF_MONITORS if hasattr(thing, "monitor_op") else ())
     if isinstance(thing, adapters.classes("callbacks.History")):  # a log may be a variable, such as the learning rate
-        attributes["history"] = {name: list(map(_as_value, logs)) for name, logs in thing.history.items()}
+        attributes["history"] = {name: list(map(as_value, logs)) for name, logs in thing.history.items()}
     return {name: value for name, value in attributes.items() if name not in made_again}
 
 
-def _as_value(log: object) -> object:
+def as_value(log: object) -> object:
     return tf.convert_to_tensor(variables.local(log)) if variables.is_variable(log) else log
 
 

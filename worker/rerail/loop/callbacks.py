@@ -15,6 +15,7 @@ from rerail.frameworks.interfaces import Callback, History, Logs, Model
 from rerail.loop import best_value
 from rerail.loop.hook_random import HookRandom
 from rerail.loop.run import Run
+from rerail.loop.shared_logs import SharedLogs
 from rerail.session.identity import Session
 from rerail.state.callback_state import CallbackStates
 
@@ -81,19 +82,25 @@ class Callbacks:
                 self._named[name].set_model(model)
             elif _is(callback, "ModelCheckpoint") and callback.save_best_only:
                 self._named[name] = best_value.keeper(callback, model, run.course.unseen)
+                if (logs := f"{name}/logs") in self._named:  # which may bring the value that it watches
+                    self._named[name], self._named[logs] = self._named[logs], self._named[name]
                 self.states.watch_copy(name, callback)
             else:
                 del self._named[name]
 
         self._named: dict[str, Callback] = {}
         self._writers: set[str] = set()
+        self.shared_logs = SharedLogs(run)
         self.of_every_rank: list[str] = []
         """The names of those that are not for rank 0 alone, though the script may have given them to no other."""
         kinds = [type(callback).__name__ for callback in every]
         for index, callback in enumerate(every):
             name = f"{kinds[index]}/{kinds[:index].count(kinds[index])}"
             self._named[name] = callback
-            self._writers.update([name] if _is(callback, *_WRITERS) else [])
+            self._writers.update([name, f"{name}/logs"] if _is(callback, *_WRITERS) else [])
+            if acts_once(callback) and not adapters.is_built_in(callback.on_epoch_end):
+                self._named[f"{name}/logs"] = self.shared_logs.after(callback)
+                self.of_every_rank.append(f"{name}/logs")
             if acts_once(callback):  # TensorBoard opens its files when it is given the model
                 run.session.when_ranked(functools.partial(attach_on_rank_zero, name, callback))
             else:

@@ -52,7 +52,8 @@ class EpochLoop:
         step = training.step
         own = [callbacks.may_act_alone, callbacks.of_every_rank, callbacks.saves_models]
         alone, names, saves = zip(*run.course.recalled("callbacks", run.group.gather)(own), strict=True)
-        self._hooks_may_differ = any(alone) or any(each != names[0] for each in names)
+        callbacks.shared_logs.is_on = are_same = all(each == names[0] for each in names)
+        self._hooks_may_differ = any(alone) or not are_same
         self._saves_models = any(saves)
         parts = [*adapter.layers(model), *adapter.variables(model), *step.own.optimizers]
         inputs = [each.script_objects() for each in (feed, *([validation.feed] if validation else []))]
