@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter, OrderedDict, deque
+from collections.abc import Collection
 
 HOLD_SECONDS = 2.0
 _REMEMBERED = 100_000
@@ -35,6 +36,14 @@ class Repeats:
             if self._is_new(rank, line):
                 found.append((rank, line))
         return found
+
+    def keep(self, survivors: Collection[int]) -> None:
+        """The other ranks run the script again. All of a new rank 0's lines show, since no other rank prints some."""
+        if 0 not in survivors:
+            self._counts.clear()
+        for counts in self._counts.values():
+            for rank in counts.keys() - {None, *survivors}:
+                del counts[rank]
 
     def _is_new(self, rank: int, line: str) -> bool:
         key = hash(_TIMES.sub("", line) if ":" in line or "/step" in line else line)

@@ -143,8 +143,9 @@ class Watcher:
         self._also(job)
         status, lead = job.status, job.agents().get(0)
         self._release(time.monotonic() if status.session == self._session and status.order else math.inf)
-        if status.session != self._session:  # the script prints all again, and a killed rank is behind the others
-            self._session, self._repeats = status.session, Repeats()
+        if status.session != self._session:
+            self._session = status.session
+            self._repeats.keep(status.sessions[-1].survivors if status.sessions else ())
         if job.at_prompt:
             self._prompted = time.monotonic()
             self._hide_bar()

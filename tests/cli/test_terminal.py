@@ -130,3 +130,15 @@ def test_a_line_shows_once_whichever_rank_is_first_and_however_late_the_others_a
     assert repeats.add(0, ["very early", "next"], 60) == ["next"]
     assert repeats.add(2, ["early", "early", "early"], 90) == []
     assert repeats.due(100) == [(2, "early")]
+
+
+def test_a_newcomers_lines_do_not_show_again_unless_it_is_rank_zero():
+    repeats = Repeats()
+    assert repeats.add(0, ["summary"], 0) == ["summary"]
+    for new in ("new", "newer"):
+        repeats.add(1, ["summary", new], 0)
+        assert repeats.due(HOLD_SECONDS) == [(1, new)]
+        repeats.keep([0])
+    assert repeats.add(0, ["summary"], 9) == ["summary"]
+    repeats.keep([1])
+    assert repeats.add(0, ["summary", "new"], 9) == ["summary", "new"]
