@@ -106,6 +106,7 @@ class TrainingStep:
     def _traced(self, example: Callable[[], Batch]) -> Step:
         step = self._untraced()
         step.prepare(example)
+        self._adapter.show_step(self._model, step.traced)
         return step
 
     def _untraced(self) -> Step:

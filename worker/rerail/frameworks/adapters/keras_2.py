@@ -4,6 +4,7 @@ import contextlib
 import math
 import random
 from collections.abc import Callable, Iterable, Iterator
+from types import SimpleNamespace
 from typing import Any, cast
 
 import numpy as np
@@ -122,6 +123,10 @@ class Keras2(Adapter):
         inner = getattr(model.optimizer, "inner_optimizer", model.optimizer)
         if isinstance(model.optimizer, _BaseOptimizer) and getattr(inner, "_built", False):
             model.optimizer.finalize_variable_values(model.trainable_variables)
+
+    def show_step(self, model: Any, traced: object) -> None:
+        """The callback would fail on Keras's own function, which is never traced."""
+        model.train_tf_function = traced and SimpleNamespace(function_spec=None, _concrete_variable_creation_fn=traced)
 
     def applying(self, intercept: InterceptApply) -> Iterator[Replacement]:
         def intercepted(apply: Callable[..., object]) -> Callable[..., object]:
