@@ -74,9 +74,12 @@ class Saver(keras.callbacks.ModelCheckpoint):
         logs["score"] = np.float32(abs(epoch - 2))
         super().on_epoch_end(epoch, logs)
 
+class Board(keras.callbacks.TensorBoard):
+    pass
+
 saver = Saver("best.weights.h5", "score", save_best_only=True, save_weights_only=True, mode="min")
 callbacks = [saver, keras.callbacks.CSVLogger("log.csv"), keras.callbacks.EarlyStopping("score", 0, 5, mode="min")]
-callbacks.append(keras.callbacks.TensorBoard("board"))
+callbacks.append(Board("board"))
 history = model.fit(x, x.sum(1), 4, epochs=20, verbose=0, callbacks=callbacks).history
 witness.note("ends", scores=history["score"], best=saver.best)
 """

@@ -14,6 +14,7 @@ _OF_CLASS = {
         *("epochs", "progbar", "seen", "stateful_metrics", "target", "verbose"),
         *("_called_in_fit", "_predict_step", "_test_step", "_train_step"),
     ),
+    "TensorBoard": ("_prev_summary_state", "_writers"),
 }
 # Keras turns min_delta's sign while it makes monitor_op, and would turn a restored one again.
 _OF_MONITORS = "monitor_op", "min_delta"
