@@ -94,3 +94,25 @@ def test_what_a_writer_adds_to_the_logs_reaches_every_rank_and_the_csv_file_keep
     assert [(end["scores"], end["best"]) for end in ends] == [([2, 1, 0, 1, 2, 3, 4, 5], 0)] * 2
     assert [row.partition(",")[0] for row in (tmp_path / "log.csv").read_text().split()] == ["epoch", *"01234567"]
     assert ("took the state" if heal == "--heal" else "starts again") in said
+
+
+FINDING_LATEST = """
+import tf_keras as keras, numpy as np, tensorflow as tf, witness
+x = np.random.default_rng(0).normal(size=(40, 3))
+model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+model.compile("sgd", "mse")
+saver, found = keras.callbacks.ModelCheckpoint("saved/{epoch}", save_weights_only=True), []
+model.save_weights("saved/0")
+for first in (0, 2):
+    found.append(tf.train.latest_checkpoint("saved"))
+    model.fit(x, x.sum(1), 4, epochs=first + 2, initial_epoch=first, verbose=0, callbacks=[saver])
+witness.note("ends", found=[*found, tf.train.latest_checkpoint("saved")])
+"""
+
+
+def test_the_latest_checkpoint_of_keras_2_is_the_one_that_the_script_first_found(tmp_path):
+    (tmp_path / "train.py").write_text(FINDING_LATEST)
+    options = "--workers=2", "--no-heal", "--checkpoint-every=4steps", "--dir=run", SCRIPTS / "dying.py", "38:1"
+    assert "starts again" in rerail("run", *options, "train.py", cwd=tmp_path).stderr
+    ends = read_lines(tmp_path / "run/files/ends.jsonl")
+    assert [end["found"] for end in ends] == [["saved/0", "saved/2", "saved/4"]] * 2

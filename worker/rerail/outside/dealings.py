@@ -7,7 +7,7 @@ import os
 import time
 import weakref
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from rerail.aliases import Json, Parsed
@@ -193,10 +193,12 @@ class Dealings:
             self._end_change(dealing, told[0])
             return outcomes.value(told[0])
 
-    def save(self, site: Site, path: str, make: Callable[[], T], instead: Callable[[], T]) -> T:
+    def save(
+        self, site: Site, path: str, make: Callable[[], T], instead: Callable[[], T], beside: Sequence[str] = ()
+    ) -> T:
         """`change`, for a file that `make` writes. A process that leaves that out gets the result of `instead`."""
         results: list[T] = []
-        self.change(site, Change("file", [path]), lambda: results.append(make()))
+        self.change(site, Change("file", [path, *beside]), lambda: results.append(make()))
         return results[0] if results else instead()
 
     def write(

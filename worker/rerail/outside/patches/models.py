@@ -18,6 +18,7 @@ from rerail.frameworks.replacement import Replacement
 from rerail.outside.dealings import Dealings
 from rerail.outside.model_files import ModelFiles
 from rerail.outside.patches import changes, wrapping
+from rerail.rundir.directory import POINTER
 from rerail.rundir.stores import is_url
 
 
@@ -55,8 +56,8 @@ class Models:
         given = wrapping.argument(usual, 1, positional, named)
         if not isinstance(given, (str, os.PathLike)):
             return usual(*positional, **named)
-        overwrite = inspect.signature(usual).bind(*positional, **named).arguments.get("overwrite", True)
-        if not overwrite and any(map(os.path.exists, (given, f"{given}.index"))):
+        arguments = inspect.signature(usual).bind(*positional, **named).arguments
+        if not arguments.get("overwrite", True) and any(map(os.path.exists, (given, f"{given}.index"))):
             return self.on_refused_overwrite(given)
 
         def save() -> object:
@@ -68,7 +69,10 @@ class Models:
         if not ((site := self.dealings.site("save")) and (path := self.dealings.path(site, given))):
             return save()
         nothing: object = ([], {}) if usual.__name__ == "save_and_return_nodes" else None
-        return self.dealings.save(site, path, save, lambda: nothing)
+        # Keras 2's weights in TensorFlow's format come with the file that `tf.train.latest_checkpoint` reads.
+        is_hdf5 = path.endswith((".h5", ".hdf5", ".keras")) or arguments.get("save_format") not in (None, "tf")
+        beside = [os.path.join(os.path.dirname(path), POINTER)] * (usual.__name__ == "save_weights" and not is_hdf5)
+        return self.dealings.save(site, path, save, lambda: nothing, beside)
 
     def _save_checkpoint(
         self, usual: Callable[..., object], saver: object, file_prefix: Any, *more: object, **named: object
