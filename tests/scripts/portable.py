@@ -6,7 +6,7 @@ from kit import ARRAYS, BATCH, TOKENS, WEIGHTS, Tagger, X, Y, classifier, keras,
 import rerail
 
 PROGRAMS, program = registry()
-WRITERS = ()
+WRITERS = (keras.callbacks.TensorBoard,)
 STRATEGY = tf.distribute.MultiWorkerMirroredStrategy()
 
 
@@ -19,6 +19,7 @@ def weights_regularizers_batch_norm_and_callbacks():
     callbacks = [
         keras.callbacks.ReduceLROnPlateau(patience=1, factor=0.5, min_delta=10),
         keras.callbacks.EarlyStopping(patience=5, restore_best_weights=True),
+        keras.callbacks.TensorBoard(rerail.directory() / "board"),
     ]
     data = {"x": X[:34], "y": Y[:34], "sample_weight": WEIGHTS[:34], "validation_data": (X, Y)}
     return model, {**ARRAYS, **data, "callbacks": callbacks}
