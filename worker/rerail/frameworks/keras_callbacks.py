@@ -14,6 +14,7 @@ _OF_CLASS = {
         *("epochs", "progbar", "seen", "stateful_metrics", "target", "verbose"),
         *("_called_in_fit", "_predict_step", "_test_step", "_train_step"),
     ),
+    "TensorBoard": ("_prev_summary_state", "_writers"),
 }
 # Keras turns min_delta's sign while it makes monitor_op, and would turn a restored one again.
 _OF_MONITORS = "monitor_op", "min_delta"
@@ -27,11 +28,11 @@ def kept(thing: object, attributes: dict[str, object]) -> dict[str, object]:
     made_again = {name for kind in kinds for name in _OF_CLASS[kind]}
     made_again.update(_OF_MONITORS if hasattr(thing, "monitor_op") else ())
     if isinstance(thing, adapters.classes("callbacks.History")):  # a log may be a variable, such as the learning rate
-        attributes["history"] = {name: list(map(_as_value, logs)) for name, logs in thing.history.items()}
+        attributes["history"] = {name: list(map(as_value, logs)) for name, logs in thing.history.items()}
     return {name: value for name, value in attributes.items() if name not in made_again}
 
 
-def _as_value(log: object) -> object:
+def as_value(log: object) -> object:
     return tf.convert_to_tensor(variables.local(log)) if variables.is_variable(log) else log
 
 

@@ -5,9 +5,10 @@ import contextlib
 import functools
 import os
 import time
+import weakref
 import zlib
-from collections.abc import Callable, Iterator
-from typing import NamedTuple, NoReturn, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from rerail.aliases import Json, Parsed
 from rerail.outside import outcomes
@@ -47,6 +48,8 @@ class Dealings:
         self._record, self._give_up = files.record, give_up
         self.is_first, self.unseen = files.is_first, scope.unseen
         self.knows_rank = False
+        self.unopened = weakref.WeakKeyDictionary[object, Callable[[Any], None]]()
+        """The script's handles that open their files only at the first write, each with what opens it at once."""
         self.hook = ""
         """Tells the call of a hook that is under way from the stage's other calls."""
         self._counts = collections.Counter[str]()
@@ -190,10 +193,12 @@ class Dealings:
             self._end_change(dealing, told[0])
             return outcomes.value(told[0])
 
-    def save(self, site: Site, path: str, make: Callable[[], T], instead: Callable[[], T]) -> T:
+    def save(
+        self, site: Site, path: str, make: Callable[[], T], instead: Callable[[], T], beside: Sequence[str] = ()
+    ) -> T:
         """`change`, for a file that `make` writes. A process that leaves that out gets the result of `instead`."""
         results: list[T] = []
-        self.change(site, Change("file", [path]), lambda: results.append(make()))
+        self.change(site, Change("file", [path, *beside]), lambda: results.append(make()))
         return results[0] if results else instead()
 
     def write(
