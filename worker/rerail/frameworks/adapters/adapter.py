@@ -157,8 +157,12 @@ class Adapter(abc.ABC):
     def finalize(self, model: Model) -> None:
         """Has the optimizer do what it does after the last epoch of a `fit`."""
 
-    def show_step(self, model: Model, traced: object) -> None:  # noqa: B027 (Keras 3 does not look for one)
-        """Puts the training step's trace, or None, where the `TensorBoard` callback looks for a graph."""
+    @abc.abstractmethod
+    def show_step(self, model: Model, traced: object) -> None:
+        """Puts the training step's trace, or None, where the `TensorBoard` callback looks for a graph.
+
+        The callback would fail on Keras's own function, which is never traced.
+        """
 
     def undoer(self, optimizer: Optimizer) -> Callable[[], None]:
         """Returns a function that makes the optimizer, and the one inside it, as unbuilt as they are now."""

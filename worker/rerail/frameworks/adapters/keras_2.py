@@ -125,7 +125,6 @@ class Keras2(Adapter):
             model.optimizer.finalize_variable_values(model.trainable_variables)
 
     def show_step(self, model: Any, traced: object) -> None:
-        """The callback would fail on Keras's own function, which is never traced."""
         model.train_tf_function = traced and SimpleNamespace(function_spec=None, _concrete_variable_creation_fn=traced)
 
     def applying(self, intercept: InterceptApply) -> Iterator[Replacement]:

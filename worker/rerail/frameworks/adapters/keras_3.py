@@ -38,6 +38,9 @@ class Keras3(Adapter):
     def is_compiled(self, model: Any) -> bool:
         return bool(model.compiled)
 
+    def show_step(self, model: Any, traced: object) -> None:
+        model.train_function._concrete_stateful_fn = traced
+
     def _strategy_of(self, model: Any) -> tf.distribute.Strategy | None:
         return model._distribute_strategy
 
