@@ -1,9 +1,13 @@
 """Each rule that can cut an op does cut it, and gives what the whole op gives, also in a slice without rows."""
 
 import functools
+import os
+import subprocess
+import sys
 
 import pytest
 import tensorflow as tf
+from tensorflow.python.util import _pywrap_util_port
 
 from rerail.split.graph import SUM_TO, Graph
 from rerail.split.rules import elementwise
@@ -412,6 +416,24 @@ def test_blocks_that_meet_another_op_than_a_convolution_are_made_whole():
         return tf.batch_to_space(blocks + tf.repeat(images[:, :2, :2], 4, 0), [2, 2], [[0, 0], [0, 0]])
 
     assert "SpaceToBatchND" in gathered_for(compare(trace(function, IMAGES), IMAGES))
+
+
+def test_a_convolution_and_a_pooling_are_cut_inside_a_branch():
+    def function(images, kernel):
+        def pooled():
+            return tf.nn.max_pool2d(tf.nn.relu(tf.nn.conv2d(images, kernel, 1, "VALID") + 1), 2, 1, "VALID")
+
+        return [tf.cond(kernel[0, 0, 0, 0] > -9, pooled, lambda: images[:, :2, :2, :2])]
+
+    assert_divided(compare(trace(with_gradients(function, normal(2, 2, 3, 2)), IMAGES), IMAGES))
+
+
+def test_images_are_cut_under_the_other_choice_of_kernels():
+    """Whether TensorFlow uses oneDNN's depends on the processor, and is settled at its import."""
+    other = {"TF_ENABLE_ONEDNN_OPTS": str(int(not _pywrap_util_port.IsMklEnabled()))}
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "Conv2D or Conv3D or inside_a_branch"]
+    done = subprocess.run(command, env=os.environ | other, capture_output=True, text=True, check=False)
+    assert done.returncode == 0 and "3 passed" in done.stdout, done.stdout + done.stderr
 
 
 def test_every_rule_has_a_case():

@@ -1,14 +1,14 @@
 """Running a plan on one worker."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from rerail.aliases import Nest
 from rerail.frameworks import functions
-from rerail.split import graph_protos, sizes, writing
+from rerail.split import graph_protos, sizes, spare_rows, writing
 from rerail.split.exchanging import Request
 from rerail.split.graph import Combine, Tensor
 from rerail.split.planning import Plan
@@ -61,6 +61,7 @@ class Computation:
         """`shares` has the rows of each of this worker's slices, by the slices' numbers, and `counts` has every slice's
         number of rows. The batch must have a row, and the worker a slice."""
         self._step, self._values = step, _arguments(step, shares, counts)
+        self._empty = [number for number in shares if not counts[number]]
         self.extra = extra
         """What travels in the last round beside the step's tensors. After that, it is the sum of all workers'."""
         self._rounds_left = len(step.plan.rounds)
@@ -74,7 +75,7 @@ class Computation:
                 yield stage
             else:
                 try:
-                    step.functions[place].run(self._values)
+                    step.functions[place].run(self._values, self._empty)
                 except tf.errors.OpError as error:
                     graph_protos.add_origin(error, writing.traced_names(error.message), plan.function)
                     raise
@@ -120,6 +121,11 @@ class _Function:
         self._graph, self._per_slice, self._compiled = phase.graph, phase.per_slice, compiled
         self._registered = writing.register(phase.graph, compiled=compiled)
 
+    @functools.cached_property
+    def _for_no_rows(self) -> graph_protos.Registered:
+        differs = self._per_slice and not self._compiled and spare_rows.are_needed(self._graph)
+        return writing.register(spare_rows.added(self._graph)) if differs else self._registered
+
     def optimize(self, captured: dict[Tensor, tf.Tensor]) -> None:
         """XLA would need a batch for this."""
         made = [tensor for tensor in self._graph.arguments if tensor not in captured]
@@ -128,13 +134,14 @@ class _Function:
             with functions.cancelled():
                 self.run({0: given})
 
-    def run(self, values: Values) -> None:
+    def run(self, values: Values, empty: Container[int] = ()) -> None:
         """A whole phase takes its arguments from the first slice, since all that it uses is the same in each."""
-        slices, graph = list(values.values()), self._graph
-        for own in slices if self._per_slice else slices[:1]:
+        slices, graph = list(values.items()), self._graph
+        for number, own in slices if self._per_slice else slices[:1]:
+            function = self._for_no_rows if number in empty else self._registered
             arguments = [own[tensor] for tensor in graph.arguments]
-            results = graph_protos.call(self._registered, arguments, len(graph.results))
-            for receiver in [own] if self._per_slice else slices:
+            results = graph_protos.call(function, arguments, len(graph.results))
+            for receiver in [own] if self._per_slice else values.values():
                 receiver.update(zip(graph.results, results, strict=True))
 
 
