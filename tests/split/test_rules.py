@@ -433,7 +433,8 @@ def test_images_are_cut_under_the_other_choice_of_kernels():
     other = {"TF_ENABLE_ONEDNN_OPTS": str(int(not _pywrap_util_port.IsMklEnabled()))}
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "Conv2D or Conv3D or inside_a_branch"]
     done = subprocess.run(command, env=os.environ | other, capture_output=True, text=True, check=False)
-    assert done.returncode == 0 and "3 passed" in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "3 passed" in done.stdout
 
 
 def test_every_rule_has_a_case():
