@@ -125,6 +125,8 @@ HOLDERS = [
         "_rng enable_collective_ops configure_coordination_service _initialize_logical_devices _logical_devices",
     ),
 ]
+# Keras 3.4's TensorBoard callback reads this, and the newest does not. tests/versions trains with both.
+OF_OLDER_VERSIONS = {"_concrete_stateful_fn"}
 
 
 def foreign_names(path):
@@ -148,7 +150,7 @@ def test_the_name_is_still_there(holder, name):
 
 
 def test_every_private_name_is_listed_and_none_is_used_elsewhere():
-    listed = {name for _, names in HOLDERS for name in names.split()}
+    listed = {name for _, names in HOLDERS for name in names.split()} | OF_OLDER_VERSIONS
     paths = [path for part in ("worker", "controller", "cli") for path in (ROOT / part).rglob("*.py")]
     assert paths
     for path in paths:
