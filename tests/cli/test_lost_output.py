@@ -25,8 +25,11 @@ def start(folder, output, *arguments, **options):
 
 @pytest.mark.parametrize("kind", ["pipe", "terminal"])
 def test_a_run_whose_reader_never_reads_and_then_goes_stops_at_a_checkpoint(tmp_path, kind):
+    def heed_hang_ups():  # even if the tests run under nohup
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
     reader, output = os.pipe() if kind == "pipe" else pty.openpty()
-    with start(tmp_path, output) as command:
+    with start(tmp_path, output, preexec_fn=heed_hang_ups) as command:
         try:
             wait_for_steps(tmp_path / "run", 5)
             os.close(reader)
